@@ -1,0 +1,1 @@
+"""Finds the samples in a batch; cuts, trims and joins them."""

@@ -1,0 +1,1 @@
+"""How Lightning runs a step. Every use of its private names is here."""

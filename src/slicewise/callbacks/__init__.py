@@ -1,0 +1,1 @@
+"""The public callbacks: arguments, hooks and stored state."""

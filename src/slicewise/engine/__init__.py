@@ -1,0 +1,1 @@
+"""Runs one batch: routes, audits, windows and retries."""

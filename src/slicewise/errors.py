@@ -1,0 +1,39 @@
+"""The error and the warning that slicewise exports, and how it tells the user things."""
+
+import logging
+import warnings
+
+# Below Lightning's logger, so that its handler and its level apply.
+_log = logging.getLogger("lightning.pytorch.slicewise")
+
+
+class SlicingError(RuntimeError):
+    """The batch cannot be run exactly in the memory there is. The message names the cause and the cure."""
+
+
+class LeakWarning(UserWarning):
+    """Something holds on to more memory with every training step."""
+
+
+class Notices:
+    """Says each thing once. The key of a message is its text, unless one is given."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        """With `quiet`, as on ranks other than the first, only warnings get through."""
+        self._quiet = quiet
+        self._said: set[str] = set()
+
+    def info(self, message: str, key: str | None = None) -> None:
+        """Log a message that needs no action."""
+        if self._is_new(key or message) and not self._quiet:
+            _log.info("slicewise: %s", message)
+
+    def warn(self, message: str, key: str | None = None) -> None:
+        """Warn that a result differs from that of stock Lightning."""
+        if self._is_new(key or message):
+            warnings.warn(f"slicewise: {message}", UserWarning, stacklevel=2)
+
+    def _is_new(self, key: str) -> bool:
+        new = key not in self._said
+        self._said.add(key)
+        return new

@@ -1,0 +1,1 @@
+"""What slicing needs from single layers and submodules."""

@@ -1,0 +1,1 @@
+"""Reads the terms of a loss off its autograd graph."""

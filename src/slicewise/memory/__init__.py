@@ -1,0 +1,1 @@
+"""Budgets, meters and the choice of a slice size."""

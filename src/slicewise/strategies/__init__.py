@@ -1,0 +1,1 @@
+"""What a callback cannot do: keep the batch on the host, weigh losses across ranks."""
