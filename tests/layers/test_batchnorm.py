@@ -69,10 +69,11 @@ LAYERS = {
 every_layer = pytest.mark.parametrize("kind", LAYERS)
 
 
-@pytest.fixture(params=["folded", "looped"])
+@pytest.fixture(params=["folded", "broadcast"])
 def kernel(request, monkeypatch):
-    """Small inputs through each of the kernels."""
-    monkeypatch.setattr(ghost, "_LOOP_FROM", 0 if request.param == "looped" else float("inf"))
+    """The kernel of a GPU, and that of a CPU."""
+    if request.param == "folded":
+        monkeypatch.setattr(ghost, "_broadcasts", lambda x: False)
 
 
 def build(kind, samples=14):
@@ -138,7 +139,7 @@ def test_slices_move_the_statistics_as_the_whole_batch_does(kind, size):
     assert_same_buffers(model, stock)
 
 
-@pytest.mark.parametrize("kind", ["features", "image", "no affine", "own forward"])
+@pytest.mark.parametrize("kind", ["features", "image", "no affine", "own forward", "twice"])
 def test_a_gradient_penalty_is_right(kind, kernel):
     def penalty(output, x, model):
         slopes = gradients(output, x, model, create_graph=True)
@@ -380,7 +381,7 @@ def test_a_group_with_one_value_per_channel_is_refused():
         model(x)
 
 
-@pytest.mark.parametrize("kind", ["twice", "own forward"])
+@pytest.mark.parametrize("kind", ["twice, cumulative", "own forward"])
 @pytest.mark.parametrize("size", [None, 4])
 def test_a_compiled_model_is_right_and_stops_recompiling(kind, size):
     torch.compiler.reset()
@@ -388,17 +389,63 @@ def test_a_compiled_model_is_right_and_stops_recompiling(kind, size):
     model = nn.Sequential(nn.Tanh(), layer, nn.Conv2d(3, 2, 1).double())
     stock, norms = copy.deepcopy(model), BatchNorms(model, size)
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter)
+    compiled = torch.compile(model, backend=counter, fullgraph=kind != "own forward")
     x.requires_grad_()
-    compiled(x[:8]), stock(x[:8])  # A graph from outside any scope must not be reused inside one.
     for step in range(3):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             got = in_slices(norms, compiled, x, 8)
             with norms.silent(8):
                 assert_same(compiled(x[:8]), got[:8])
-        loop = copy.deepcopy(stock)
+        loop, norms = copy.deepcopy(stock), BatchNorms(model, size)
         expected = by_hand(loop, x, size or 8)
         stock(x)
         assert_same(gradients(got, x, model), gradients(expected, x, loop))
         assert_same_buffers(model, stock)
-    assert counter.frame_count
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_compiled_model_follows_the_scope_and_the_batch_size(size):
+    torch.compiler.reset()
+    layer, _, x = build("image", 40)
+    model = nn.Sequential(layer, nn.Tanh())
+    stock, norms = copy.deepcopy(model), BatchNorms(model, size)
+    model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    model(x), stock(x)  # A graph from outside any scope must not be reused inside one.
+    for step, samples in enumerate([40, 12, 16, 20, 32]):
+        stance = torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default")
+        with stance, norms.pooled() if size is None else nullcontext():
+            with norms.slice(samples) if size is None else norms.whole(samples):
+                got = model(x[:samples])
+            with norms.silent(samples):
+                model(x[:samples])
+        assert_same(got, by_hand(copy.deepcopy(stock), x[:samples], size or samples))
+        stock(x[:samples])
+        assert_same_buffers(model, stock)
+
+
+def test_a_gradient_penalty_is_right_when_a_layer_feeds_itself(kernel):
+    def penalty(layer, run):
+        slopes = gradients(run(nn.Sequential(layer, nn.Tanh(), layer)), x, layer, create_graph=True)
+        return gradients(sum(slope.square().mean() for slope in slopes), x, layer)
+
+    model, stock, x = build("image", 12)
+    x.requires_grad_()
+    with BatchNorms(model, 4).whole(len(x)):
+        assert_same(penalty(model, lambda net: net(x)), penalty(stock, lambda net: by_hand(net, x, 4)))
+
+
+def test_function_transforms_see_the_groups():
+    model, stock, x = build("untracked")
+    with BatchNorms(model, 4).whole(len(x)):
+        got = torch.func.grad(lambda x: model(x).sin().sum())(x)
+    assert_same(got, torch.func.grad(lambda x: by_hand(stock, x, 4).sin().sum())(x))
+
+
+def test_a_copy_made_inside_a_scope_is_independent():
+    model, stock, x = build("image")
+    with BatchNorms(model, 4).whole(len(x)):
+        twin = copy.deepcopy(model)
+    assert_same(twin(x), stock(x))
+    assert_same_buffers(twin, stock)
+    assert model.num_batches_tracked == 0

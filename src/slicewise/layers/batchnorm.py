@@ -3,19 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
-from typing_extensions import override
 
-from slicewise.errors import SlicingError
-from slicewise.layers.ghost import normalise
 from slicewise.layers.running import Move, Pool
+from slicewise.layers.standin import Orders, StandIn, is_active, posted
 from slicewise.state.patch import patched
 
 
@@ -41,11 +36,6 @@ class _Scope:
     silent: bool = False
     fixed: bool = False
 
-    @property
-    def immediate(self) -> bool:
-        """Whether running statistics move with each call, as in stock."""
-        return self.sink is Move.apply
-
 
 class BatchNorms:
     """The batch norm layers of a module, and the scopes that say how they treat a pass.
@@ -69,11 +59,11 @@ class BatchNorms:
         self.ghost = ghost
         self.layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
         self._scope = _Scope()
-        self._patched = False
+        self._slot: int | None = None  # Where the stand-ins read their orders, while they are installed.
 
     def active(self) -> list[str]:
         """The names of the layers that now normalise with batch statistics."""
-        return [name for name, layer in self.layers.items() if _is_active(layer)]
+        return [name for name, layer in self.layers.items() if is_active(layer)]
 
     def synced(self) -> list[str]:
         """The names of the active `SyncBatchNorm` layers. These are never regrouped or pooled."""
@@ -89,11 +79,11 @@ class BatchNorms:
 
         Calls outside a `slice` are not recorded. Inside a slice of another pool, the moves count towards that slice.
         """
-        pool, sink = Pool(), self._scope.sink
-        with self._enter(sink=None, pool=pool):
+        held, sink = Pool(), self._scope.sink
+        with self._enter(sink=None, pool=held):
             yield
         if sink is not None:
-            for move in pool.moves():
+            for move in held.moves():
                 sink(move)
 
     @contextmanager
@@ -123,133 +113,16 @@ class BatchNorms:
         scope = replace(self._scope, **changes)
         if scope.silent:
             scope = replace(scope, sink=None)
+        immediate = scope.sink is Move.apply
         with ExitStack() as stack:
             stack.enter_context(patched(self, "_scope", scope))
             # Even an idle patch would change what `torch.compile` makes of the model, so stock behaviour gets none.
-            if not self._patched and not (scope.immediate and self.ghost is None):
-                stack.enter_context(patched(self, "_patched", True))
-                for name, layer in self.layers.items():
-                    stack.enter_context(patched(layer, "forward", partial(self._forward, name, layer, layer.forward)))
+            if self._slot is not None or self.ghost is not None or not immediate:
+                samples = torch.empty((scope.samples, 0), device="cpu") if scope.samples else None
+                orders = Orders(self.ghost, samples, scope.sink, immediate, scope.fixed)
+                slot = stack.enter_context(posted(orders, self._slot))
+                if self._slot is None:
+                    stack.enter_context(patched(self, "_slot", slot))
+                    for name, layer in self.layers.items():
+                        stack.enter_context(StandIn(name, layer, slot).installed())
             yield
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _forward(self, name: str, layer: _BatchNorm, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        scope, synced = self._scope, isinstance(layer, nn.SyncBatchNorm)
-        if not _is_active(layer) or (scope.immediate and (self.ghost is None or synced)):
-            return forward(*args, **kwargs)
-        if scope.fixed:
-            with patched(layer, "training", False), _Redirect(_per_sample):
-                return forward(*args, **kwargs)
-        if synced:
-            with _copied(layer, "running_mean", "running_var", "num_batches_tracked"):
-                return forward(*args, **kwargs)
-        if getattr(forward, "__func__", None) is _BatchNorm.forward:
-            return self._stock_forward(layer, *args, **kwargs)
-        return self._own_forward(name, layer, partial(forward, *args, **kwargs))
-
-    def _stock_forward(self, layer: _BatchNorm, input: Tensor) -> Tensor:
-        """`_BatchNorm.forward`, by groups, with its move handed to the scope."""
-        layer._check_input_dim(input)
-        mean, variance = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
-        tracked = None if mean is None else mean.dtype
-        output, moments = normalise(input, layer.weight, layer.bias, layer.eps, self._rows(input), tracked)
-        if self._scope.sink and moments and mean is not None and variance is not None:
-            self._scope.sink(Move(mean, variance, moments, layer.momentum, layer.num_batches_tracked))
-        return output
-
-    def _own_forward(self, name: str, layer: _BatchNorm, call: Callable[[], Any]) -> Any:
-        """Run a subclass's forward once, with its batch norm calls by groups and their moves handed to the scope."""
-        moves: list[Move] = []
-
-        def by_groups(
-            x: Tensor,
-            mean: Tensor | None,
-            variance: Tensor | None,
-            weight: Tensor | None,
-            bias: Tensor | None,
-            momentum: float,
-            eps: float,
-        ) -> Tensor:
-            output, moments = normalise(x, weight, bias, eps, self._rows(x), None if mean is None else mean.dtype)
-            if moments and mean is not None and variance is not None:
-                moves.append(Move(mean, variance, moments, momentum))
-            return output
-
-        counter, before = layer.num_batches_tracked, _versions(layer)
-        with _copied(layer, "num_batches_tracked"), _Redirect(by_groups):
-            output = call()
-            counted = layer.num_batches_tracked
-        if _versions(layer) != before:
-            raise SlicingError(
-                f"`{name}` ({type(layer).__name__}) updates its running statistics by itself, so they cannot be "
-                "pooled over groups or slices. Have it call `torch.nn.functional.batch_norm`, or put it in eval mode."
-            )
-        if self._scope.sink is None:
-            return output
-        if moves and counter is not None and counted is not None:
-            # A cumulative momentum came from a counter that lacks the moves still held back.
-            momentum = None if layer.momentum is None else moves[0].momentum
-            moves[0] = replace(moves[0], momentum=momentum, counter=counter, increment=counted - counter)
-        for move in moves:
-            self._scope.sink(move)
-        return output
-
-    def _rows(self, x: Tensor) -> int | None:
-        """The rows of `x` in a ghost group."""
-        samples = self._scope.samples
-        if self.ghost is None or not samples or len(x) % samples:
-            return self.ghost
-        return self.ghost * (len(x) // samples)
-
-
-class _Redirect(TorchFunctionMode):
-    """Sends calls that use batch statistics to a function with the arguments of `F.batch_norm`, less `training`."""
-
-    def __init__(self, target: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._target = target
-
-    @override
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.batch_norm or func is torch.batch_norm:
-            statistics, affine = ("running_mean", "running_var"), ("weight", "bias")
-            order = (*statistics, *affine) if func is F.batch_norm else (*affine, *statistics)
-            given = dict(zip(("input", *order, "training", "momentum", "eps"), args, strict=False), **kwargs)
-            if given["training"]:
-                return self._target(*(given[key] for key in ("input", *statistics, *affine, "momentum", "eps")))
-        return func(*args, **kwargs)
-
-
-def _is_active(layer: _BatchNorm) -> bool:
-    return layer.training or (layer.running_mean is None and layer.running_var is None)
-
-
-def _per_sample(
-    x: Tensor,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float,
-    eps: float,
-) -> Tensor:
-    if mean is None or variance is None:
-        like = x if weight is None else weight
-        mean, variance = like.new_zeros(x.shape[1]), like.new_ones(x.shape[1])
-    return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
-
-
-def _versions(layer: _BatchNorm) -> list[tuple[int, int]]:
-    return [(id(buffer), buffer._version) for buffer in (layer.running_mean, layer.running_var) if buffer is not None]
-
-
-@contextmanager
-def _copied(layer: nn.Module, *names: str) -> Iterator[None]:
-    """Let the layer work on copies of these buffers."""
-    originals = {name: buffer for name in names if (buffer := layer._buffers.get(name)) is not None}
-    layer._buffers.update({name: buffer.clone() for name, buffer in originals.items()})
-    try:
-        yield
-    finally:
-        layer._buffers.update(originals)

@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 
 from slicewise.errors import SlicingError
-from slicewise.layers.moments import Moments, merge, pool, wide
-
-# From this many elements in a group, a call for each group costs a CPU less than copying them all for one call.
-_LOOP_FROM = 8192
+from slicewise.layers.moments import Groups, wide
 
 
 def normalise(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: int | None, tracked: torch.dtype | None
-) -> tuple[Tensor, Moments | None]:
-    """Normalise each group by its own statistics, and return those of all of `x` with the result.
+) -> tuple[Tensor, list[Groups]]:
+    """Normalise each group by its own statistics, and return these with the result.
 
     Args:
         x: The input, with channels on its second axis.
@@ -30,10 +27,13 @@ def normalise(
         tracked: The type of the layer's running statistics. If None, no statistics are returned.
     """
     if rows is None or len(x) < 2 * rows or x.numel() == 0:
-        y, mean, variance = _plain(x, weight, bias, eps, tracked)
-        if mean is None or variance is None:
-            return y, None
-        return y, Moments(x.numel() // x.shape[1], mean, variance)
+        return _plain(x, weight, bias, eps, tracked)
+    if len(x) % rows:
+        last = rows + len(x) % rows
+        head, tail = x.split([len(x) - last, last])
+        head, most = normalise(head, weight, bias, eps, rows, tracked)
+        tail, rest = _plain(tail, weight, bias, eps, tracked)
+        return torch.cat([head, tail]), most + rest
 
     size = rows * math.prod(x.shape[2:])
     if size == 1:
@@ -41,28 +41,16 @@ def normalise(
             f"A ghost group of one sample leaves batch norm one value per channel (its input is {tuple(x.shape)}), "
             "which has no variance. Give GhostBatchNorm a size of at least 2."
         )
-    if x.device.type == "cpu" and not torch.compiler.is_compiling() and size * x.shape[1] >= _LOOP_FROM:
-        return _looped(x, weight, bias, eps, rows, tracked)
-    if len(x) % rows == 0:
+    if not _broadcasts(x):
         return _folded(x, weight, bias, eps, rows, tracked)
-
-    last = rows + len(x) % rows
-    (head, most), (tail, rest) = (
-        normalise(part, weight, bias, eps, rows, tracked) for part in x.split([len(x) - last, last])
-    )
-    return torch.cat([head, tail]), merge([(most, rest)])[0] if most and rest else None
+    dense = x.contiguous(memory_format=_layout(x))
+    y, means, variances = _Broadcast.apply(dense, weight, bias, eps, rows)  # type: ignore[no-untyped-call]
+    return y, [] if tracked is None else [Groups(size, means, variances)]
 
 
-def _plain(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracked: torch.dtype | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Stock batch norm, with its mean and unbiased variance: at a momentum of 1 they are its running statistics."""
-    if x.numel() == x.shape[1]:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
-    mean, variance = (None, None) if tracked is None else x.new_zeros((2, x.shape[1]), dtype=tracked).unbind()
-    # The operator, since a subclass that holds this layer has the public functions redirected.
-    y = torch.ops.aten.batch_norm.default(x, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled)
-    return (y, None, None) if mean is None or variance is None else (y, wide(mean), wide(variance))
+def _broadcasts(x: Tensor) -> bool:
+    """Whether `_Broadcast` suits the input. A GPU prefers fewer launches, and tracers prefer plain operators."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
 
 
 def _layout(x: Tensor) -> torch.memory_format:
@@ -72,78 +60,122 @@ def _layout(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
+def _plain(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracked: torch.dtype | None
+) -> tuple[Tensor, list[Groups]]:
+    """One group, by the stock kernel. At a momentum of 1, the running statistics it leaves are those of the input."""
+    size = len(x) * math.prod(x.shape[2:])
+    if size == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+    # The operator, since the public functions are redirected while a subclass that holds this layer runs.
+    kernel, cudnn = torch.ops.aten.batch_norm.default, torch.backends.cudnn.enabled
+    if tracked is None:
+        return kernel(x, weight, bias, None, None, True, 1.0, eps, cudnn), []
+    mean, variance = x.new_zeros(x.shape[1], dtype=tracked), x.new_zeros(x.shape[1], dtype=tracked)
+    return kernel(x, weight, bias, mean, variance, True, 1.0, eps, cudnn), [Groups(size, mean, variance)]
+
+
 def _folded(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: int, tracked: torch.dtype | None
-) -> tuple[Tensor, Moments | None]:
-    """Equal groups in one call of the stock kernel: each group's channels become channels of their own."""
+) -> tuple[Tensor, list[Groups]]:
+    """Equal groups in one call of the stock kernel: a copy gives each group channels of its own."""
     groups, channels = len(x) // rows, x.shape[1]
     channels_last = _layout(x) != torch.contiguous_format
     source = x.movedim(1, -1) if channels_last else x
     split = source.reshape(groups, -1, channels) if channels_last else source.unflatten(0, (groups, rows))
-    weight, bias = (None if p is None else p.expand(groups, channels).flatten() for p in (weight, bias))
-    y, means, variances = _plain(split.transpose(0, 1).flatten(1, 2), weight, bias, eps, tracked)
-    y = y.unflatten(1, (groups, channels)).transpose(0, 1).reshape(source.shape)
-    y = y.contiguous().movedim(-1, 1) if channels_last else y.contiguous()
-    if means is None or variances is None:
-        return y, None
-    return y, pool(x.numel() // (groups * channels), means.view(groups, -1), variances.view(groups, -1))
+    weight, bias = (None if p is None else p.expand(groups, channels).contiguous().flatten() for p in (weight, bias))
+    y, seen = _plain(split.transpose(0, 1).flatten(1, 2), weight, bias, eps, tracked)
+    y = y.unflatten(1, (groups, channels)).transpose(0, 1).reshape(source.shape).contiguous()
+    seen = [Groups(size, means.view(groups, -1), variances.view(groups, -1)) for size, means, variances in seen]
+    return y.movedim(-1, 1) if channels_last else y, seen
 
 
-def _looped(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: int, tracked: torch.dtype | None
-) -> tuple[Tensor, Moments | None]:
-    """A call of the stock kernel for each group, which stays in the cache meanwhile."""
-    groups = len(x) // rows
-    lengths = [rows] * (groups - 1) + [rows + len(x) % rows]
-    # The kernel returns its statistics in the precision of the weight.
-    weight = wide(x.new_ones(x.shape[1]) if weight is None else weight)
-    bias = None if bias is None else wide(bias)
-    y, means, variances = _Loop.apply(x.contiguous(memory_format=_layout(x)), weight, bias, eps, lengths)
-    if tracked is None:
-        return y, None
-    per_row = math.prod(x.shape[2:])
-    if lengths[-1] == rows:
-        return y, pool(rows * per_row, means, variances)
-    most = pool(rows * per_row, means[:-1], variances[:-1])
-    return y, merge([(most, Moments(lengths[-1] * per_row, means[-1], variances[-1]))])[0]
+class _Grid:
+    """Sees dense tensors of one shape as (group, row, column), with no copy and with long rows for vector loops.
+
+    A row is a pixel if channels come last, and otherwise a whole sample, with `run` adjacent columns to a channel.
+    """
+
+    def __init__(self, x: Tensor, rows: int) -> None:
+        self.layout = _layout(x)
+        self.groups, self.channels = len(x) // rows, x.shape[1]
+        self.size = rows * math.prod(x.shape[2:])
+        self.run = self.size // rows if self.layout == torch.contiguous_format else 1
+
+    def view(self, x: Tensor) -> Tensor:
+        """The tensor as a grid."""
+        ordered = x if self.layout == torch.contiguous_format else x.movedim(1, -1)
+        return ordered.view(self.groups, -1, self.channels * self.run)
+
+    def sum(self, grid: Tensor) -> Tensor:
+        """The sum for each group and channel."""
+        columns = grid.sum(1)
+        return columns if self.run == 1 else columns.view(self.groups, self.channels, self.run).sum(2)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """A value for each group and channel, laid out to broadcast over a grid."""
+        return values.unsqueeze(2).expand(-1, -1, self.run).reshape(self.groups, 1, -1)
 
 
-class _Loop(torch.autograd.Function):
-    """Returns the output, which the groups write in place, and each group's mean and unbiased variance."""
+class _Broadcast(torch.autograd.Function):
+    """Equal groups by a few passes over the input where it lies. Also returns their means and unbiased variances.
+
+    On a CPU this beats both the copies of `_folded` and a call of the stock kernel for each group. Each direction
+    allocates one tensor, which serves as scratch before it takes the result.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, lengths: list[int]
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y = torch.empty_like(x)
-        means, scales, unused, variances = weight.new_zeros((4, len(lengths), x.shape[1]))
-        parts = zip(x.split(lengths), y.split(lengths), means, scales, unused, variances, strict=True)
-        for group, out, mean, scale, running_mean, variance in parts:
-            torch.native_batch_norm(group, weight, bias, running_mean, variance, True, 1.0, eps, out=(out, mean, scale))
-        ctx.save_for_backward(x, weight, means, scales)
-        ctx.eps, ctx.lengths = eps, lengths
+        grid, source = _Grid(x, rows), wide(x)
+        y = torch.empty_like(source)
+        values, out = grid.view(source), grid.view(y)
+        means = grid.sum(values).div_(grid.size)
+        torch.ops.aten.mse_loss.out(values, grid.spread(means), 0, out=out)  # (x - mean)², unreduced, in one pass
+        squares = grid.sum(out)
+        precisions = (squares / grid.size).add_(eps).rsqrt_()
+        scales = precisions if weight is None else precisions * weight
+        shifts = -means * scales if bias is None else torch.addcmul(bias, means, scales, value=-1)
+        torch.addcmul(grid.spread(shifts), values, grid.spread(scales), out=out)
+        variances = squares.div_(grid.size - 1)
+        ctx.save_for_backward(x, weight, bias, means, precisions)
+        ctx.eps, ctx.rows = eps, rows
         ctx.mark_non_differentiable(means, variances)
-        return y, means, variances
+        return y.to(x.dtype), means, variances
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, means, scales = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[:3])
-        grad = grad.contiguous(memory_format=_layout(x))
-        # The stock backward kernel has a derivative of its own, so this can be differentiated again.
-        grads = [
-            torch.ops.aten.native_batch_norm_backward.default(
-                part, group, weight, None, None, mean, scale, True, ctx.eps, wanted
-            )
-            for part, group, mean, scale in zip(
-                grad.split(ctx.lengths), x.split(ctx.lengths), means, scales, strict=True
-            )
-        ]
-        of_x, of_weight, of_bias = zip(*grads, strict=True)
+        x, weight, bias, means, precisions = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            # The gradient is to be differentiated in turn, which the stock kernel provides for. Aliases keep
+            # autograd from also following the paths by which `x` depends on the parameters.
+            inputs: list[Any] = [None if t is None else t.view_as(t) for t in (x, weight, bias)]
+            x, weight, bias = inputs
+            y = _folded(x, weight, bias, ctx.eps, ctx.rows, None)[0]
+            leaves = [t for t, want in zip(inputs, wanted, strict=False) if want and t is not None]
+            found = iter(torch.autograd.grad(y, leaves, grad, create_graph=True))
+            return tuple(next(found) if want else None for want in wanted)
+
+        grid, source = _Grid(x, ctx.rows), wide(x)
+        result = torch.empty_like(source)
+        values, out = grid.view(source), grid.view(result)
+        slopes = grid.view(wide(grad).contiguous(memory_format=grid.layout))
+        of_bias = grid.sum(slopes)
+        of_weight = grid.sum(torch.mul(slopes, values, out=out)).addcmul_(means, of_bias, value=-1).mul_(precisions)
+        if wanted[0]:
+            # With z the normalised input, the gradient is scale * (dy - mean(dy) - z * mean(z * dy)): linear in x.
+            scales = precisions if weight is None else precisions * weight
+            share = scales / -grid.size
+            factors = share * of_weight * precisions
+            shifts = (share * of_bias).addcmul_(factors, means, value=-1)
+            torch.addcmul(grid.spread(shifts), values, grid.spread(factors), out=out)
+            out.addcmul_(slopes, grid.spread(scales))
         return (
-            torch.cat(of_x) if wanted[0] else None,
-            torch.stack(of_weight).sum(0) if wanted[1] else None,
-            torch.stack(of_bias).sum(0) if wanted[2] else None,
+            result.to(x.dtype) if wanted[0] else None,
+            of_weight.sum(0) if wanted[1] else None,
+            of_bias.sum(0) if wanted[2] else None,
             None,
             None,
         )

@@ -1,10 +1,19 @@
 """Per-channel statistics of parts of a batch, and how they add up to those of the whole."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Groups(NamedTuple):
+    """Means and unbiased variances of groups of `size` values: a row for each group, or a vector for a single one."""
+
+    size: int
+    means: Tensor
+    variances: Tensor
 
 
 class Moments(NamedTuple):
@@ -20,8 +29,15 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
 
 
-def pool(size: int, means: Tensor, variances: Tensor) -> Moments:
-    """The moments of all groups together, from a row of means and of unbiased variances for each group of `size`."""
+def pool(parts: Sequence[Groups]) -> Moments:
+    """The moments of all the groups together."""
+    return reduce(lambda a, b: merge([(a, b)])[0], map(_pool, parts))
+
+
+def _pool(groups: Groups) -> Moments:
+    size, means, variances = groups.size, wide(groups.means), wide(groups.variances)
+    if means.dim() == 1:
+        return Moments(size, means, variances)
     total = size * len(means)
     mean = means.mean(0)
     # Only deviations are squared, here and in `merge`: E[x²] - E[x]² cancels to noise under a large mean.
