@@ -183,10 +183,11 @@ def test_the_output_has_the_stock_layout_and_can_be_edited_in_place(kind, arrang
 
 @pytest.mark.parametrize("kind", ["image", "no affine", "cumulative", "untracked"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_half_precision_inputs_keep_their_type(kind, weights, kernel):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_half_precision_inputs_keep_their_type(kind, weights, layout, kernel):
     model, stock, x = build(kind)
     loop = copy.deepcopy(stock)
-    x = x.bfloat16().requires_grad_()
+    x = x.to(torch.bfloat16, memory_format=layout).requires_grad_()
     with torch.autocast("cpu", enabled=weights == torch.float32), BatchNorms(model.to(weights), 4).whole(len(x)):
         got = model(x)
     expected = by_hand(loop, x.double(), 4)
@@ -449,3 +450,15 @@ def test_a_copy_made_inside_a_scope_is_independent():
     assert_same(twin(x), stock(x))
     assert_same_buffers(twin, stock)
     assert model.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_compiled_groups_take_a_remainder_and_keep_the_layout(layout):
+    torch.compiler.reset()
+    layer, stock, x = build("no affine")
+    x = x.contiguous(memory_format=layout)
+    with BatchNorms(layer, 4).whole(len(x)):
+        got = torch.compile(nn.Sequential(layer), backend="eager", fullgraph=True)(x)
+    assert_same(got, by_hand(copy.deepcopy(stock), x, 4))
+    assert got.stride() == stock(x).stride()
+    assert_same_buffers(layer, stock)

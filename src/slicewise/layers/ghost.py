@@ -29,8 +29,8 @@ def normalise(
     if rows is None or len(x) < 2 * rows or x.numel() == 0:
         return _plain(x, weight, bias, eps, tracked)
     if len(x) % rows:
-        last = rows + len(x) % rows
-        head, tail = x.split([len(x) - last, last])
+        even = (len(x) // rows - 1) * rows
+        head, tail = x.split([even, len(x) - even])
         head, most = normalise(head, weight, bias, eps, rows, tracked)
         tail, rest = _plain(tail, weight, bias, eps, tracked)
         return torch.cat([head, tail]), most + rest
@@ -41,16 +41,20 @@ def normalise(
             f"A ghost group of one sample leaves batch norm one value per channel (its input is {tuple(x.shape)}), "
             "which has no variance. Give GhostBatchNorm a size of at least 2."
         )
-    if not _broadcasts(x):
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        y, means, variances = _formula(x, weight, bias, eps, rows)
+    elif _broadcasts(x):
+        dense = x.contiguous(memory_format=_layout(x))
+        y, means, variances = _Broadcast.apply(dense, weight, bias, eps, rows)  # type: ignore[no-untyped-call]
+    else:
         return _folded(x, weight, bias, eps, rows, tracked)
-    dense = x.contiguous(memory_format=_layout(x))
-    y, means, variances = _Broadcast.apply(dense, weight, bias, eps, rows)  # type: ignore[no-untyped-call]
     return y, [] if tracked is None else [Groups(size, means, variances)]
 
 
 def _broadcasts(x: Tensor) -> bool:
-    """Whether `_Broadcast` suits the input. A GPU prefers fewer launches, and tracers prefer plain operators."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+    """Whether `_Broadcast` suits the input. Other devices get `_folded`, which launches fewer kernels."""
+    # It has to widen half precision first, which costs more than folding whole samples but less than folding pixels.
+    return x.is_cpu and (x.dtype.itemsize >= 4 or _layout(x) != torch.contiguous_format)
 
 
 def _layout(x: Tensor) -> torch.memory_format:
@@ -73,6 +77,21 @@ def _plain(
         return kernel(x, weight, bias, None, None, True, 1.0, eps, cudnn), []
     mean, variance = x.new_zeros(x.shape[1], dtype=tracked), x.new_zeros(x.shape[1], dtype=tracked)
     return kernel(x, weight, bias, mean, variance, True, 1.0, eps, cudnn), [Groups(size, mean, variance)]
+
+
+def _formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Equal groups in plain operators, with their means and unbiased variances: for a compiler to fuse."""
+    groups = wide(x).unflatten(0, (len(x) // rows, rows))
+    variances, means = torch.var_mean(groups, (1, *range(3, groups.dim())), correction=0, keepdim=True)
+    y = (groups - means) * (variances + eps).rsqrt()
+    per_channel = (-1,) + (1,) * (x.dim() - 2)
+    y = y if weight is None else y * weight.view(per_channel)
+    y = y if bias is None else y + bias.view(per_channel)
+    size = rows * math.prod(x.shape[2:])
+    y = y.flatten(0, 1).to(x.dtype).contiguous(memory_format=_layout(x))
+    return y, means.detach().flatten(1), variances.detach().flatten(1) * size / (size - 1)
 
 
 def _folded(
@@ -120,8 +139,8 @@ class _Grid:
 class _Broadcast(torch.autograd.Function):
     """Equal groups by a few passes over the input where it lies. Also returns their means and unbiased variances.
 
-    On a CPU this beats both the copies of `_folded` and a call of the stock kernel for each group. Each direction
-    allocates one tensor, which serves as scratch before it takes the result.
+    On a CPU this beats both the copies of `_folded` and a call of the stock kernel for each group. The tensor
+    that takes each direction's result serves as its scratch space first.
     """
 
     @staticmethod
