@@ -1,0 +1,53 @@
+"""Divides a number of samples into slices."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Grain:
+    """What no cut may break.
+
+    Attributes:
+        unit: Slices are made of groups of this many samples; the remainder joins the last group.
+        least: The fewest samples in a slice.
+    """
+
+    unit: int = 1
+    least: int = 1
+
+    @property
+    def smallest(self) -> int:
+        """The size of the smallest slice that is allowed."""
+        return math.ceil(self.least / self.unit) * self.unit
+
+
+def balanced(
+    count: int, limit: float, grain: Grain | None = None, load: Callable[[range], float] = len, start: int = 0
+) -> list[range]:
+    """The fewest slices whose load is within the limit, or the finest that the grain allows.
+
+    Their sizes differ by one group at most, so that a compiled model sees few shapes. Small ones come last.
+    """
+    grain = grain or Grain()
+    groups = count // grain.unit
+    most = max(1, groups // (grain.smallest // grain.unit))
+    pieces = min(most, math.ceil(groups / max(1, min(limit, count) // grain.unit))) or 1
+    while True:
+        size, extra = divmod(groups, pieces)
+        edges = [*accumulate([start] + [(size + (i < extra)) * grain.unit for i in range(pieces - 1)]), start + count]
+        slices = [range(*edge) for edge in zip(edges, edges[1:], strict=False)]
+        if pieces == most or all(load(piece) <= limit or len(piece) <= grain.smallest for piece in slices):
+            return slices
+        pieces = min(most, pieces + math.ceil(pieces / 16))
+
+
+def uneven(count: int, limit: int, grain: Grain, start: int = 0) -> list[range]:
+    """At least two slices, of different sizes if possible: equal ones would hide a wrong weight.
+
+    Steps that `squeeze` break on a single sample, so there is none unless the limit calls for it.
+    """
+    lead = max(grain.smallest, 2 if limit > 2 and count > 3 else 1)
+    return [range(start, start + lead), *balanced(count - lead, limit, grain, start=start + lead)]

@@ -1,0 +1,111 @@
+"""A batch whose samples have been found, and the taking of some of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.batch.splitters import splitter_for
+from slicewise.batch.tree import Array, Path
+
+Indices = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A part of a batch that has one entry for each sample: an array, a list, or an object with a splitter."""
+
+    path: Path
+    value: Any
+    count: int
+    axis: int = 0
+
+    def take(self, indices: Indices) -> Any:
+        """The entries of some samples; a view where that is possible."""
+        if splitter := splitter_for(self.value):
+            return splitter.take(self.value, list(indices))
+        if isinstance(self.value, Array):
+            return select(self.value, self.axis, indices)
+        return tree.rebuild_sequence(self.value, [self.value[i] for i in indices])
+
+    def sizes(self) -> list[int] | None:
+        """The number of elements in each sample, if samples can differ in it."""
+        if splitter := splitter_for(self.value):
+            return splitter.sizes(self.value) if splitter.sizes else None
+        if isinstance(self.value, Array):
+            return None
+        return [sum(_size(leaf) for _, leaf in tree.leaves(entry)) for entry in self.value]
+
+
+def select(array: Any, axis: int, indices: Indices) -> Any:
+    """Some positions along one axis of a tensor or a NumPy array."""
+    if isinstance(array, Tensor) and array.layout != torch.strided:
+        return array.to_sparse_coo().index_select(axis, torch.tensor(indices, device=array.device))
+    which = slice(indices.start, indices.stop, indices.step) if isinstance(indices, range) else list(indices)
+    return array[(*[slice(None)] * axis, which)]
+
+
+def copied(batch: Any) -> Any:
+    """A copy that a step may edit in place."""
+    arrays = {path: np.array(leaf) for path, leaf in tree.leaves(batch) if isinstance(leaf, np.ndarray)}
+    return tree.map_tensors(tree.replace(batch, arrays) if arrays else batch, lambda tensor: tensor.clone())
+
+
+class Samples:
+    """A batch, and the columns that hold its samples. Whatever else it holds is shared by all slices.
+
+    The columns of several loaders can differ in length. The longest gives the count, and the others are
+    cut in proportion.
+    """
+
+    def __init__(self, batch: Any, columns: list[Column]) -> None:
+        self.batch, self.columns = batch, columns
+        self.count = max(column.count for column in columns)
+        self.least = math.ceil(self.count / max(1, min(column.count for column in columns)))
+        """The fewest samples in a slice that has something of every column."""
+
+    def take(self, indices: Indices) -> Any:
+        """A batch of some samples, which may share memory with the whole."""
+        taken = {column.path: column.take(self._scaled(indices, column.count)) for column in self.columns}
+        part = tree.replace(self.batch, taken)
+        encodings = getattr(part, "_encodings", None)  # a BatchEncoding's offsets and word ids
+        if isinstance(encodings, list) and len(encodings) == self.count:
+            part._encodings = [encodings[i] for i in indices]
+        return part
+
+    @cached_property
+    def shape(self) -> tuple[float, ...]:
+        """The mean size of a sample in each column: what the memory that a sample needs depends on."""
+        dense = [_size(c.value) / self.count for c in self.columns if isinstance(c.value, Array) and self.count]
+        return (*dense, float(self._ragged.mean())) if self._ragged is not None else tuple(dense)
+
+    def load(self, indices: Indices) -> float:
+        """How many samples of mean size these amount to."""
+        if self._ragged is None:
+            return len(indices)
+        dense = sum(self.shape[:-1])
+        return float((self._ragged[list(indices)] + dense).sum() / (self.shape[-1] + dense))
+
+    @cached_property
+    def _ragged(self) -> np.ndarray | None:
+        sizes = [found for column in self.columns if column.count == self.count and (found := column.sizes())]
+        return np.sum(sizes, axis=0) + 1 if sizes else None
+
+    def _scaled(self, indices: Indices, count: int) -> Indices:
+        if count == self.count:
+            return indices
+        if isinstance(indices, range) and indices.step == 1:
+            return range(indices.start * count // self.count, indices.stop * count // self.count)
+        return [i * count // self.count for i in indices if (i + 1) * count // self.count > i * count // self.count]
+
+
+def _size(leaf: Any) -> int:
+    if isinstance(leaf, Array):
+        return math.prod(leaf.shape)
+    return len(leaf) if isinstance(leaf, str | bytes) else 1

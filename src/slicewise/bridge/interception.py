@@ -1,0 +1,166 @@
+"""Puts the engine between Lightning's strategy and the module's steps.
+
+The strategy's method is wrapped, and inside it the module's step is replaced for that one call. So the engine
+runs under the precision plugin's autocast and inside DDP's forward, and nothing stays on the module.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from slicewise.bridge import loop
+from slicewise.bridge.manual import ManualUpdates
+from slicewise.engine.core import Engine
+from slicewise.engine.job import Feeder, Job, Log
+from slicewise.errors import Notices, SlicingError
+from slicewise.layers.batchnorm import BatchNorms
+from slicewise.state.patch import patched
+
+STEPS = {"training_step": "training", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy", "XLAFSDPStrategy")
+_ATTRIBUTE = "_slicewise"
+
+
+class Interception:
+    """The link between one Trainer and its engine, from `setup` to `teardown`.
+
+    Attributes:
+        engine: The engine.
+        position: The batch index and the loader index of the running batch; the callbacks keep it up to date.
+        feeder: Set by a strategy that keeps the batch on the host.
+        weigh: Set by a strategy that weighs losses across ranks.
+        patches: Undone at the end.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.engine = Engine(Notices(quiet=not trainer.is_global_zero))
+        self.position = 0, 0
+        self.feeder: Callable[[int], Feeder] = lambda _: Feeder()
+        self.weigh: Callable[[list[float] | None], float] | None = None
+        self.patches = ExitStack()
+        self._trainer, self._logs = trainer, list[Log]()
+        self._norms: BatchNorms | None = None
+        self._hold_back = torch.compiler.disable(self._note_log)  # one object, or a compiled step would recompile
+        strategy = trainer.strategy
+        self.patches.enter_context(patched(strategy, _ATTRIBUTE, self))
+        for name in STEPS:
+            self.patches.enter_context(patched(strategy, name, partial(self._wrap, name, getattr(strategy, name))))
+
+    @classmethod
+    def find(cls, trainer: Trainer) -> "Interception | None":
+        """The interception of a Trainer that is running."""
+        found: Interception | None = vars(trainer.strategy).get(_ATTRIBUTE)
+        return found
+
+    @classmethod
+    def of(cls, trainer: Trainer, user: str) -> "Interception":
+        """The same, made if need be, for the callback named `user`."""
+        if sharded := loop.lineage(trainer.strategy).intersection(_SHARDED):
+            raise SlicingError(
+                f"{user} does not support {sharded.pop()}: every rank would have to run the same passes at the same "
+                'time. Use `strategy="ddp"` or `SlicedDDPStrategy`.'
+            )
+        if getattr(trainer.strategy, "_ddp_kwargs", {}).get("static_graph"):
+            raise SlicingError(
+                f"{user} runs backward inside the step, which DDP's `static_graph=True` forbids. Remove it."
+            )
+        return cls.find(trainer) or cls(trainer)
+
+    def close(self) -> None:
+        """Leave the Trainer as it was."""
+        self.patches.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Trainer that is pickled or copied while it runs leaves the engine behind."""
+        return type(None), ()
+
+    def _wrap(self, name: str, strategy_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        module = self._trainer.lightning_module
+        step = getattr(module, name)
+        if not args or args[0] is None or self.engine.idle:
+            return strategy_step(*args, **kwargs)
+        with ExitStack() as replacement:
+
+            def run(batch: Any, *rest: Any, **named: Any) -> Any:
+                replacement.close()  # the step may copy the module, and other steps may call this one
+                return self._run(self.job(name, step, args[0] if hidden else batch, rest, named))
+
+            # DDP would move the whole batch to the device.
+            hidden = isinstance(self._trainer.strategy.model, DistributedDataParallel) and self.feeder(0).streams
+            replacement.enter_context(patched(module, name, run))
+            return strategy_step(None if hidden else args[0], *args[1:], **kwargs)
+
+    def job(self, name: str, step: Callable[..., Any], batch: Any, rest: tuple[Any, ...], named: dict[str, Any]) -> Job:
+        """Describe a call of one of the module's steps."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        plain = loop.uncompiled(module, name, step)
+        arguments = loop.parameters_of(plain)
+        if "dataloader_iter" in arguments:
+            raise SlicingError(
+                f"`{name}` fetches its own batches through `dataloader_iter`, so they cannot be cut. Take a `batch`."
+            )
+        if "hiddens" in arguments:  # Lightning takes any second argument for `batch_idx`
+            rest = rest[: arguments.index("hiddens") - 1]
+        self._norms = self._norms or BatchNorms(module, self.engine.ghost)
+        paths, hint = loop.loaders(trainer, self.position[1])
+        job = Job(
+            module=module,
+            batch=batch,
+            device=trainer.strategy.root_device,
+            lane=(STEPS[name], self.position[1]),
+            step=lambda part, **extra: plain(part, *rest, **named, **extra),
+            compiled_step=lambda part, **extra: step(part, *rest, **named, **extra),
+            logs=self._logs,
+            norms=self._norms,
+            optimizers=trainer.optimizers,
+            loaders=paths,
+            hint=hint,
+            index=trainer.global_step,
+            first=self.position[0] == 0,
+            takes_hiddens="hiddens" in arguments,
+            feeder=self.feeder(self.position[1]),
+        )
+        if name == "training_step":
+            job.leaves = loop.trained(trainer)
+            if module.automatic_optimization:
+                job.learns, job.zeroed, job.weigh = True, loop.zeroed(trainer), self.weigh
+                job.seed, job.scaled = partial(loop.seed, trainer), loop.scaler(trainer) is not None
+                job.own_backward = loop.overrides(module, "backward")
+                job.backward_hooks = loop.overrides(
+                    module, "on_before_backward", "on_after_backward", "on_before_optimizer_step"
+                )
+            else:
+                job.updates = ManualUpdates(trainer, job.leaves)
+        return job
+
+    def holding_logs(self) -> Any:
+        """A block in which `self.log` is held back."""
+        return patched(self._trainer.lightning_module, "log", self._hold_back)
+
+    def _run(self, job: Job) -> Any:
+        updates = job.updates.watched() if isinstance(job.updates, ManualUpdates) else nullcontext()
+        try:
+            with self.holding_logs(), updates:
+                result = self.engine.run(job).result
+        except StopIteration as error:  # Lightning would end the epoch without a word
+            raise SlicingError(
+                "The step raised StopIteration. It is called more than once for a batch, so it must not draw from "
+                "an iterator of its own: return that loader from `train_dataloader` too."
+            ) from error
+        for log in result.logs:
+            self._trainer.lightning_module.log(log.name, log.value, *log.args, **log.options)
+        return result.returned()
+
+    def _note_log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        copy = value
+        if isinstance(value, Tensor):  # the step may go on to edit it in place
+            copy = (value if options.get("enable_graph") else value.detach()).clone()
+            copy = copy.reshape(()) if copy.numel() == 1 else copy
+            copy = copy.float() if copy.dtype == torch.bool else copy
+        self._logs.append(Log(name, float(copy) if isinstance(copy, bool) else copy, value, args, options))

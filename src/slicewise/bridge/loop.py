@@ -1,0 +1,93 @@
+"""What Lightning's loops will do around a step, asked of a Trainer from either of its two packages."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils._pytree import tree_unflatten
+
+from slicewise.batch import tree
+from slicewise.batch.tree import Path
+
+_PACKAGES = ("lightning", "pytorch_lightning")
+
+
+def lineage(instance: object) -> set[str]:
+    """The names of an object's classes. `isinstance` would miss the twin class in the other package."""
+    return {kind.__name__ for kind in type(instance).__mro__}
+
+
+def overrides(instance: object, *methods: str) -> bool:
+    """Whether any of some hooks is the user's own."""
+    owners = (getattr(getattr(instance, method, None), "__module__", None) or "" for method in methods)
+    return any(owner.partition(".")[0] not in _PACKAGES for owner in owners)
+
+
+def uncompiled(module: Any, name: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    """A step as it was before `torch.compile` was applied to the whole module."""
+    original: Callable[..., Any] = (module._compiler_ctx or {}).get(f"original_{name}", step)
+    return original
+
+
+def parameters_of(step: Callable[..., Any]) -> list[str]:
+    """The names of a step's arguments."""
+    return list(inspect.signature(step).parameters)
+
+
+def trained(trainer: Trainer) -> list[Tensor]:
+    """Every tensor that is being trained. Optimizers may hold some that are no parameters of the module."""
+    found = [*trainer.lightning_module.parameters(), *(p for o in trainer.optimizers for p in optimized(o))]
+    return [leaf for leaf in {id(leaf): leaf for leaf in found}.values() if leaf.requires_grad and leaf.is_leaf]
+
+
+def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The tensors of one optimizer."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def zeroed(trainer: Trainer) -> list[Tensor]:
+    """The tensors whose gradients Lightning will drop right after this step, unseen by any hook of the user's."""
+    if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches or not trainer.optimizers:
+        return []
+    module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
+    watched = any(overrides(owner, "on_before_zero_grad") for owner in (module, *callbacks))
+    return [] if watched or overrides(module, "optimizer_zero_grad") else optimized(trainer.optimizers[0])
+
+
+def scaler(trainer: Trainer) -> Any:
+    """The gradient scaler, if one is in use."""
+    found = getattr(trainer.precision_plugin, "scaler", None)
+    return found if found is not None and found.is_enabled() else None
+
+
+def seed(trainer: Trainer, loss: Tensor) -> Tensor:
+    """The gradient that Lightning will feed into a loss, found by doing to a copy what it will do to the loss."""
+    copy = loss.detach().requires_grad_()
+    scaled, active = copy / trainer.accumulate_grad_batches, scaler(trainer)
+    return torch.autograd.grad(active.scale(scaled) if active else scaled, copy)[0]
+
+
+def loaders(trainer: Trainer, index: int) -> tuple[list[Path], int | None]:
+    """Where the batch of each loader stands in the batch, and the batch size of a lone loader."""
+    loop: Any = (
+        trainer.fit_loop
+        if trainer.training
+        else trainer.predict_loop
+        if trainer.predicting
+        else trainer._evaluation_loop
+    )
+    combined = loop._combined_loader
+    if combined is None:
+        return [()], None
+    if len(combined.flattened) > 1 and combined._mode != "sequential":
+        return [path for path, _ in tree.leaves(tree_unflatten([0] * len(combined.flattened), combined._spec))], None
+    size = getattr(combined.flattened[min(index, len(combined.flattened) - 1)], "batch_size", None)
+    return [()], size if isinstance(size, int) else None
+
+
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    """Whether the Trainer will turn batch norm layers into SyncBatchNorm."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None and trainer.world_size > 1

@@ -1,0 +1,86 @@
+"""The updates that a step makes itself, under manual optimization."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from slicewise.state.patch import patched
+
+
+class ManualUpdates:
+    """Watches one batch's optimizer steps and backward passes, and can switch them off for a trial."""
+
+    def __init__(self, trainer: Trainer, leaves: Sequence[Tensor]) -> None:
+        self._trainer, self._leaves = trainer, leaves
+        self._made = False
+        # Weak, so that `zero_grad` frees them. A step that drops them will do so again if it is repeated.
+        self._found = [(leaf, weakref.ref(leaf.grad), leaf.grad._version) for leaf in leaves if leaf.grad is not None]
+        self._copies: dict[int, Tensor] | None = None
+
+    @property
+    def made(self) -> bool:
+        """Whether an optimizer has stepped, or gradients have been reduced across ranks."""
+        return self._made
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Surrounds the batch."""
+        module, strategy = self._trainer.lightning_module, self._trainer.strategy
+
+        def finish(*_: object) -> None:
+            self._made, self._copies = True, {}
+
+        def backward(*args: Any, original: Callable[..., None] = module.manual_backward, **kwargs: Any) -> None:
+            if self._trainer.world_size > 1:
+                finish()
+            elif self._copies is None:  # gradients of earlier batches are about to be added to
+                self._copies = {id(leaf): old.clone() for leaf, ref, _ in self._found if (old := ref()) is not None}
+            original(*args, **kwargs)
+
+        def step(*args: Any, original: Callable[..., Any] = strategy.optimizer_step, **kwargs: Any) -> Any:
+            finish()
+            return original(*args, **kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(module, "manual_backward", backward))
+            stack.enter_context(patched(strategy, "optimizer_step", step))
+            for optimizer in self._trainer.optimizers:
+                stack.enter_context(optimizer.register_step_pre_hook(finish))
+            yield
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Backward runs without hooks or other ranks; optimizers only call their closures; schedulers rest."""
+        trainer = self._trainer
+
+        def step(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+            with torch.enable_grad():
+                return closure() if closure else None
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(trainer.lightning_module, "manual_backward", Tensor.backward))
+            stack.enter_context(patched(trainer, "should_stop", trainer.should_stop))
+            for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+                stack.enter_context(patched(optimizer, "step", step))
+            for config in trainer.lr_scheduler_configs:
+                stack.enter_context(patched(config.scheduler, "step", lambda *_, **__: None))
+            yield
+
+    def undo(self) -> bool:
+        """Restore the gradients that the batch found. False if that is impossible."""
+        copies, restored = self._copies or {}, {}
+        for leaf, ref, version in self._found:
+            old = copies.get(id(leaf), ref())
+            if id(leaf) not in copies and old is not None and old._version != version and old.any():
+                return False  # `loss.backward()` added to it behind our back
+            restored[id(leaf)] = old
+        for leaf in self._leaves:
+            leaf.grad = restored.get(id(leaf))
+        self._found = [(leaf, weakref.ref(g), g._version) for leaf in self._leaves if (g := leaf.grad) is not None]
+        self._copies = None
+        return not self._made

@@ -1,0 +1,60 @@
+"""Checks arguments, taking them as people write them in Python and in YAML."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+
+def word(value: Any) -> Any:
+    """A string without case and surrounding space; anything else as it is."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def integer(argument: str, value: Any, least: int | None = None, alternative: str = "") -> int:
+    """A whole number, of at least `least`."""
+    number = value
+    if isinstance(value, str) and value.strip().lstrip("+-").isdigit():
+        number = int(value)
+    elif isinstance(value, float) and value.is_integer():
+        number = int(value)
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, numbers.Integral)
+        or (least is not None and int(number) < least)
+    ):
+        bound = "" if least is None else f" of at least {least}"
+        raise ValueError(f"`{argument}` must be a whole number{bound}{alternative}, not {value!r}.")
+    return int(number)
+
+
+def choice(argument: str, value: Any, *options: str) -> Any:
+    """One of some words."""
+    if word(value) not in options:
+        raise ValueError(f"`{argument}` must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return word(value)
+
+
+def flag(value: Any) -> bool | None:
+    """True or False, also as a word; None for anything else."""
+    if isinstance(value, bool):
+        return value
+    return {"true": True, "yes": True, "false": False, "no": False}.get(word(value)) if isinstance(value, str) else None
+
+
+def path(argument: str, value: Any) -> str:
+    """The dotted path of a leaf. YAML reads `0.10` as a number, and by then a digit may be lost."""
+    if isinstance(value, float):
+        raise ValueError(f'`{argument}` has the number {value!r} where a path belongs. Quote it: "{value}".')
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f'`{argument}` needs a path such as "attention_mask" or "0.1", not {value!r}.')
+    return str(value).strip()
+
+
+def axes(argument: str, value: Any) -> int | dict[str, int | None]:
+    """One axis, or an axis or None for each of some paths."""
+    if not isinstance(value, Mapping):
+        return integer(argument, value, alternative=", or a dictionary from paths to axes")
+    return {
+        path(argument, key): None if word(axis) in (None, "none", "null") else integer(argument, axis, None, " or None")
+        for key, axis in value.items()
+    }

@@ -1,0 +1,115 @@
+"""The callback that cuts batches into slices."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from slicewise.bridge.interception import Interception
+from slicewise.callbacks import arguments
+from slicewise.callbacks.base import STATE_VERSION, EngineCallback, check_version
+from slicewise.engine.settings import SliceSettings
+from slicewise.errors import SlicingError
+from slicewise.memory.units import Cap
+
+
+class MicroBatch(EngineCallback):
+    """Runs each batch in slices that fit, and makes the update of the whole batch.
+
+    Args:
+        size: The most samples in a slice, or "auto" to measure what fits. Either way, slices shrink when memory
+            runs out and grow back afterwards.
+        memory: A cap on all that training holds on its device: "6GiB", "500 MB", "80%" or bytes. By default,
+            what the device has.
+        reduction: How the losses of slices add up. "auto" reads that off the loss and audits it. "mean", "sum",
+            or a function from a slice to its loss's denominator, is taken on trust.
+        recompute: Whether to call the step once on the whole batch while its submodules run slice by slice,
+            which is exact for any loss and costs one more forward pass. "auto" does so when slices would be
+            wrong. Names of submodules mean True, for those alone.
+        batch_dim: The sample axis of every tensor, or a dictionary from dotted paths in the batch to an axis,
+            or to None for something that all slices share.
+        trim_padding: The path of a [samples, length] mask in the batch. Samples are then sorted by length, and
+            each slice loses the padding that its samples share.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[MicroBatch(memory="6GiB")])
+    """
+
+    def __init__(
+        self,
+        size: int | str = "auto",
+        *,
+        memory: int | float | str | None = None,
+        reduction: str | Callable[[Any], Any] = "auto",
+        recompute: bool | str | Sequence[str] = "auto",
+        batch_dim: int | dict[Any, Any] = 0,
+        trim_padding: int | float | str | None = None,
+    ) -> None:
+        forced, names = _recompute(recompute)
+        self._settings = SliceSettings(
+            size=None if arguments.word(size) == "auto" else arguments.integer("size", size, 1, ' or "auto"'),
+            cap=None if arguments.word(memory) in (None, "none", "auto") else Cap.parse(memory),
+            reduction=_reduction(reduction),
+            recompute=forced,
+            submodules=names,
+            batch_dim=arguments.axes("batch_dim", batch_dim),
+            mask=None
+            if arguments.word(trim_padding) in (None, "none")
+            else arguments.path("trim_padding", trim_padding),
+        )
+        if forced and self._settings.mask:
+            raise ValueError("`trim_padding` cuts the step's own input, which `recompute` leaves whole. Drop one.")
+        self._coupled: str | None = None
+
+    @override
+    def _configure(self, interception: Interception, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not module.automatic_optimization and self._settings.recompute is False:
+            raise SlicingError('Manual optimization can only be sliced by recomputing. Use `recompute="auto"`.')
+        interception.engine.slices = self._settings
+        self._coupled = None
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        Interception.of(trainer, "MicroBatch").engine.coupled = self._coupled
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        engine = Interception.of(trainer, "MicroBatch").engine
+        self._coupled = engine.coupled
+        if engine.report and engine.report.size and not trainer.barebones:
+            pl_module.log("slice_size", float(engine.report.size), prog_bar=True, on_step=True, on_epoch=False)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        # Sizes are measured anew, on whatever device resumes. A coupling that audits found late might be missed.
+        return {"version": STATE_VERSION, "coupled": self._coupled}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("MicroBatch", state_dict)
+        self._coupled = state_dict["coupled"]
+
+
+def _reduction(value: Any) -> Any:
+    if callable(value):
+        return value
+    if isinstance(value, str) and "." in value:  # as YAML names a function
+        try:
+            return pkgutil.resolve_name(value.strip())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"`reduction` names {value!r}, which cannot be imported: {error}.") from error
+    chosen = arguments.choice("reduction", value, "auto", "mean", "sum")
+    return None if chosen == "auto" else chosen
+
+
+def _recompute(value: Any) -> tuple[bool | None, tuple[str, ...] | None]:
+    if arguments.word(value) == "auto" or arguments.flag(value) is not None:
+        return arguments.flag(value), None
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, Sequence) or not names or not all(isinstance(n, str) and n.strip() for n in names):
+        raise ValueError(f'`recompute` must be "auto", True, False or the names of submodules, not {value!r}.')
+    return True, tuple(name.strip() for name in names)

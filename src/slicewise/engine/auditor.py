@@ -1,0 +1,190 @@
+"""When to audit slices, and on how many samples.
+
+A narrow audit takes about one slice's worth of samples. A wide one takes as much of the batch as fits, with the
+submodules sliced so that no graph is larger than a slice's.
+"""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from slicewise.batch.cuts import Grain, uneven
+from slicewise.batch.samples import Samples, copied
+from slicewise.engine.audit import Audit, Findings, Run
+from slicewise.engine.cut import Cut, Cutter
+from slicewise.engine.job import Job, Result
+from slicewise.engine.reader import Reader
+from slicewise.engine.record import Plan, Unsliceable
+from slicewise.errors import SlicingError
+from slicewise.layers.submodules import Restart, Slicing, Submodules
+from slicewise.memory.meter import Meter
+from slicewise.memory.oom import is_out_of_memory, release
+from slicewise.memory.sizer import Question, Sizer
+from slicewise.state.trial import Trial, no_autocast
+
+_NARROW = 5  # samples at least: parts of two and three
+_SPARE = 32 * 2**20  # bytes that a wide audit may always use
+
+
+def is_due(age: int) -> bool:
+    """Whether the batch with this many before it is audited: 0, 1, 2, 4, 8 and so on, then every 1,024th."""
+    return age & (age - 1) == 0 or age % 1024 == 0
+
+
+def is_wide(age: int) -> bool:
+    """Whether its audit is a wide one. They cost over two steps each."""
+    return age in (0, 16, 256) or age % 1024 == 0
+
+
+@contextmanager
+def audit_trial(job: Job, autocast: bool, limit: float = math.inf) -> Iterator[Trial]:
+    """A trial in which a sample gives the same result in any part, within a limit on memory."""
+    with ExitStack() as stack:
+        running = stack.enter_context(job.trial(repeatable=True))
+        if not job.norms.ghost:  # ghost groups are the same in any cut, and the audit should see that they are
+            stack.enter_context(job.norms.fixed())
+        if not autocast:
+            stack.enter_context(no_autocast(job.device))
+        if limit < math.inf:
+            stack.enter_context(Meter(job.device, limit))
+        yield running
+
+
+@dataclass
+class _Attempt:
+    """The sizes of one try at an audit. They shrink until it fits."""
+
+    width: int
+    size: int
+    autocast: bool = False
+    reference: bool = True
+    wide_call: Slicing | None = None  # set while the reference runs
+
+
+class Auditor:
+    """Audits the slices of one loader's batches.
+
+    Attributes:
+        plan: What the audits have found.
+        covered: The last audit saw the whole batch.
+    """
+
+    def __init__(self, reader: Reader, cutter: Cutter, submodules: Submodules, device: torch.device) -> None:
+        self.plan = Plan(reader.declared) if reader.declared else Plan()
+        self.covered = False
+        self._reader, self._cutter, self._submodules = reader, cutter, submodules
+        self._widths = Sizer(device)
+        self._slice_peak: float | None = None
+        self._chance = random.Random(0)
+
+    def audit(self, job: Job, cut: Cut, room: float | None, capped: bool, wide: bool) -> Findings:
+        """Audit a batch, widely if a narrow audit proves too little.
+
+        Raises:
+            Unsliceable: The gradients differ, or the step fails on a part, which is then the cause.
+        """
+        if self._reader.declared is None and any(getattr(m, "scale_grad_by_freq", False) for m in job.module.modules()):
+            raise Unsliceable("an embedding scales gradients by how often a token occurs in the batch", lasting=True)
+        findings = self._fitted(job, cut, room, capped, wide)
+        if not wide and not self.covered and (findings.doubt or findings.selects):
+            return self._fitted(job, cut, room, capped, wide=True)
+        return findings
+
+    def _fitted(self, job: Job, cut: Cut, room: float | None, capped: bool, wide: bool) -> Findings:
+        samples = cut.padding.take(range(cut.samples.count)) if cut.padding else cut.samples
+        grain = Grain(cut.grain.unit, samples.least)
+        autocast = torch.is_autocast_enabled(job.device.type)
+        # A graph that is kept for a second term needs more than a training slice, and so does full precision.
+        size = max(grain.smallest, int(min(cut.limit, samples.count) * (0.6 if room else 1) * (0.5 if autocast else 1)))
+        narrow = min(samples.count, max(min(size, samples.count // 2), _NARROW, 2 * grain.smallest))
+        width = max(narrow, self._widest(job, samples, size, room)) if wide and narrow < samples.count else narrow
+        attempt = _Attempt(width, size)
+        while True:
+            attempt.wide_call = None
+            try:
+                with audit_trial(job, attempt.autocast, room if room and capped else math.inf) as running:
+                    return self._run(job, running, samples, grain, attempt)
+            except Restart:
+                continue
+            except (Unsliceable, SlicingError):
+                raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    if not self._shrink(attempt, grain, autocast):
+                        raise
+                elif autocast and not attempt.autocast:  # inputs in half precision need it
+                    attempt.autocast = True
+                else:
+                    raise Unsliceable(f"the step fails on a part of the batch ({type(error).__name__})") from error
+            release(job.device)
+
+    def _shrink(self, attempt: _Attempt, grain: Grain, autocast: bool) -> bool:
+        call = attempt.wide_call
+        if call is not None and not call.failed_inside and attempt.width > 2 * grain.smallest:
+            attempt.width = max(attempt.width // 2, 2 * grain.smallest)
+        elif attempt.size > grain.smallest:
+            attempt.size = max(min(attempt.size, attempt.width) // 2, grain.smallest)
+        elif autocast and not attempt.autocast:
+            attempt.autocast = True
+        elif call is not None:
+            attempt.reference, attempt.width = False, 4 * grain.smallest
+        else:
+            return False
+        return True
+
+    def _run(self, job: Job, running: Trial, samples: Samples, grain: Grain, attempt: _Attempt) -> Findings:
+        whole = attempt.width >= samples.count
+        width = samples.count if whole else attempt.width // grain.unit * grain.unit
+        start = self._chance.randrange((samples.count - width) // grain.unit + 1) * grain.unit
+        self.covered = whole and attempt.reference
+
+        def call(indices: range, reference: bool = False) -> tuple[Result, float | None]:
+            # The reference holds the outputs of all its samples, so its slices are smaller.
+            size = max(1, attempt.size // 2) if width > 2 * attempt.size else attempt.size
+            slicing = Slicing(len(indices), size, job.device, job.logs, attempt.size)
+            attempt.wide_call = slicing if reference else None
+            part = job.feeder.send(copied(samples.take(indices)))
+            return self._call(job, part, slicing if len(indices) > attempt.size and reference else None, len(indices))
+
+        parts = [Run(len(indices), partial(call, indices)) for indices in uneven(width, attempt.size, grain, start)]
+        reference = Run(width, partial(call, range(start, start + width), True)) if attempt.reference else None
+        audit = Audit(job, running, self.plan, self._reader, trust=self._reader.declared is not None)
+        return audit.compare(reference, parts)
+
+    def _call(self, job: Job, part: Any, slicing: Slicing | None, count: int) -> tuple[Result, float | None]:
+        denominator = self._reader.denominator(part, count)
+        with ExitStack() as stack:
+            stack.enter_context(job.norms.silent(count))
+            if slicing:
+                stack.enter_context(self._submodules.sliced(slicing))
+            return job.call(part), denominator
+
+    def _widest(self, job: Job, samples: Samples, size: int, room: float | None) -> int:
+        """The most samples whose outputs and loss fit in a part of the room, or of what a training slice takes."""
+        if room is None and self._slice_peak is None:
+            try:
+                self._slice_peak = max(self._cutter.probe(job, samples, min(size, 2))) * size / min(size, 2)
+            except Exception:  # the audit itself will meet it
+                return 0
+
+        def probe(count: int) -> list[int]:
+            while True:
+                slicing = Slicing(count, max(1, size // 2), job.device, job.logs, size)
+                try:
+                    with audit_trial(job, autocast=True), Meter(job.device, room or math.inf) as meter:
+                        self._call(job, job.feeder.send(copied(samples.take(range(count)))), slicing, count)
+                except Restart:
+                    continue
+                if not slicing.checked:
+                    return meter.trace
+
+        # Backward needs about as much again, and half the room is for the slices.
+        share = (room or max(self._slice_peak or 0, _SPARE)) / 4
+        smallest = min(samples.count, max(2, samples.least))
+        return self._widths.limit(Question(samples, samples.count, smallest, share, probe))

@@ -1,0 +1,179 @@
+"""Gives torchmetrics objects the values of the whole batch, though they are called on its slices.
+
+A metric's running state adds up over slices by itself. Two things do not: the step value that `forward` returns,
+and a metric that is fed one number for the batch, such as a `MeanMetric` of the loss.
+"""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from slicewise.batch import tree
+from slicewise.batch.join import is_number
+from slicewise.batch.tree import Path
+from slicewise.state.patch import patched
+
+State = list[dict[str, Any]]  # for a metric and for each metric inside it
+Origin = tuple[str, Path]  # a call, and a place in what it returned
+
+
+class MetricCalls:
+    """Follows the metrics of a module through the slices of one batch.
+
+    Args:
+        module: The module.
+        by_sample: Metrics that are fed numbers in a loop over the samples, which needs no help.
+
+    Attributes:
+        metrics: The metrics by name.
+    """
+
+    def __init__(self, module: nn.Module, by_sample: Collection[str] = ()) -> None:
+        self.metrics = {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
+        self._direct = set(by_sample)
+        self._before: dict[str, State] = {}
+        self._batch_states: dict[str, State] = {}
+        self._calls = Counter[str]()
+        self._fed: dict[str, Any] = {}
+        self._returned: dict[int, tuple[Any, Origin]] = {}
+        self._busy = False
+
+    def fork(self) -> "MetricCalls":
+        """A copy to go on from, which can be thrown away if the attempt fails."""
+        twin = copy.copy(self)
+        twin._direct, twin._before = set(self._direct), dict(self._before)
+        twin._batch_states = {
+            key: [{name: _copy(value) for name, value in values.items()} for values in state]
+            for key, state in self._batch_states.items()
+        }
+        return twin
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surrounds one call of the step."""
+        self._calls.clear()
+        self._fed, self._returned = {}, {}
+        with ExitStack() as stack:
+            for name, metric in self.metrics.items():
+                for method in ("forward", "update"):
+                    call = partial(self._call, name, method, getattr(metric, method))
+                    stack.enter_context(patched(metric, method, call))
+            yield
+
+    @property
+    def fed(self) -> dict[str, Any]:
+        """The arguments of the last slice's calls that were given single numbers."""
+        return self._fed
+
+    def origin(self, value: Any) -> Origin | None:
+        """The call of the last slice that returned this very object."""
+        return self._returned.get(id(value), (None, None))[1]
+
+    def finish(self, fed: dict[str, Any]) -> dict[Origin, Any]:
+        """Set each metric's step value, and return what each call would have returned for the whole batch.
+
+        `fed` holds the merged arguments of the calls that were given single numbers.
+        """
+        results = {}
+        for name in self._before.keys() - self._direct:
+            _load(self.metrics[name], self._before[name])
+        for key, (args, kwargs) in fed.items():
+            name, method, _ = key.split("#")
+            if name not in self._direct:
+                results[key] = getattr(self.metrics[name], method)(*args, **kwargs)
+        for key, state in self._batch_states.items():
+            metric = self.metrics[key.split("#")[0]]
+            if key not in results:
+                with _swapped(metric, state), ExitStack() as stack:
+                    for part in _family(metric):
+                        stack.enter_context(patched(part, "_to_sync", False))
+                    results[key] = metric._forward_cache = metric.compute()
+        return {(key, path): leaf for key, result in results.items() for path, leaf in tree.leaves(result)}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(self, name: str, method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._busy:
+            return original(*args, **kwargs)
+        metric, key = self.metrics[name], f"{name}#{method}#{self._calls[name]}"
+        self._calls[name] += 1
+        given = [leaf for _, leaf in tree.leaves((args, kwargs))]
+        if given and all(map(is_number, given)) and name not in self._direct:
+            self._before.setdefault(name, _save(metric, copied=True))
+            self._fed[key] = tree.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
+        else:
+            self._direct.add(name)
+        with patched(self, "_busy", True):
+            result = original(*args, **kwargs)
+            if method == "forward":
+                with _swapped(metric, self._batch_states.setdefault(key, _fresh(metric))), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # the call above has given them
+                    metric.update(*tree.map_tensors(args, Tensor.detach), **tree.map_tensors(kwargs, Tensor.detach))
+                self._returned.update({id(leaf): (leaf, (key, path)) for path, leaf in tree.leaves(result)})
+        return result
+
+    def states(self) -> dict[str, Any]:
+        """A summary of each metric's state that does not depend on how lists of tensors are divided."""
+
+        def summary(value: Any) -> Any:
+            if not isinstance(value, list):
+                return value.clone()
+            return [
+                sum(float(t.float().nansum()) for t in tree.tensors(value)),
+                sum(map(torch.numel, tree.tensors(value))),
+            ]
+
+        return {name: [summary(getattr(m, state)) for state in m._defaults] for name, m in self.metrics.items()}
+
+
+def _family(metric: Metric) -> list[Metric]:
+    return [part for part in metric.modules() if isinstance(part, Metric)]
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+
+
+def _save(metric: Metric, copied: bool) -> State:
+    names = [(part, [*part._defaults, "_update_count", "_computed"]) for part in _family(metric)]
+    return [
+        {name: _copy(getattr(part, name)) if copied else getattr(part, name) for name in own} for part, own in names
+    ]
+
+
+def _fresh(metric: Metric) -> State:
+    return [
+        {
+            **{
+                name: d.to(part.device, copy=True) if isinstance(d, Tensor) else []
+                for name, d in part._defaults.items()
+            },
+            **{"_update_count": 0, "_computed": None},
+        }
+        for part in _family(metric)
+    ]
+
+
+def _load(metric: Metric, state: State) -> None:
+    for part, values in zip(_family(metric), state, strict=True):
+        for name, value in values.items():
+            setattr(part, name, value)
+
+
+@contextmanager
+def _swapped(metric: Metric, state: State) -> Iterator[None]:
+    """Let a metric work on another state, which is updated in place."""
+    own = _save(metric, copied=False)
+    _load(metric, state)
+    try:
+        yield
+    finally:
+        state[:] = _save(metric, copied=False)
+        _load(metric, own)

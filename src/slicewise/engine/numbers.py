@@ -1,0 +1,67 @@
+"""Merges a number that each slice logged or returned into the number of the whole batch.
+
+`reduce_fx` reduces across steps and says nothing of slices. So every plausible way to merge is computed, and
+audits strike out those that do not give what the step gave for the whole.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from slicewise.batch.tree import Path
+
+BY_DIVISOR = "divisor"
+
+
+def ways(values: Sequence[float | None], weights: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
+    """Each way to merge, with its result, the likelier ones first. None stands for a slice without the number."""
+    present = [value for value in values if value is not None]
+    found = {"constant": present[0]} if all(agree(value, present[0], 0) for value in present) else {}
+    rest = {"sum": sum(present), "max": max(present), "min": min(present), "last": present[-1]}
+    for name, shares in weights.items():
+        pairs = [(value, share) for value, share in zip(values, shares, strict=True) if value is not None and share]
+        total = sum(share for _, share in pairs)
+        if not total or not math.isfinite(total):
+            continue
+        (rest if name.startswith(BY_DIVISOR) else found)[f"mean by {name}"] = sum(v * s for v, s in pairs) / total
+        if all(0 < value < math.inf for value, _ in pairs):  # a perplexity, and a root mean square
+            rest[f"geometric mean by {name}"] = math.exp(sum(math.log(v) * s for v, s in pairs) / total)
+            rest[f"quadratic mean by {name}"] = math.sqrt(max(0.0, sum(v * v * s for v, s in pairs) / total))
+    return {**found, **rest}
+
+
+def agree(first: float, second: float, bound: float) -> bool:
+    """Whether two numbers are equal up to a relative bound. NaN equals NaN."""
+    return math.isclose(first, second, rel_tol=bound, abs_tol=bound * 1e-3) or (first != first and second != second)
+
+
+@dataclass
+class Merges:
+    """The ways that no audit has struck out, for each number."""
+
+    _standing: dict[Path, set[str]] = field(default_factory=dict)
+
+    def learn(self, path: Path, found: Mapping[str, float], whole: float, bound: float) -> None:
+        """Strike out the ways that do not give the number of the whole."""
+        right = {way for way, value in found.items() if agree(value, whole, bound)}
+        earlier = self._standing.get(path)
+        self._standing[path] = (
+            right if earlier is None else (earlier & right if earlier & right or not earlier else right)
+        )
+
+    def impossible(self, path: Path) -> bool:
+        """Whether no way is right."""
+        return self._standing.get(path) == set()
+
+    @property
+    def need_divisors(self) -> bool:
+        """Whether some number is a mean over something that only the step's own divisions show."""
+        return any(ways and all(BY_DIVISOR in way for way in ways) for ways in self._standing.values())
+
+    def merge(self, path: Path, found: Mapping[str, float]) -> tuple[float, bool]:
+        """The merged number, and whether it is settled. If not, another audit could settle it."""
+        results = [value for way, value in found.items() if way in self._standing.get(path, ())]
+        if results:
+            return results[0], all(agree(value, results[0], 1e-6) for value in results)
+        fallback = next((found[way] for way in ("constant", "loss", "mean by samples") if way in found), found["last"])
+        return fallback, self.impossible(path)

@@ -1,0 +1,60 @@
+"""Finds the rows in the arguments of a submodule, and cuts them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.batch.samples import Column, Samples
+from slicewise.batch.splitters import splitter_for
+from slicewise.batch.tree import Array, Path
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def find_rows(arguments: Arguments, axis: int) -> Samples | None:
+    """Take one axis of the first tensor for the rows, and cut whatever else has as many."""
+    count = next(_counts(arguments, axis), 0)
+    columns = [column for i, group in enumerate(arguments) for column in _columns(group, (str(i),), axis, count, True)]
+    return Samples(arguments, columns) if count > 1 and columns else None
+
+
+def _counts(node: Any, axis: int, depth: int = 0) -> Iterator[int]:
+    if splitter := splitter_for(node):
+        yield splitter.count(node)
+    elif isinstance(node, Array):
+        yield from node.shape[axis : axis + 1]
+    elif depth > 1 and isinstance(node, list) and (len(node) > 8 or (node and isinstance(node[0], str | dict))):
+        yield len(node)
+    else:
+        for member in (tree.children(node) or {}).values():
+            yield from _counts(member, axis, depth + 1)
+
+
+def _columns(node: Any, path: Path, axis: int, count: int, top: bool = False) -> Iterator[Column]:
+    if splitter := splitter_for(node):
+        if splitter.count(node) == count:
+            yield Column(path, node, count)
+    elif isinstance(node, Array):
+        matching = [other for other, size in enumerate(node.shape[:2]) if size == count]
+        if matching:
+            yield Column(path, node, count, axis if axis in matching else matching[0])
+    elif not top and isinstance(node, list) and len(node) == count and next(_counts(node[0], axis), 0) != count:
+        yield Column(path, node, count)
+    else:
+        for key, member in (tree.children(node) or {}).items():
+            yield from _columns(member, (*path, str(key)), axis, count)
+
+
+def split(rows: Samples, slices: Sequence[range]) -> list[Arguments]:
+    """The arguments of each slice. One `split` has one backward node; a view each would have a full-size gradient."""
+    sizes = [len(piece) for piece in slices]
+    pieces = {
+        column.path: column.value.split(sizes, column.axis)
+        if isinstance(column.value, Tensor) and column.value.layout == torch.strided
+        else [column.take(piece) for piece in slices]
+        for column in rows.columns
+    }
+    return [tree.replace(rows.batch, {path: cut[i] for path, cut in pieces.items()}) for i in range(len(slices))]

@@ -1,0 +1,121 @@
+"""One call of a submodule, run slice by slice."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from slicewise.batch.cuts import Grain, balanced
+from slicewise.batch.join import Joiner
+from slicewise.batch.samples import Samples
+from slicewise.layers.batchnorm import BatchNorms
+from slicewise.layers.independence import Verdict
+from slicewise.layers.replay import ReachesOutside, Replay, Work
+from slicewise.layers.rows import Arguments, find_rows, split
+from slicewise.state.snapshot import Snapshot
+
+
+class StateChanged(Exception):
+    """The submodule changed its state, which it had not done when it was checked. The change is undone."""
+
+
+@dataclass
+class SlicedCall:
+    """A submodule, with the rows of its arguments.
+
+    Attributes:
+        module: The submodule.
+        call: Calls it unsliced.
+        rows: Its arguments.
+        axis: Where its first tensor has the rows.
+        verdict: What its check found.
+        limit: The most rows in a slice.
+        grain: What no cut of the rows may break.
+        per_sample: Rows for each sample, if that is a whole number.
+        norms: The batch norm layers of the whole model.
+        device: Where it runs.
+        may_shrink: Asked when a replay runs out of memory.
+    """
+
+    module: nn.Module
+    call: Callable[..., Any]
+    rows: Samples
+    axis: int
+    verdict: Verdict
+    limit: int
+    grain: Grain
+    per_sample: int | None
+    norms: BatchNorms
+    device: torch.device
+    may_shrink: Callable[[], bool]
+
+    def run(self, keep_last: bool) -> tuple[Any, Replay]:
+        """The joined output, and what will replay it. State changes once, as in a single call."""
+        self._slices = balanced(self.rows.count, self.limit, self.grain, self.rows.load)
+        self._before = Snapshot(self.module)
+        self._replay_limit, self._rewinds = max(map(len, self._slices)), False
+        try:
+            return self._forward(keep_last, closure=False)
+        except ReachesOutside:  # a weight that was computed before the call, as under `parametrize.cached`
+            self._before.restore()
+        return self._forward(keep_last, closure=True)
+
+    def undo(self) -> None:
+        """After a failure, restore the state that the call found."""
+        self._before.restore()
+
+    def _forward(self, keep_last: bool, closure: bool) -> tuple[Any, Replay]:
+        work = Work(self._first, self._again, closure, self._trainable, self._shrink, self._replaying)
+        replay = Replay(work, split(self.rows, self._slices), self.device)
+        with self.norms.pooled():
+            outputs = replay.forward(keep_last and not self.verdict.stateful)
+        if len(outputs) == 1:
+            return outputs[0], replay
+        return Joiner([len(piece) for piece in self._slices], self.verdict.axes).join(outputs), replay
+
+    def _scope(self, enter: Callable[[int | None], AbstractContextManager[Any]], index: int) -> Any:
+        return enter(self.per_sample and len(self._slices[index]) // self.per_sample)
+
+    def _first(self, index: int, arguments: Arguments) -> Any:
+        if index and self.verdict.stateful:
+            self._before.restore()
+        with self._scope(self.norms.slice, index):
+            output = self.call(*arguments[0], **arguments[1])
+        if index in (0, len(self._slices) - 1) and not self.verdict.stateful:
+            if self._before.changed(values=index == len(self._slices) - 1):
+                self._before.restore()
+                raise StateChanged
+        return output
+
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        """A replay must find the state of the forward pass, though the step may have changed modes since."""
+        self._rewinds = self.verdict.stateful or bool(self._before.changed(values=False))
+        present = Snapshot(self.module) if self._rewinds else None
+        try:
+            yield
+        finally:
+            if present is not None:
+                present.restore()
+
+    def _again(self, index: int, arguments: Arguments) -> Any:
+        if self._rewinds:
+            self._before.restore()
+        rows = find_rows(arguments, self.axis) if len(self._slices[index]) > self._replay_limit else None
+        with self._scope(self.norms.silent, index):
+            if rows is None:
+                return self.call(*arguments[0], **arguments[1])
+            return replace(self, rows=rows, limit=self._replay_limit).run(keep_last=False)[0]
+
+    def _shrink(self) -> bool:
+        regroups = self.grain.least > 1 and self.grain.unit == 1  # batch norm would see other statistics
+        if regroups or self._replay_limit <= self.grain.smallest or not self.may_shrink():
+            return False
+        self._replay_limit = max(self._replay_limit // 2, self.grain.smallest)
+        return True
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]

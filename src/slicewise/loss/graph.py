@@ -1,0 +1,92 @@
+"""What the whole autograd graph of a step looks like.
+
+This file and `tail.py` hold every use of autograd's semi-private names.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def now() -> int:
+    """The number that the next node made by this thread will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def number(node: Any) -> int:
+    """When a node was made, on the scale of `now`."""
+    return int(node._sequence_nr())
+
+
+@dataclass
+class Survey:
+    """The part of a graph that was made since some moment.
+
+    Attributes:
+        kinds: The types of its nodes. A loop that merely grows adds none.
+        leaves: The tensors that get gradients from it.
+        foreign: Whether it leads on into an older graph.
+    """
+
+    kinds: set[type] = field(default_factory=set)
+    leaves: list[Tensor] = field(default_factory=list)
+    foreign: bool = False
+
+    def has(self, *prefixes: str) -> bool:
+        """Whether the name of some node starts in one of these ways."""
+        return any(kind.__name__.startswith(prefixes) for kind in self.kinds)
+
+    @property
+    def reentrant(self) -> bool:
+        """Whether a reentrant checkpoint hides a part of it."""
+        return self.has("CheckpointFunctionBackward")
+
+
+def survey(roots: Iterable[Any], since: int) -> Survey:
+    """Walk from some nodes down to the leaves, or to the nodes that are older than `since`."""
+    found, until = Survey(), now()
+    seen = {root for root in roots if root is not None}
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        if type(node) is torch._C._functions.AccumulateGrad:
+            found.leaves.append(node.variable)
+        elif not since <= node._sequence_nr() < until:
+            found.foreign = True
+        else:
+            found.kinds.add(type(node))
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+    return found
+
+
+def kinds_below(roots: list[Any]) -> list[frozenset[type]]:
+    """For each node, the types of all nodes that it leads to, in one walk."""
+    known: dict[Any, frozenset[type]] = {}
+    stack = list(roots)
+    while stack:
+        children = [child for child, _ in stack[-1].next_functions if child is not None]
+        if pending := [child for child in children if child not in known]:
+            stack += pending
+        else:
+            node = stack.pop()
+            known[node] = frozenset({type(node)}).union(*(known[child] for child in children))
+    return [known[root] for root in roots]
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward pass uses the gradient that flows into a node."""
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # raised for a leaf whose gradient `torch.autograd.grad` returns
+        return True
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to retain the graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

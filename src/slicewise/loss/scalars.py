@@ -1,0 +1,61 @@
+"""Records the scalars that a step computes. The graph has a loss's factors, but not the values of its terms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
+
+from slicewise.loss import graph
+from slicewise.loss.tail import Scalar, Term, scalar
+
+_OPENED = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d", "l1_loss")  # whole under inference mode
+_MEANS = ("mean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")
+
+
+class Scalars(TorchDispatchMode):
+    """The values of scalar nodes, and what scalars were divided by.
+
+    Attributes:
+        divisors: In the order of the step's operations. They are the possible weights of a logged mean,
+            such as an accuracy over tokens, which has no graph.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.divisors: list[Scalar] = []
+        self._values: dict[int, Scalar] = {}
+
+    def value_of(self, term: Term) -> Scalar:
+        """The value of a term where it is reduced, before its outer factors."""
+        total: Scalar = 0.0
+        for edge in term.edges:
+            total = total + self._values.get(graph.number(edge.node), float("nan"))
+        return total
+
+    @override
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in _OPENED:
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if type(first) is Tensor and first.numel() == 1 and first.is_floating_point() and not first.is_meta:
+            with torch.no_grad():
+                # Autograd numbered this operation's node just before. Later operations without one must not count.
+                self._values.setdefault(graph.now() - 1, scalar(first.clone()))
+                if first.ndim == 0:
+                    self._note_divisor(name, args, result)
+        return result
+
+    def _note_divisor(self, name: str, args: Any, result: Any) -> None:
+        if name in ("div", "div_", "true_divide"):
+            self.divisors.append(scalar(args[1].clone() if isinstance(args[1], Tensor) else args[1]))
+        elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+            self.divisors.append(scalar(result[1]))
+        elif name in _MEANS:
+            self.divisors.append(float(args[0].numel()))

@@ -1,0 +1,101 @@
+"""How much memory a device has, and how much of it is in use."""
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+# Past the system's or a cgroup's limit Linux kills the process, and the heap fragments, so keep well clear.
+_FATAL_SHARE = 0.8
+_RECOVERABLE_SHARE = 0.95
+
+
+def capacity(device: torch.device) -> float:
+    """All the memory that this process could have on the device."""
+    if device.type == "cpu":
+        return min(psutil.virtual_memory().total, _cgroup()[0], _rlimit()[0])
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return float(torch.get_device_module(device).mem_get_info(device)[1])
+
+
+def allocated(device: torch.device) -> int | None:
+    """The bytes in live tensors, where the allocator counts them."""
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    count = getattr(torch.get_device_module(device), "memory_allocated", None)
+    return None if count is None else int(count(device))
+
+
+def available(device: torch.device) -> float:
+    """The bytes that can safely be allocated now, counting what the allocator holds unused."""
+    if device.type == "cpu":
+        unused = _unused_heap()
+        limit, used = _cgroup()
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
+        fatal = min(psutil.virtual_memory().available, limit - used) / sharers
+        return min((fatal + unused) * _FATAL_SHARE, (_rlimit()[1] + unused) * _RECOVERABLE_SHARE)
+    backend, live = torch.get_device_module(device), allocated(device)
+    if live is None:
+        return math.inf
+    if device.type == "mps":
+        return (capacity(device) - live) * _RECOVERABLE_SHARE
+    free, total = backend.mem_get_info(device)
+    fraction = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    return float(min(free + backend.memory_reserved(device), fraction * total) - live) * _RECOVERABLE_SHARE
+
+
+def _rlimit() -> tuple[float, float]:
+    """The tightest limit on the address space, and what is left of it."""
+    if sys.platform != "linux":
+        return math.inf, math.inf
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = (process.rlimit(psutil.RLIMIT_DATA)[0], used.data), (process.rlimit(psutil.RLIMIT_AS)[0], used.vms)
+    binding = [(limit, limit - taken) for limit, taken in limits if limit != psutil.RLIM_INFINITY]
+    return min(binding, key=lambda pair: pair[1], default=(math.inf, math.inf))
+
+
+def _cgroup(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> tuple[float, float]:
+    """The limit of the tightest enclosing cgroup, and its use less the file cache that the kernel can drop."""
+    tightest = math.inf, 0.0
+    with contextlib.suppress(OSError):
+        for line in own.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers:
+                base, files = root, ("memory.max", "memory.current", "")
+            elif "memory" in controllers.split(","):
+                base, files = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            else:
+                continue
+            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    limit, used = (int((base / group / file).read_text()) for file in files[:2])
+                    stat = dict(row.split() for row in (base / group / "memory.stat").read_text().splitlines())
+                    used -= sum(int(stat.get(files[2] + kind, 0)) for kind in ("inactive_file", "active_file"))
+                    tightest = min(tightest, (limit, used), key=lambda pair: pair[0] - pair[1])
+    return tightest
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+@cache
+def _libc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _unused_heap() -> int:
+    """What glibc keeps of freed tensors. The system counts it as used, but the next step gets it back."""
+    mallinfo = getattr(_libc(), "mallinfo2", None)
+    if mallinfo is None:
+        return 0
+    mallinfo.restype = _HeapInfo
+    return int(mallinfo().free)

@@ -1,0 +1,85 @@
+"""What training holds apart from activations."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from slicewise.batch import tree
+
+
+def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
+    """The size of each distinct storage that the tensors have on a device."""
+    found = {}
+    for tensor in tensors:
+        if tensor.device.type == device.type and not nn.parameter.is_lazy(tensor):
+            for part in (tensor._values(), tensor._indices()) if tensor.is_sparse else (tensor,):
+                if part.layout == torch.strided:
+                    storage = part.untyped_storage()
+                    found[storage._cdata] = storage.nbytes()
+    return found
+
+
+def size_of(tensors: Iterable[Tensor], device: torch.device) -> int:
+    """The bytes of the elements of the tensors that are on a device."""
+    present = (t for t in tensors if t.device.type == device.type and not nn.parameter.is_lazy(t))
+    return sum(t._values().nbytes if t.is_sparse else t.numel() * t.element_size() for t in present)
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """Bytes on the training device, by what they hold.
+
+    Attributes:
+        weights: Parameters and buffers.
+        gradients: The gradients that exist now.
+        gradient_set: One gradient for each trainable parameter.
+        optimizer: The optimizer state that exists now.
+        optimizer_to_come: The state that the first update will create.
+        batch: The batch, if it is on the device.
+    """
+
+    weights: int
+    gradients: int
+    gradient_set: int
+    optimizer: int
+    optimizer_to_come: int
+    batch: int
+
+    @classmethod
+    def of(
+        cls, module: nn.Module, optimizers: Sequence[optim.Optimizer], batch: Any, device: torch.device
+    ) -> "Holdings":
+        """Count what a module, its optimizers and a batch hold."""
+        parameters = list(module.parameters())
+        to_come = sum(
+            _state_copies(optimizer, group) * size_of((p for p in group["params"] if p.requires_grad), device)
+            for optimizer in optimizers
+            if not any(optimizer.state.values())
+            for group in optimizer.param_groups
+        )
+        states = [list(state.values()) for optimizer in optimizers for state in optimizer.state.values()]
+        return cls(
+            weights=size_of([*parameters, *module.buffers()], device),
+            gradients=size_of((p.grad for p in parameters if p.grad is not None), device),
+            gradient_set=size_of((p for p in parameters if p.requires_grad), device),
+            optimizer=size_of(tree.tensors(states), device),
+            optimizer_to_come=to_come,
+            batch=size_of(tree.tensors(batch, objects=True), device),
+        )
+
+
+def _state_copies(optimizer: optim.Optimizer, group: dict[str, Any]) -> int:
+    """How many tensors of a parameter's size an optimizer keeps for it. Unknown ones are taken for Adam."""
+    momentum = int(bool(group.get("momentum")))
+    if isinstance(optimizer, optim.SGD):
+        return momentum
+    if isinstance(optimizer, optim.RMSprop):
+        return 1 + momentum + int(group["centered"])
+    if isinstance(optimizer, optim.LBFGS):
+        return 2 * min(int(group["history_size"]), int(group["max_iter"])) + 3
+    if isinstance(optimizer, optim.Adafactor):
+        return 0
+    return 2 + int(group.get("amsgrad", False))

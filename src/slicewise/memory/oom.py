@@ -1,0 +1,48 @@
+"""What counts as running out of memory."""
+
+import gc
+
+import torch
+
+# Only CUDA, ROCm and XPU allocators raise `torch.OutOfMemoryError`; the rest raise a plain RuntimeError.
+_SIGNS = (
+    "cuda out of memory",
+    "cuda error: out of memory",
+    "hip out of memory",
+    "hip error: out of memory",
+    "hiperroroutofmemory",
+    "mps backend out of memory",
+    "invalid buffer size",  # MPS, for one tensor that is too large
+    "xpu out of memory",
+    "out_of_device_memory",
+    "out_of_host_memory",
+    "ur_result_error_out_of_resources",
+    "defaultcpuallocator",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "std::bad_alloc",
+    "could not create a primitive",  # oneDNN; "... primitive descriptor" is about shapes and is excluded below
+    "_status_alloc_failed",  # cuBLAS, cuDNN, cuSPARSE, hipBLAS
+    "cufft_alloc_failed",
+    "miopenstatusallocfailed",
+    "cudnn_status_not_supported",  # what cuDNN reports when no algorithm's workspace fits
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error, or the error that it was raised from, is a failed allocation on any device."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if type(error) is not RuntimeError and not type(error).__module__.startswith("torch"):
+        return False
+    text = str(error).lower()
+    if any(sign in text for sign in _SIGNS) and "primitive descriptor" not in text:
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def release(device: torch.device) -> None:
+    """Free what a failed attempt left in reference cycles and in the allocator's cache."""
+    gc.collect()
+    if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
+        empty_cache()

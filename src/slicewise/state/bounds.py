@@ -1,0 +1,45 @@
+"""Checks indices before a kernel does.
+
+A trial may give a step fewer rows than its indices expect. A CPU then raises an error that can be caught, but
+an accelerator fails an assertion that makes the device unusable.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
+
+
+class CheckedIndices(TorchDispatchMode):
+    """Raises `IndexError` for an index that is out of range. Each check is a host-device sync."""
+
+    @override
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {**dict(zip((a.name for a in func._schema.arguments), args, strict=False)), **(kwargs or {})}
+        for index, low, stop in _ranges(func.overloadpacket.__name__, given):
+            if bool(((index < low) | (index >= stop)).any()):
+                raise IndexError(f"An index is out of range for a dimension of size {stop} in {func}.")
+        return func(*args, **(kwargs or {}))
+
+
+def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
+    source = given.get("self")
+    if name == "embedding":
+        yield given["indices"], 0, len(given["weight"])
+    elif not isinstance(source, Tensor) or source.ndim == 0:
+        return
+    elif name.startswith("nll_loss") and "forward" in name:
+        yield given["target"][given["target"] != given["ignore_index"]], 0, source.shape[min(1, source.ndim - 1)]
+    elif isinstance(given.get("index"), Tensor) and "dim" in given:
+        size = source.shape[given["dim"]]
+        yield given["index"], -size if name.startswith("index_fill") else 0, size
+    elif isinstance(given.get("indices"), list | tuple):
+        axis = 0
+        for index in given["indices"]:
+            mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not mask and axis < source.ndim:
+                yield index, -source.shape[axis], source.shape[axis]
+            axis += index.ndim if mask else 1

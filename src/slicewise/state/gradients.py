@@ -1,0 +1,98 @@
+"""Keeps backward passes of our own away from the gradients and hooks that belong to the user."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def hooks_suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Silence the gradient hooks of some tensors, so that they fire once, when the sum is delivered."""
+    tables = [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()  # autograd holds the dictionary itself, so it cannot be swapped
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+@contextmanager
+def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Start from no gradients and no hooks, and put both back afterwards."""
+    before = take(leaves)
+    try:
+        with hooks_suspended(leaves):
+            yield
+    finally:
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
+
+
+def take(leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    """Remove the gradients from some tensors, and return them."""
+    taken = [leaf.grad for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    return taken
+
+
+@contextmanager
+def consumed(leaves: Sequence[Tensor], use: Callable[[int, Tensor], None]) -> Iterator[None]:
+    """Hand each gradient to `use`, with the position of its tensor, and drop it at once."""
+
+    def consume(position: int, leaf: Tensor) -> None:
+        if leaf.grad is not None:
+            use(position, leaf.grad)
+        leaf.grad = None
+
+    with ExitStack() as stack:
+        for position, leaf in enumerate(leaves):
+            if leaf.requires_grad:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(consume, position)))
+        yield
+
+
+class GradientSums:
+    """Sums the gradients of many backward passes in one copy, without touching `.grad`.
+
+    Accumulating into `.grad` would wake DDP's reducer once for each slice.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Tensor] = {}
+
+    def add(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+        """Run backward from `outputs` to `leaves`."""
+        with hooks_suspended(leaves), ExitStack() as stack:
+            for leaf in leaves:
+                stack.enter_context(leaf.register_hook(partial(self._absorb, id(leaf))))
+            torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+
+    def add_reentrant(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+        """The same for a graph with a reentrant checkpoint in it, which refuses `torch.autograd.grad`."""
+        with set_aside(leaves), consumed(leaves, lambda at, gradient: self._add(id(leaves[at]), gradient)):
+            torch.autograd.backward(outputs, gradients)
+
+    def pop(self, leaf: Tensor) -> Tensor | None:
+        """The sum for one tensor, which is forgotten here so that autograd can take it without a copy."""
+        return self._sums.pop(id(leaf), None)
+
+    def _add(self, key: int, gradient: Tensor) -> None:
+        total = self._sums.get(key)
+        if total is None:
+            self._sums[key] = gradient.clone()  # it may be a view of another gradient
+        else:
+            self._sums[key] = gradient + total if total.is_sparse else total.add_(gradient)
+
+    def _absorb(self, key: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        self._add(key, gradient)
+        # `torch.autograd.grad` holds what a hook returns until it is done: give it a single element.
+        return gradient if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)

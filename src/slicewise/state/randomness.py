@@ -1,0 +1,83 @@
+"""Random generators: saving them, and taking the randomness out of a step."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
+
+
+class RandomState:
+    """The global generators of Python, NumPy, torch and one device, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._python, self._host = random.getstate(), torch.get_rng_state()
+        self._numpy: Any = np.random.get_state()
+        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        """Make the generators repeat their draws."""
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._host)
+        if self._accelerator is not None:
+            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+
+    def moved(self) -> bool:
+        """Whether anything has been drawn since."""
+        now = RandomState(self._device)
+        pairs = [(now._host, self._host), (now._accelerator, self._accelerator)]
+        return (
+            now._python != self._python
+            or not all(np.array_equal(a, b) for a, b in zip(now._numpy, self._numpy, strict=True))
+            or not all(a is None or b is None or torch.equal(a, b) for a, b in pairs)
+        )
+
+
+class NoChance(TorchDispatchMode):
+    """Gives every sample the same draws, however the batch is cut.
+
+    Dropout keeps everything. Other draws follow a fixed pattern along their last axis, so that a random mask
+    still masks something. Draws without such a form (`randperm`) stay random, and so make cuts disagree.
+    """
+
+    @override
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, schema = func.overloadpacket.__name__, func._schema
+        if torch.Tag.nondeterministic_seeded not in func.tags and not name.endswith("_backward"):
+            return func(*args, **(kwargs or {}))
+        names = [argument.name for argument in schema.arguments]
+        rates = {"dropout_p", "dropout", "p"} if "dropout" in name else {"dropout_p", "dropout"}
+        args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
+        kwargs = {key: 0.0 if key in rates else value for key, value in (kwargs or {}).items()}
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and not isinstance(result, nn.Parameter):  # a lazy layer is initialising
+            pattern = _pattern(name, given, result)
+            if pattern is not None:
+                result.copy_(pattern)
+        return result
+
+
+def _pattern(name: str, given: dict[str, Any], result: Tensor) -> Any:
+    if name == "multinomial":
+        return given["self"].topk(given["num_samples"]).indices if result.shape[-1] <= given["self"].shape[-1] else None
+    # Steps of the golden ratio cover the unit interval evenly. A lone axis may be the samples' own.
+    steps = torch.arange(result.shape[-1], device=result.device) if result.ndim > 1 else result.new_zeros(()).long()
+    uniform = ((steps * 0.618034 + 0.37) % 1).clamp(0.01, 0.99)
+    if name in ("rand", "rand_like", "uniform", "uniform_"):
+        return given.get("from", 0) + uniform * (given.get("to", 1) - given.get("from", 0))
+    if name in ("randn", "randn_like", "normal", "normal_"):
+        return given.get("mean", 0) + given.get("std", 1) * (2 * uniform - 1).erfinv() * 2**0.5
+    if name in ("randint", "randint_like"):
+        return given.get("low", 0) + (uniform * (given["high"] - given.get("low", 0))).long()
+    if name in ("bernoulli", "bernoulli_"):
+        chance = given.get("p", 1 if name == "bernoulli_" else given["self"])
+        return uniform < chance if isinstance(chance, Tensor) else torch.ones_like(result)
+    if name == "exponential_":
+        return -uniform.log() / given.get("lambd", 1)
+    return None
