@@ -4,15 +4,23 @@ from slicewise import functional
 from slicewise.batch.splitters import register_splitter
 from slicewise.callbacks.chunked_cross_entropy import ChunkedCrossEntropy
 from slicewise.callbacks.ghost_batch_norm import GhostBatchNorm
+from slicewise.callbacks.memory_monitor import MemoryMonitor
 from slicewise.callbacks.micro_batch import MicroBatch
+from slicewise.callbacks.truncated_bptt import TruncatedBPTT
 from slicewise.errors import LeakWarning, SlicingError
+from slicewise.strategies.sliced import SlicedStrategy
+from slicewise.strategies.sliced_ddp import SlicedDDPStrategy
 
 __all__ = [
     "ChunkedCrossEntropy",
     "GhostBatchNorm",
     "LeakWarning",
+    "MemoryMonitor",
     "MicroBatch",
+    "SlicedDDPStrategy",
+    "SlicedStrategy",
     "SlicingError",
+    "TruncatedBPTT",
     "functional",
     "register_splitter",
 ]

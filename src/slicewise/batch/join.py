@@ -14,24 +14,20 @@ from slicewise.batch.samples import select
 from slicewise.batch.tree import Array, Path
 
 
-def growing_axes(whole: Any, parts: Sequence[Any]) -> dict[Path, int | None]:
+def growing_axes(whole: Any, parts: Sequence[Any], path: Path = ()) -> dict[Path, int | None]:
     """For each array and list in an output, the axis along which the parts add up to the whole, if there is one."""
     found: dict[Path, int | None] = {}
-
-    def visit(node: Any, pieces: Sequence[Any], path: Path) -> None:
-        if isinstance(node, Array):
-            if all(isinstance(piece, Array) and piece.ndim == node.ndim for piece in pieces):
-                sums = [sum(piece.shape[axis] for piece in pieces) for axis in range(node.ndim)]
-                found[path] = next((axis for axis, size in enumerate(node.shape) if size == sums[axis]), None)
-            return
-        members, others = tree.children(node, True), [tree.children(piece, True) or {} for piece in pieces]
-        if isinstance(node, list | tuple) and not isinstance(node, PackedSequence):
-            found[path] = 0 if node and len(node) == sum(map(len, others)) else None
-        if members and found.get(path) is None and all(other.keys() == members.keys() for other in others):
-            for key, member in members.items():
-                visit(member, [other[key] for other in others], (*path, str(key)))
-
-    visit(whole, parts, ())
+    if isinstance(whole, Array):
+        if all(isinstance(part, Array) and part.ndim == whole.ndim for part in parts):
+            sums = [sum(part.shape[axis] for part in parts) for axis in range(whole.ndim)]
+            found[path] = next((axis for axis, size in enumerate(whole.shape) if size == sums[axis]), None)
+        return found
+    members, others = tree.children(whole, True), [tree.children(part, True) or {} for part in parts]
+    if isinstance(whole, list | tuple) and not isinstance(whole, PackedSequence):
+        found[path] = 0 if whole and len(whole) == sum(map(len, others)) else None
+    if members and found.get(path) is None and all(other.keys() == members.keys() for other in others):
+        for key, member in members.items():
+            found.update(growing_axes(member, [other[key] for other in others], (*path, str(key))))
     return found
 
 

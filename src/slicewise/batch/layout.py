@@ -68,9 +68,7 @@ class Layout:
         """
         columns: list[Column] = []
         for root in loaders:
-            node = batch
-            for key in root:
-                node = {str(name): member for name, member in (tree.children(node) or {}).items()}.get(key)
+            node = tree.at(batch, root)
             if node is not None:
                 count = self._elect(self._votes(node, root, top=True), hint)
                 columns += self._columns(node, root, count, self._anchored(node, root, count), top=True)

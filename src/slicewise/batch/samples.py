@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,6 +78,22 @@ class Samples:
         if isinstance(encodings, list) and len(encodings) == self.count:
             part._encodings = [encodings[i] for i in indices]
         return part
+
+    def subset(self, indices: Indices) -> "Samples":
+        """Some samples, as a batch of their own."""
+        part = self.take(indices)
+        counts = [len(self._scaled(indices, column.count)) for column in self.columns]
+        columns = [replace(c, value=tree.at(part, c.path), count=n) for c, n in zip(self.columns, counts, strict=True)]
+        return Samples(part, columns)
+
+    def alike(self, batch: Any) -> "Samples | None":
+        """Another batch, if it has the structure and the shapes of this one."""
+        ours, theirs = (
+            [(path, getattr(leaf, "shape", None)) for path, leaf in tree.leaves(b)] for b in (self.batch, batch)
+        )
+        if ours != theirs or any(splitter_for(column.value) for column in self.columns):
+            return None
+        return Samples(batch, [replace(column, value=tree.at(batch, column.path)) for column in self.columns])
 
     @cached_property
     def shape(self) -> tuple[float, ...]:

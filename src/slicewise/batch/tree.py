@@ -131,6 +131,13 @@ def tensors(node: Any, objects: bool = False) -> list[Tensor]:
     return [leaf for _, leaf in leaves(node, objects) if isinstance(leaf, Tensor)]
 
 
+def at(node: Any, path: Path) -> Any:
+    """The member at a path, or None if there is none."""
+    for key in path:
+        node = {str(name): member for name, member in (children(node) or {}).items()}.get(key)
+    return node
+
+
 def replace(node: Any, changes: Mapping[Path, Any], path: Path = ()) -> Any:
     """A copy of the containers of `node`, with the members at some paths replaced."""
     if path in changes:

@@ -41,7 +41,7 @@ class Interception:
     def __init__(self, trainer: Trainer) -> None:
         self.engine = Engine(Notices(quiet=not trainer.is_global_zero))
         self.position = 0, 0
-        self.feeder: Callable[[int], Feeder] = lambda _: Feeder()
+        self.feeder = Feeder()
         self.weigh: Callable[[list[float] | None], float] | None = None
         self.patches = ExitStack()
         self._trainer, self._logs = trainer, list[Log]()
@@ -92,7 +92,7 @@ class Interception:
                 return self._run(self.job(name, step, args[0] if hidden else batch, rest, named))
 
             # DDP would move the whole batch to the device.
-            hidden = isinstance(self._trainer.strategy.model, DistributedDataParallel) and self.feeder(0).streams
+            hidden = isinstance(self._trainer.strategy.model, DistributedDataParallel) and self.feeder.streams
             replacement.enter_context(patched(module, name, run))
             return strategy_step(None if hidden else args[0], *args[1:], **kwargs)
 
@@ -108,6 +108,7 @@ class Interception:
         if "hiddens" in arguments:  # Lightning takes any second argument for `batch_idx`
             rest = rest[: arguments.index("hiddens") - 1]
         self._norms = self._norms or BatchNorms(module, self.engine.ghost)
+        self.feeder.loader = self.position[1]
         paths, hint = loop.loaders(trainer, self.position[1])
         job = Job(
             module=module,
@@ -124,13 +125,15 @@ class Interception:
             index=trainer.global_step,
             first=self.position[0] == 0,
             takes_hiddens="hiddens" in arguments,
-            feeder=self.feeder(self.position[1]),
+            feeder=self.feeder,
         )
         if name == "training_step":
             job.leaves = loop.trained(trainer)
             if module.automatic_optimization:
                 job.learns, job.zeroed, job.weigh = True, loop.zeroed(trainer), self.weigh
                 job.seed, job.scaled = partial(loop.seed, trainer), loop.scaler(trainer) is not None
+                job.updates_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else None
+                job.agree = self._agree
                 job.own_backward = loop.overrides(module, "backward")
                 job.backward_hooks = loop.overrides(
                     module, "on_before_backward", "on_after_backward", "on_before_optimizer_step"
@@ -139,14 +142,25 @@ class Interception:
                 job.updates = ManualUpdates(trainer, job.leaves)
         return job
 
-    def holding_logs(self) -> Any:
-        """A block in which `self.log` is held back."""
-        return patched(self._trainer.lightning_module, "log", self._hold_back)
+    def gather(self, value: Any) -> list[Any]:
+        """A value from each rank."""
+        if self._trainer.world_size == 1:
+            return [value]
+        values = [None] * self._trainer.world_size
+        torch.distributed.all_gather_object(values, value)
+        return values
+
+    def _agree(self, windows: int) -> None:
+        if len(set(counts := self.gather(windows))) > 1:
+            raise SlicingError(
+                f'With `update="window"` every rank must make as many updates, but their batches have {counts} '
+                'windows. Pad all batches to one length, or use `update="batch"`.'
+            )
 
     def _run(self, job: Job) -> Any:
         updates = job.updates.watched() if isinstance(job.updates, ManualUpdates) else nullcontext()
         try:
-            with self.holding_logs(), updates:
+            with patched(job.module, "log", self._hold_back), updates:
                 result = self.engine.run(job).result
         except StopIteration as error:  # Lightning would end the epoch without a word
             raise SlicingError(

@@ -91,3 +91,18 @@ def loaders(trainer: Trainer, index: int) -> tuple[list[Path], int | None]:
 def syncs_batch_norm(trainer: Trainer) -> bool:
     """Whether the Trainer will turn batch norm layers into SyncBatchNorm."""
     return getattr(trainer.strategy, "_layer_sync", None) is not None and trainer.world_size > 1
+
+
+def datamodule(trainer: Trainer) -> Any:
+    """The data module, if there is one."""
+    return getattr(trainer, "datamodule", None)
+
+
+def call_batch_hook(trainer: Trainer, name: str, *args: Any) -> Any:
+    """Call a batch-transfer hook of the data module or of the module, whichever Lightning would."""
+    return trainer.lightning_module._call_batch_hook(name, *args)
+
+
+def is_loop_transfer(module: Any) -> bool:
+    """Whether the strategy's `batch_to_device` is being called by a loop, and not by the user's code."""
+    return module is not None and module._current_fx_name == "batch_to_device"

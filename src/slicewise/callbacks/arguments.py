@@ -13,9 +13,9 @@ def word(value: Any) -> Any:
 def integer(argument: str, value: Any, least: int | None = None, alternative: str = "") -> int:
     """A whole number, of at least `least`."""
     number = value
-    if isinstance(value, str) and value.strip().lstrip("+-").isdigit():
-        number = int(value)
-    elif isinstance(value, float) and value.is_integer():
+    if (isinstance(value, str) and value.strip().lstrip("+-").isdigit()) or (
+        isinstance(value, float) and value.is_integer()
+    ):
         number = int(value)
     if (
         isinstance(number, bool)

@@ -1,7 +1,9 @@
 """The one engine that all the callbacks of a Trainer configure."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,6 +43,7 @@ class Engine:
         ghost: What `GhostBatchNorm` asks.
         chunked: `ChunkedCrossEntropy` is in use, with the head of the name `head`.
         coupled: Why training cannot use weighted slices, as an earlier run found.
+        stored_state: The recurrent state that an earlier run carried.
         budget: The memory budget, once a batch has run.
         report: How the last training batch ran.
     """
@@ -55,6 +58,8 @@ class Engine:
         self.budget: Budget | None = None
         self.report: Report | None = None
         self.coupled: str | None = None
+        self.stored_state: Mapping[str, Any] | None = None
+        self._running: WindowLane | None = None
         self._lanes: dict[tuple[str, int], Lane] = {}
         self._window_lanes: dict[tuple[str, int], WindowLane] = {}
         self._deferred: DeferredHead | None = None
@@ -117,7 +122,18 @@ class Engine:
         assert self.windows is not None
         if job.lane not in self._window_lanes:
             self._window_lanes[job.lane] = WindowLane(self.windows, self.lane(job), self.slices is not None)
-        return self._window_lanes[job.lane]
+            self._window_lanes[job.lane].stored = self.stored_state if job.trains else None
+        self._running = self._window_lanes[job.lane]
+        return self._running
+
+    def advance(self) -> tuple[bool, torch.Tensor | None]:
+        """The update of a windowed run is made. Returns whether its batch is done, and then perhaps its loss."""
+        return self._running.advance() if self._running else (True, None)
+
+    def carried_state(self) -> Mapping[str, Any] | None:
+        """The recurrent state that training carries, in plain types."""
+        lane = self._window_lanes.get(("training", 0))
+        return lane.pack() if lane else self.stored_state
 
     def _dispatch(self, job: Job) -> Outcome:
         if self.windows and (outcome := self.window_lane(job).run(job)):

@@ -1,9 +1,9 @@
 """Decides the slices of a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from slicewise.batch.cuts import Grain, balanced
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Indices, Samples, copied
 from slicewise.batch.trim import Padding
-from slicewise.engine.job import Job, Result, is_differentiable
+from slicewise.engine.job import Job, Opening, Result, is_differentiable
 from slicewise.loss import graph
 from slicewise.memory.holdings import size_of
 from slicewise.memory.meter import Meter
@@ -63,6 +63,16 @@ class Cut:
         """A copy of one slice."""
         indices = self.slices[index]
         return copied(self.padding.take(indices).batch if self.padding else self.samples.take(indices))
+
+    def opening(self) -> Opening | None:
+        """How the first slice is made, unless that depends on the batch's values."""
+
+        def of(batch: Any) -> Callable[[], Any] | None:
+            samples = self.samples.alike(batch)
+            return samples and partial(replace(self, samples=samples).part, 0)
+
+        columns = [(column.path, column.axis) for column in self.samples.columns]
+        return None if self.padding else Opening(self.samples.batch, (self.slices[0], columns), of)
 
     def heaviest(self) -> tuple[Samples, float, int]:
         """For the slice with the most work: a batch of its shape, its load and its samples."""
@@ -147,15 +157,19 @@ class Cutter:
             gradients.consumed(job.leaves, lambda *_: None) if job.learns else nullcontext(),
             Meter(job.device, room) as meter,
         ):
-            part = job.feeder.send(copied(samples.take(range(count))))
+            taken = samples.take(range(count))
+            part = job.feeder.send(copied(taken))
             before, since = Snapshot(None, part, strict=True), graph.now()
             result = job.call(part)
             self.edits_batch = bool(self.edits_batch or before.changed())
-            returned = job.feeder.retrieve(result.output)
+            returned = job.feeder.retrieve(result.output, wait=True)
             self._output = max(self._output, size_of(tree.tensors(returned, True), job.device) / count * (count > 1))
             backward_in_trial(job, result, since)
             self.communicates |= running.collectives.count > 0
         waiting = job.feeder.ahead * size_of(tree.tensors(part, True), job.device) + self.kept * count
+        if job.device.type == "cpu":  # the meter sees tensors alone
+            arrays = (leaf.nbytes for _, leaf in tree.leaves(taken) if isinstance(leaf, np.ndarray))
+            waiting += (1 + job.feeder.ahead) * sum(arrays)
         return [held + waiting for held in meter.trace]
 
 

@@ -82,6 +82,15 @@ class GuardedSlices:
         if not turn.audited and (is_due(self._age) or self._failed_audit):
             self._audit(turn, cut, is_wide(self._age) and not turn.job.feeder.streams)
 
+    def vouch(self, turn: Turn, cut: Cut, anew: bool) -> None:
+        """Audit slices that will run in windows, if that is due or is asked for `anew`."""
+        if anew:
+            self._audit(turn, cut, wide=True)
+        self.keep_audited(turn, cut)
+        if len(cut.slices) > 1:
+            self._heed(turn.job, lenient=True)
+        self.count_batch()
+
     def count_batch(self) -> None:
         """A batch has used the plan."""
         self._age += 1
@@ -161,6 +170,8 @@ class GuardedSlices:
             self._failed_audit = False  # there is no other route, so auditing every batch would be of no use
         if findings.tensors and not job.learns:
             raise Unsliceable(f"`{findings.tensors[0]}` for a sample depends on the other samples")
+        if (findings.numbers or findings.diverged or findings.doubt) and not (job.learns or lenient):
+            raise Unsliceable("what the step logs or keeps cannot be merged from slices", doubt=True)
         report_unmergeable(findings, "slices", self._notices)
 
     def _check_state(self, job: Job, changed: list[str]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 
 from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm import BatchNorms
+from slicewise.memory.holdings import Holdings
 from slicewise.state import gradients
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
@@ -78,23 +79,51 @@ class Updates(Protocol):
         """Whether it has done something final."""
 
 
+@dataclass(frozen=True)
+class Opening:
+    """The first part of a pass, described so that a feeder can make the same part of the next batch early.
+
+    Attributes:
+        batch: The running batch.
+        key: Equal for parts that are made in the same way.
+        of: Given another batch, a function that makes its part; None if that batch is not alike.
+    """
+
+    batch: Any
+    key: object
+    of: Callable[[Any], Callable[[], Any] | None]
+
+
 class Feeder:
-    """Gets parts of the batch to the device. This one is for a batch that is there already."""
+    """Gets parts of the batch to the device. This one is for a batch that is there already.
+
+    Attributes:
+        streams: The batch is on the host.
+        loader: The index of its loader.
+        touched: The module's attributes that transfer hooks have set, which are not the step's doing.
+    """
 
     streams = False
+    loader = 0
+
+    def __init__(self) -> None:
+        self.touched: set[str] = set()
 
     def send(self, batch: Any) -> Any:
         """Make one part ready for the step."""
         return batch
 
     @contextmanager
-    def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
+    def feed(self, parts: Sequence[Callable[[], Any]], opening: Opening | None = None) -> Iterator[Callable[[], Any]]:
         """A function that returns the next part at each call."""
         remaining = list(reversed(parts))
         yield lambda: self.send(remaining.pop()())
 
-    def retrieve(self, output: Any) -> Any:
-        """Put a part's output where it should wait for the others."""
+    def copy_ahead(self) -> None:
+        """The device has work queued, so now is the time to copy the next parts."""
+
+    def retrieve(self, output: Any, wait: bool = False) -> Any:
+        """Put a part's output where it should stay. Unless told to `wait`, it is there when the feed ends."""
         return output
 
     @property
@@ -130,6 +159,8 @@ class Job:
         hint: The loader's batch size.
         index: The global step, for messages.
         first: This is the first batch of an epoch.
+        updates_left: How many updates the run may still make, if there is a limit.
+        agree: Raises unless all ranks give the same number of windows.
         takes_hiddens: The step has an argument `hiddens`.
         feeder: Gets parts of the batch to the device.
         collectives: Those that have really run.
@@ -158,6 +189,8 @@ class Job:
     index: int = 0
     first: bool = False
     takes_hiddens: bool = False
+    updates_left: int | None = None
+    agree: Callable[[int], None] = lambda _: None
     feeder: Feeder = field(default_factory=Feeder)
     collectives: Collectives = field(default_factory=Collectives)
 
@@ -166,17 +199,21 @@ class Job:
         """Whether this is a training step of either kind."""
         return self.learns or self.updates is not None
 
+    def holdings(self) -> Holdings:
+        """What is on the device apart from activations."""
+        return Holdings.of(self.module, self.optimizers, None if self.feeder.streams else self.batch, self.device)
+
     @property
     def final(self) -> bool:
         """Whether the step has done something that can be neither undone nor done twice."""
         return self.collectives.count > 0 or (self.updates is not None and self.updates.made)
 
-    def call(self, batch: Any, compiled: bool = False, **extra: Any) -> Result:
-        """Call the step."""
+    def call(self, batch: Any, step: Callable[[Any], Any] | None = None) -> Result:
+        """Call the step, or another `step` in its place."""
         self.logs.clear()
         torch.clear_autocast_cache()  # a cast cached by an earlier call belongs to that call's graph
         try:
-            output = (self.compiled_step if compiled else self.step)(batch, **extra)
+            output = (step or self.step)(batch)
             logs = list(self.logs)
         finally:
             self.logs.clear()
@@ -193,7 +230,7 @@ class Job:
             gradients.set_aside(self.leaves),
             self.updates.disabled() if self.updates else nullcontext(),
             self.norms.silent(None),
-            trial(Snapshot(self.module), self.device, repeatable) as running,
+            trial(Snapshot(self.module, exempt=self.feeder.touched), self.device, repeatable) as running,
         ):
             yield running
 
@@ -212,14 +249,15 @@ class Undo:
     """
 
     def __init__(self, job: Job) -> None:
-        self.snapshot = Snapshot(job.module)
+        self.snapshot = Snapshot(job.module, exempt=job.feeder.touched)
         self.lost: list[str] = []
         self._job, self._generators = job, RandomState(job.device)
         self._batch: Snapshot | None = None
 
     def guard_batch(self, copy: bool) -> None:
         """Save the batch too, before the step gets the original. Slices are copies, and need no such care."""
-        self._batch = self._batch or Snapshot(None, self._job.batch, copy, strict=True)
+        if not self._job.feeder.streams:
+            self._batch = self._batch or Snapshot(None, self._job.batch, copy, strict=True)
 
     def batch_edited(self) -> bool:
         """Whether the step has edited the batch that was guarded."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ from slicewise.engine.trimming import trimming_is_harmless
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.submodules import Restart, Slicing, Submodules
 from slicewise.memory.budget import Budget
-from slicewise.memory.holdings import Holdings, size_of
+from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.state.randomness import RandomState
 
@@ -73,7 +73,7 @@ class Lane:
         try:
             samples = self.layout.read(job.batch, job.loaders, job.hint)
         except SlicingError as refusal:
-            if self.settings.size or self.settings.cap or job.feeder.streams:
+            if self.settings.size or self.settings.cap:
                 raise
             return self._uncut(job, refusal)
         return self.retry(job, samples, self._route) if samples.count else run_once(job, None)
@@ -141,7 +141,9 @@ class Lane:
     def _route(self, turn: Turn, samples: Samples, attempt: Attempt) -> Outcome:
         job, settings = turn.job, self.settings
         forced = job.updates is not None or bool(settings.recompute)
-        slices_first = not forced and (job.learns or job.feeder.streams or settings.recompute is False)
+        slices_first = not forced and (
+            job.learns or job.feeder.streams or settings.recompute is False or self._may_trim(job)
+        )
         if slices_first and turn.objection is None:
             cut = attempt.cut = self._trimmed_cut(turn, samples)
             if not cut.is_whole:
@@ -220,14 +222,15 @@ class Lane:
 
     def _once(self, turn: Turn, cut: Cut, slicing: Slicing | None) -> Outcome:
         job, reading = turn.job, None
-        if job.weigh and not self.slices.coupled and cut.samples.count >= 2 * cut.grain.smallest:
+        if job.weigh and not self.slices.coupled:
+            # A batch that is too small to cut is audited as two copies of itself.
+            samples, tiny = cut.samples, cut.samples.count < 2 * cut.grain.smallest
             try:
-                self.slices.keep_audited(turn, cut)
+                twice = [*range(samples.count)] * (2 * cut.grain.smallest)
+                self.slices.keep_audited(turn, replace(cut, samples=samples.subset(twice)) if tiny else cut)
                 reading = self.reader, self.slices.auditor.plan.rules
             except Unsliceable as objection:
                 self.slices.note(objection)
-        elif job.weigh and not self.slices.coupled:
-            reading = self.reader, self.slices.auditor.plan.rules
         small = size_of(tree.tensors(job.batch, True), job.device) <= _ALWAYS_COPIED
         turn.undo.guard_batch(copy=small or self.cutter.edits_batch is not False)
         sliced = self._submodules.sliced(slicing) if slicing else None
@@ -238,16 +241,21 @@ class Lane:
             self.cutter.edits_batch = turn.undo.batch_edited()
         return outcome
 
+    def _may_trim(self, job: Job) -> bool:
+        if self.settings.mask is None or self._trims is False or self.slices.coupled:
+            return False
+        return job.learns or tree.at(job.batch, tuple(self.settings.mask.split("."))) is not None
+
     def _trimmed_cut(self, turn: Turn, samples: Samples) -> Cut:
         job = turn.job
-        if self.settings.mask is None or not job.learns or self._trims is False or self.slices.coupled:
+        if not self._may_trim(job):
             return self.cut(job, samples, turn.room)
         padding = Padding(samples, self.settings.mask)
         cut = self.cut(job, samples, turn.room, padding)
         if self._trims is None or is_due(self._trimmed):
             harmless = trimming_is_harmless(job, padding, min(2, cut.limit))
             self._trims = self._trims if harmless is None else harmless
-        if self._trims is False:
+        if self._trims is False and job.learns:
             self.notices.warn(
                 "`trim_padding` is switched off: the gradient changes when padding is dropped. The step uses padded "
                 "positions, for instance by pooling or averaging without the mask."
@@ -260,7 +268,7 @@ class Lane:
         automatic = self.settings.size is None and (self.budget.strict or self.cutter.sizer.shortage.failures > 0)
         if not (automatic or self.budget.cap or self.cutter.must_confirm(job)):
             return None
-        held = Holdings.of(job.module, job.optimizers, job.batch, job.device)
+        held = job.holdings()
         self._gradient_set = held.gradient_set if job.learns else 0
         return self.budget.room(held) - self._gradient_set
 

@@ -8,7 +8,6 @@ from slicewise.errors import SlicingError
 from slicewise.layers.submodules import Slicing
 from slicewise.memory.activations import output_sizes
 from slicewise.memory.budget import Budget
-from slicewise.memory.holdings import Holdings
 from slicewise.memory.meter import Meter
 from slicewise.memory.units import readable
 
@@ -19,7 +18,7 @@ class DoesNotFit(SlicingError):
 
 def smallest_slice(job: Job, samples: Samples, count: int, budget: Budget, room: float) -> DoesNotFit:
     """Say that the smallest slice does not fit, and what takes the memory."""
-    held = Holdings.of(job.module, job.optimizers, job.batch, job.device)
+    held = job.holdings()
     fixed = held.weights + ((held.gradient_set + held.optimizer + held.optimizer_to_come) if job.trains else 0)
     with job.trial(), output_sizes(job.module, job.device) as sizes, contextlib.suppress(Exception):
         with Meter(job.device, max(room, 0) + 2**24), job.norms.silent(count):

@@ -1,8 +1,11 @@
 """The routes that call the step once, on the whole batch."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
-from slicewise.engine.job import Job, Outcome, Result, Undo, is_differentiable
+from slicewise.batch.samples import copied
+from slicewise.engine.job import Job, Opening, Outcome, Result, Undo, is_differentiable
 from slicewise.engine.metrics import MetricCalls
 from slicewise.engine.reader import Reader, lower_floors
 from slicewise.engine.record import Record, settle
@@ -28,12 +31,13 @@ def run_once(
         sliced: Makes submodules run slice by slice.
         reading: How to find the denominators of the loss, if they are wanted.
     """
-    with undo.snapshot.accepting() if undo else nullcontext():
-        batch = job.feeder.send(job.batch)
+    batch = _on_device(job)
     declared = reading[0].denominator(batch, count or 1) if reading else None
     with job.collectives.watched():
         with job.norms.whole(count), sliced or nullcontext():
-            result = job.call(batch, compiled=sliced is None and reading is None)
+            result = job.call(batch, None if sliced or reading else job.compiled_step)
+        job.feeder.copy_ahead()
+        result.output = job.feeder.retrieve(result.output, wait=True)
         outcome = Outcome(result, size=count or 0)
         if not (job.learns and is_differentiable(result.loss)):
             return outcome
@@ -47,6 +51,14 @@ def run_once(
         with no_autocast(job.device), job.norms.silent(count) if job.norms.ghost else nullcontext():
             result.loss.backward(outcome.seed)
     return outcome
+
+
+def _on_device(job: Job) -> Any:
+    if not job.feeder.streams:
+        return job.batch
+    opening = Opening(job.batch, "whole", lambda batch: partial(copied, batch))
+    with job.feeder.feed([partial(copied, job.batch)], opening) as next_part:
+        return next_part()
 
 
 def _denominators(

@@ -1,7 +1,7 @@
 """The route that calls the step on each slice, and weighs the slices by the terms of the loss."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -31,7 +31,6 @@ class Sweep:
 
     Attributes:
         job: The batch.
-        undo: The state that it found.
         reader: Reads losses.
         rules: Say which terms come from loops.
         metrics: Follows the module's metrics.
@@ -41,24 +40,12 @@ class Sweep:
     """
 
     job: Job
-    undo: Undo
     reader: Reader
     rules: Rules
     metrics: MetricCalls
     recording: bool
     accumulator: Accumulator | None = None
     guard: Callable[[list[Term], int], None] | None = None
-
-    @contextmanager
-    def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
-        """A function that returns the next part, on the device. What transfer hooks set is not the step's doing."""
-
-        def next_part() -> Any:
-            with self.undo.snapshot.accepting():
-                return following()
-
-        with self.job.feeder.feed(parts) as following:
-            yield next_part
 
     def call(self, part: Any, size: int, count: int, step: Callable[[Any], Result]) -> tuple[Record, Any, list[Term]]:
         """Call the step on a part of `size` elements; its record gets this `count`."""
@@ -69,6 +56,7 @@ class Sweep:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             scalars = stack.enter_context(Scalars()) if self.recording else None
             result = step(part)
+        self.job.feeder.copy_ahead()
         terms = self.reader.terms(result, denominator, self.rules)
         if self.guard and terms:
             self.guard(terms, since)
@@ -105,7 +93,9 @@ class SliceParts:
 
     def run(self, sweep: Sweep) -> list[Record]:
         """Run forward and backward on each slice."""
-        with sweep.feed([partial(self.cut.part, index) for index in range(len(self.cut.slices))]) as next_part:
+        with sweep.job.feeder.feed(
+            [partial(self.cut.part, index) for index in range(len(self.cut.slices))], self.cut.opening()
+        ) as next_part:
             return [self._one(sweep, next_part, len(indices)) for indices in self.cut.slices]
 
     def _one(self, sweep: Sweep, next_part: Callable[[], Any], count: int) -> Record:
@@ -177,7 +167,7 @@ class WeightedRun:
                 metrics.fork() if metrics else MetricCalls(job.module, set[str]().union(*(p.by_sample for p in plans)))
             )
             accumulator = Accumulator(job, [p.rules for p in plans], known) if job.learns and not counting else None
-            sweep = Sweep(job, undo, self.reader, plans[0].rules, calls, recording, accumulator, guard)
+            sweep = Sweep(job, self.reader, plans[0].rules, calls, recording, accumulator, guard)
             records = self._sweep(sweep, parts)
             settle(records, accumulator.pending if accumulator else ())
             for record, earlier in zip(records, counts, strict=False):

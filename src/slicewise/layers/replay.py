@@ -124,7 +124,7 @@ class Replay:
             return function(index, tree.map_tensors(part, lambda tensor: tensor))  # containers of its own
 
     def _record(self, index: int, keep: bool) -> Any:
-        self._generators.append(RandomState(self._device))
+        self._generators.append(RandomState(self._device, self._generators[-1] if index else None))
         if self._device.type == "cuda":
             self._generators[-1].restore()  # reseeds cuDNN's recurrent dropout, as the replay will
         since = graph.now()

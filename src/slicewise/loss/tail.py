@@ -118,7 +118,8 @@ def scalar(value: Any) -> Scalar:
     """A number from a Python number or a one-element tensor."""
     if isinstance(value, Tensor) and value.device.type not in ("cpu", "mps"):  # MPS has no float64
         return value.detach().reshape(()).double()
-    return float(value.detach() if isinstance(value, Tensor) else value)
+    with torch._C._DisableTorchDispatch():  # a dispatch mode cannot take a tensor that wraps a Python number
+        return float(value.detach() if isinstance(value, Tensor) else value)
 
 
 def to_floats(values: Sequence[Scalar]) -> list[float]:

@@ -77,7 +77,8 @@ def learn(whole: Term, parts: Sequence[Term], sizes: Sequence[float], constant: 
     kinds, offsets, by_samples = [], [], True
     for position, factor in enumerate(numbers(whole)):
         values = [numbers(part)[position] for part in parts]
-        if all(math.isclose(value, factor, rel_tol=bound) for value in values):
+        empty = whole.powers[position] < 0 and not factor
+        if not empty and all(math.isclose(value, factor, rel_tol=bound) for value in values):
             kinds.append(Kind.SAME)
             offsets.append(0.0)
             continue

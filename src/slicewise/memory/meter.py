@@ -4,6 +4,7 @@ The meter counts the storages that operations return for as long as they live, a
 allocates for itself. It works alike on every device and leaves the allocator's peak counters alone.
 """
 
+import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -120,11 +121,15 @@ def _with_peak(operation: Callable[[], Any], device: torch.device) -> tuple[Any,
     autograd: Any = torch.autograd
     if device.type not in ("cpu", "cuda") or autograd._profiler_enabled() or _PROFILE_MEMORY is None:
         return operation(), 0
+    collecting = gc.isenabled()
+    gc.disable()  # the profiler prints a complaint when a tensor from before its start is freed
     autograd._enable_profiler_legacy(_PROFILE_MEMORY)
     try:
         result = operation()
     finally:
         threads = autograd._disable_profiler_legacy()
+        if collecting:
+            gc.enable()
     events = (event for thread in threads for event in thread if event.kind() == "memory_alloc")
     changes = (event.cpu_memory_usage() if device.type == "cpu" else event.cuda_memory_usage() for event in events)
     return result, max(accumulate(changes), default=0)

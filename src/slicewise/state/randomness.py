@@ -13,11 +13,15 @@ from typing_extensions import override
 class RandomState:
     """The global generators of Python, NumPy, torch and one device, as they are now."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, earlier: "RandomState | None" = None) -> None:
+        """What has not moved since an `earlier` state is shared with it, so that many take little memory."""
         self._device = device
         self._python, self._host = random.getstate(), torch.get_rng_state()
         self._numpy: Any = np.random.get_state()
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        for name in ("_python", "_numpy", "_host", "_accelerator") if earlier else ():
+            if _same(getattr(self, name), getattr(earlier, name)):
+                setattr(self, name, getattr(earlier, name))
 
     def restore(self) -> None:
         """Make the generators repeat their draws."""
@@ -29,13 +33,16 @@ class RandomState:
 
     def moved(self) -> bool:
         """Whether anything has been drawn since."""
-        now = RandomState(self._device)
-        pairs = [(now._host, self._host), (now._accelerator, self._accelerator)]
-        return (
-            now._python != self._python
-            or not all(np.array_equal(a, b) for a, b in zip(now._numpy, self._numpy, strict=True))
-            or not all(a is None or b is None or torch.equal(a, b) for a, b in pairs)
-        )
+        now = RandomState(self._device, self)
+        return any(value is not vars(self)[name] for name, value in vars(now).items())
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, tuple) and isinstance(first[1], np.ndarray):
+        return bool(np.array_equal(first[1], second[1]) and first[2:] == second[2:])
+    return bool(first == second)
 
 
 class NoChance(TorchDispatchMode):

@@ -1,10 +1,9 @@
 """A module's state at one moment: what has changed since, and the way back."""
 
-import contextlib
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -85,12 +84,18 @@ class Snapshot:
         batch: A batch to save as well; steps often edit theirs in place.
         copy_batch: Copy the batch's large tensors too. Otherwise an edit to them is noticed, but not undone.
         strict: Count edits to the batch, metric updates and tensors appended to lists as changes.
+        exempt: Attributes of the module whose changes do not count. Names may be added later.
     """
 
     def __init__(
-        self, module: nn.Module | None, batch: Any = None, copy_batch: bool = False, strict: bool = False
+        self,
+        module: nn.Module | None,
+        batch: Any = None,
+        copy_batch: bool = False,
+        strict: bool = False,
+        exempt: Container[str] = (),
     ) -> None:
-        self._strict = strict
+        self._strict, self._exempt = strict, exempt
         self._containers: list[_Container] = []
         self._tensors = SavedTensors()
         self._arrays: list[tuple[str, np.ndarray, np.ndarray, bool]] = []
@@ -122,6 +127,11 @@ class Snapshot:
         arrays = {name: live.copy() for name, live, old, quiet in self._arrays if not quiet}
         return {**dict(self._changes(values=True)), **self._tensors.new_values(), **arrays}
 
+    def appended(self) -> bool:
+        """Whether a list has grown."""
+        lists = (c for c in self._containers if isinstance(c.live, list) and not c.quiet)
+        return any(len(c.live) > (c.before if isinstance(c.before, int) else len(c.before)) for c in lists)
+
     def left_graph(self) -> bool:
         """Whether a tensor that carries a graph has been left on the module."""
         values = [value for _, value in self._changes(values=False)]
@@ -137,18 +147,10 @@ class Snapshot:
             reset()
         return self._tensors.restore()
 
-    @contextlib.contextmanager
-    def accepting(self) -> Iterator[None]:
-        """Take the attributes that this block sets on the module itself for part of the saved state."""
-        root = self._containers[0]
-        before = dict(root.live)
-        yield
-        root.before.update({k: v for k, v in root.live.items() if before.get(k, _MISSING) is not v})
-
     def _changes(self, values: bool) -> Iterator[tuple[str, Any]]:
         for container in self._containers:
             if not container.quiet:
-                yield from container.changes(values, self._strict)
+                yield from (c for c in container.changes(values, self._strict) if c[0] not in self._exempt)
 
     def _visit(self, value: Any, name: str, quiet: bool, copy: bool, depth: int) -> None:
         if type(value) in _ATOMS or id(value) in self._seen:

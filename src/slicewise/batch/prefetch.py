@@ -1,0 +1,181 @@
+"""Reads the next parts of a batch on a thread, and copies them to the device while the current one computes."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from slicewise.batch import tree
+
+
+class Link:
+    """The way from the host to a device. This one is for devices without streams, where it adds nothing."""
+
+    def stage(self, part: Any) -> Any:
+        """Make a part quick to copy. This runs on the worker thread."""
+        return part
+
+    def copying(self) -> AbstractContextManager[Any]:
+        """A block whose copies do not hold up the computation."""
+        return nullcontext()
+
+    def mark(self) -> Any:
+        """A token for the end of the copies so far."""
+
+    def wait(self, token: Any, part: Any) -> None:
+        """Make the computation wait for a part's copy."""
+
+    def to_host(self, output: Any) -> Any:
+        """Start copying an output back."""
+        return tree.map_tensors(output, lambda tensor: tensor.cpu() if tensor.ndim else tensor)
+
+    def drain(self) -> None:
+        """Wait until all outputs are back."""
+
+
+class StreamLink(Link):
+    """Copies through pinned memory on a side stream.
+
+    torch's caching host allocator owns the pinned buffers, and reuses one only when its copy has finished.
+    """
+
+    def __init__(self, device: torch.device, backend: Any = None) -> None:
+        self._device, self._backend = device, backend or torch.get_device_module(device)
+        self._stream = self._backend.Stream(device)
+        self._returning = False
+
+    def stage(self, part: Any) -> Any:
+        """Pin its tensors."""
+        with self._backend.device(self._device):  # a new thread would otherwise set up device 0
+            return tree.map_tensors(part, self._pin)
+
+    def _pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
+
+    def copying(self) -> AbstractContextManager[Any]:
+        """The side stream."""
+        context: AbstractContextManager[Any] = self._backend.stream(self._stream)
+        return context
+
+    def mark(self) -> Any:
+        """An event on the side stream."""
+        return self._stream.record_event()
+
+    def wait(self, token: Any, part: Any) -> None:
+        """Wait on the device, and keep the side stream from reusing the part's memory while it computes."""
+        current = self._backend.current_stream(self._device)
+        current.wait_event(token)
+        for tensor in tree.tensors(part, objects=True):
+            self._lend(tensor, current)
+
+    def to_host(self, output: Any) -> Any:
+        """Copy to pinned memory on the side stream."""
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.ndim:  # numbers are merged on the device, with one sync for all of them
+                return tensor
+            self._lend(tensor, self._stream)
+            self._returning = True
+            return tensor.to("cpu", non_blocking=True)
+
+        self._stream.wait_stream(self._backend.current_stream(self._device))
+        with self.copying():
+            return tree.map_tensors(output, copy)
+
+    def drain(self) -> None:
+        """Wait on the host, if any output is on its way."""
+        if self._returning:
+            self._stream.synchronize()
+        self._returning = False
+
+    def _lend(self, tensor: torch.Tensor, stream: Any) -> None:
+        if tensor.device == self._device and tensor.layout == torch.strided:
+            tensor.record_stream(stream)
+
+
+def link_to(device: torch.device) -> Link:
+    """The fastest link that a device has."""
+    return StreamLink(device) if device.type in ("cuda", "xpu") else Link()
+
+
+@dataclass
+class Part:
+    """A part on its way."""
+
+    reading: "Future[Any]"
+    copied: tuple[Any, Any] | None = None  # on the device, and the token of its copy
+
+
+class Prefetcher:
+    """Delivers parts in order, with at most `depth` of them in flight beside the one that is in use.
+
+    Args:
+        link: The way to the device.
+        depth: How far to work ahead.
+    """
+
+    def __init__(self, link: Link, depth: int) -> None:
+        self.link, self.depth = link, depth
+        self._worker: ThreadPoolExecutor | None = None
+        self._waiting: deque[Callable[[], Any] | Part] = deque()
+        self._flying: deque[Part] = deque()
+
+    def read(self, take: Callable[[], Any]) -> Part:
+        """Read and stage a part on the worker thread. An error there is raised when the part is asked for."""
+        self._worker = self._worker or ThreadPoolExecutor(1, thread_name_prefix="slicewise-prefetch")
+        return Part(self._worker.submit(lambda: self.link.stage(take())))
+
+    def begin(self, parts: Iterable[Callable[[], Any] | Part]) -> None:
+        """Start on the parts of a pass. Some may have been read already."""
+        self.end()
+        self._waiting.extend(parts)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether this pass leaves a place for a part of the next batch."""
+        return not self._waiting and len(self._flying) < self.depth
+
+    def next(self, transfer: Callable[[Any], Any]) -> Any:
+        """The next part, on the device. `transfer` may call the user's hooks, so it runs on this thread."""
+        self._fill(max(1, self.depth))
+        current = self._flying.popleft()
+        part, token = self._copy(current, transfer)
+        self._fill(self.depth)
+        self.link.wait(token, part)
+        return part
+
+    def copy_ahead(self, transfer: Callable[[Any], Any], also: Part | None = None) -> None:
+        """Start the copies of the parts that have been read by now, and `also` of one from the next batch."""
+        for part in (*self._flying, *filter(None, [also])):
+            if not part.reading.done() or part.reading.exception():
+                break
+            self._copy(part, transfer)
+
+    def end(self) -> None:
+        """Drop what is in flight, as after a failed attempt."""
+        self._waiting.clear()
+        while self._flying:
+            self._flying.pop().reading.cancel()
+
+    def close(self) -> None:
+        """Stop the thread."""
+        self.end()
+        if self._worker is not None:
+            self._worker.shutdown(cancel_futures=True)
+            self._worker = None
+
+    def _fill(self, count: int) -> None:
+        while self._waiting and len(self._flying) < count:
+            take = self._waiting.popleft()
+            self._flying.append(take if isinstance(take, Part) else self.read(take))
+
+    def _copy(self, part: Part, transfer: Callable[[Any], Any]) -> tuple[Any, Any]:
+        if part.copied is None:
+            staged = part.reading.result()
+            with self.link.copying():
+                part.copied = transfer(staged), self.link.mark()
+        return part.copied

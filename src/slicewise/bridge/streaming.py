@@ -1,0 +1,113 @@
+"""Feeds the engine from a batch that stays on the host."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from slicewise.batch import tree
+from slicewise.batch.prefetch import Part, Prefetcher, link_to
+from slicewise.bridge import loop
+from slicewise.bridge.lookahead import next_batch
+from slicewise.engine.job import Feeder, Opening
+from slicewise.errors import SlicingError
+
+
+class HostFeeder(Feeder):
+    """Sends parts through the user's batch-transfer hooks, and works ahead of the computation."""
+
+    streams = True
+
+    def __init__(self, trainer: Trainer, prefetch: int, outputs_to_host: bool) -> None:
+        super().__init__()
+        self._trainer, self._outputs_to_host = trainer, outputs_to_host
+        self._prefetcher = Prefetcher(link_to(trainer.strategy.root_device), prefetch)
+        self._early: tuple[Any, object, Part] | None = None  # the next batch, what identifies its first part, and that
+
+    def close(self) -> None:
+        """Stop working ahead."""
+        self._early = None
+        self._prefetcher.close()
+
+    @property
+    @override
+    def ahead(self) -> int:
+        return self._prefetcher.depth
+
+    @override
+    def send(self, batch: Any) -> Any:
+        return self._arrived(self._transfer(batch))
+
+    @override
+    @contextmanager
+    def feed(self, parts: Sequence[Callable[[], Any]], opening: Opening | None = None) -> Iterator[Callable[[], Any]]:
+        first: Callable[[], Any] | Part = parts[0]
+        if opening and self._early and self._trainer.training:
+            if self._early[1] == (_identity(opening.batch), opening.key):
+                first, self._early = self._early[2], None
+            elif self._early[0] is not next_batch(self._trainer):
+                self._early = None
+
+        def next_part() -> Any:
+            part = self._prefetcher.next(self._transfer)
+            if opening and self._early is None and self._prefetcher.has_room:
+                self._read_next_batch(opening)
+            return self._arrived(part)
+
+        self._prefetcher.begin([first, *parts[1:]])
+        try:
+            yield next_part
+        finally:
+            self._prefetcher.end()
+            self._prefetcher.link.drain()
+
+    @override
+    def copy_ahead(self) -> None:
+        self._prefetcher.copy_ahead(self._transfer, self._early and self._early[2])
+
+    @override
+    def retrieve(self, output: Any, wait: bool = False) -> Any:
+        if not self._outputs_to_host:
+            return output
+        output = self._prefetcher.link.to_host(output)
+        if wait:
+            self._prefetcher.link.drain()
+        return output
+
+    def _read_next_batch(self, opening: Opening) -> None:
+        """Guess that the next batch will be cut as this one was."""
+        before, batch = _identity(opening.batch), next_batch(self._trainer)
+        if _identity(opening.batch) != before:
+            raise SlicingError(
+                "The loader overwrote the running batch when it made the next one. Have it return new tensors, or "
+                "use `prefetch=0`."
+            )
+        # A hook could edit a writable array before the batch starts, and nothing would show it.
+        editable = any(isinstance(leaf, np.ndarray) and leaf.flags.writeable for _, leaf in tree.leaves(batch))
+        if batch is not None and not editable and (take := opening.of(batch)):
+            self._early = batch, (_identity(batch), opening.key), self._prefetcher.read(take)
+
+    def _transfer(self, part: Any) -> Any:
+        return self._hook("transfer_batch_to_device", part, self._trainer.strategy.root_device)
+
+    def _arrived(self, part: Any) -> Any:
+        return self._hook("on_after_batch_transfer", part)
+
+    def _hook(self, name: str, *args: Any) -> Any:
+        attributes = vars(self._trainer.lightning_module)
+        before = dict(attributes)
+        part = loop.call_batch_hook(self._trainer, name, *args, self.loader)
+        self.touched.update(key for key, value in attributes.items() if before.get(key, self) is not value)
+        return part
+
+
+def _identity(batch: Any) -> list[object]:
+    """Changes if any leaf is replaced, or any tensor is edited."""
+    return [
+        (path, id(leaf), leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0)
+        for path, leaf in tree.leaves(batch)
+    ]

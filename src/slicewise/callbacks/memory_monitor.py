@@ -1,0 +1,166 @@
+"""The callback that shows where memory goes, and names what leaks."""
+
+import inspect
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn, optim
+from typing_extensions import override
+
+from slicewise.bridge import loop
+from slicewise.bridge.interception import Interception
+from slicewise.callbacks import arguments
+from slicewise.engine.messages import DoesNotFit
+from slicewise.memory.monitor import Monitor, Slicing
+from slicewise.memory.oom import is_out_of_memory
+from slicewise.memory.plot import check_drawable
+
+_EPOCH_HOOKS = (
+    *("on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end"),
+    *("on_validation_epoch_start", "on_validation_epoch_end"),
+)
+
+
+class MemoryMonitor(Callback):
+    """Logs memory, warns of leaks by name, and prints where the memory went.
+
+    It works with or without the other callbacks, and changes nothing in training. The table is printed at the end
+    of `fit`, and when memory runs out for good.
+
+    Args:
+        plot: A file such as "memory.png", for a plot of memory, budget, slice size and retries. Needs matplotlib.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[MemoryMonitor(plot="memory.png")])
+    """
+
+    def __init__(self, plot: str | Path | None = None) -> None:
+        if plot is not None and not isinstance(plot, str | os.PathLike):
+            raise ValueError(f'`plot` must be the path of a picture file, such as "memory.png", not {plot!r}.')
+        self._plot = None if plot is None or arguments.word(plot) == "none" else Path(plot).expanduser()
+        self._monitor: Monitor | None = None
+        self._table: str | None = None
+        self._every, self._logged = 0, -1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Trainer that is pickled or copied while it runs leaves the measurements behind."""
+        return {**vars(self), "_monitor": None}
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._plot and stage == "fit":
+            check_drawable(self._plot)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor = Monitor(_Training(trainer), self._plot if trainer.is_global_zero else None)
+        self._every = trainer.log_every_n_steps if trainer.loggers else 0  # type: ignore[attr-defined]
+        self._logged = _logger_step(trainer) - 1
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._monitor:
+            self._monitor.begin_batch(batch, first=batch_idx == 0)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._monitor:
+            if self._every and ((step := _logger_step(trainer)) + 1) % self._every == 0:
+                self._log(trainer, self._monitor, step)
+            self._monitor.end_batch()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            self._log(trainer, monitor, _logger_step(trainer) - 1)
+            self._table = monitor.finish(failed=False)
+            monitor.write_plot()
+            monitor.warn()
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        table, self._table = self._table, None
+        if table and trainer.is_global_zero:  # by now the progress bar has closed
+            print(table, flush=True)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        monitor, self._monitor, self._table = self._monitor, None, None
+        if isinstance(exception, DoesNotFit) or is_out_of_memory(exception):
+            try:
+                monitor = monitor or Monitor(_Training(trainer), None)
+                table = monitor.finish(failed=True)
+            except Exception as error:  # memory is short, and the first error must not be hidden
+                table = f"slicewise: memory ran out, and the table could not be made: {error!r}"
+            print(f"\n{table}", flush=True)  # on any rank: the first may not have failed
+        if monitor:
+            monitor.stop_watching()
+            monitor.write_plot()
+            monitor.warn()
+
+    def _log(self, trainer: Trainer, monitor: Monitor, step: int) -> None:
+        # `self.log` would copy each number to the device and back.
+        if self._every and step > self._logged:
+            self._logged = step
+            metrics = {f"memory/{name}_MiB": size / 2**20 for name, size in monitor.gauge.read()._asdict().items()}
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(metrics), step=step)
+
+
+def _logger_step(trainer: Trainer) -> int:
+    """The step that Lightning logs at. `global_step` runs ahead of it where there are several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+class _Training:
+    """A Trainer, as the monitor sees it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.module: nn.Module = trainer.lightning_module
+        self.device = trainer.strategy.root_device
+        self.place = str(self.device) + (f" (rank {trainer.global_rank})" if trainer.world_size > 1 else "")
+        self._trainer = trainer
+        # Kept, because other callbacks may close it before the monitor hears of an exception.
+        self._interception = Interception.find(trainer)
+        self._callbacks: list[Callback] = list(trainer.callbacks)  # type: ignore[attr-defined]
+        owners: list[Any] = [self.module, *self._callbacks]
+        self.tidies = any(loop.overrides(owner, *_EPOCH_HOOKS) for owner in owners)
+        starts = (getattr(inspect.unwrap(owner.on_train_epoch_start), "__code__", None) for owner in owners)
+        self.spared = frozenset(name for code in starts if code for name in code.co_names)
+
+    def roots(self) -> dict[str, Any]:
+        kind = type(self.module)
+        roots: dict[str, Any] = {"self": self.module}
+        for index, callback in enumerate(self._callbacks):
+            name = type(callback).__name__
+            roots[f"callbacks[{index}]" if name in roots else name] = callback
+        return {**roots, kind.__name__: kind, kind.__module__: sys.modules.get(kind.__module__)}
+
+    def optimizers(self) -> list[optim.Optimizer]:
+        return self._trainer.optimizers
+
+    def position(self) -> tuple[int, float]:
+        trainer = self._trainer
+        return trainer.current_epoch, trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_idx - 1
+
+    def slicing(self) -> Slicing:
+        if self._interception is None:
+            return Slicing()
+        engine = self._interception.engine
+        used = {
+            "MicroBatch": engine.slices,
+            "TruncatedBPTT": engine.windows,
+            "ChunkedCrossEntropy": engine.chunked,
+            "GhostBatchNorm": engine.ghost,
+            "SlicedStrategy": loop.lineage(self._trainer.strategy) & {"SlicedStrategy", "SlicedDDPStrategy"},
+        }
+        budget = engine.budget.total if engine.budget and engine.budget.total < math.inf else None
+        size, slices = (engine.report.size, engine.report.slices) if engine.report else (0, 1)
+        return Slicing([name for name, on in used.items() if on], budget, size, slices, engine.retries)

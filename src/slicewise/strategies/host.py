@@ -1,0 +1,45 @@
+"""What both strategies do: keep the batch on the host."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from typing_extensions import override
+
+from slicewise.bridge import loop
+from slicewise.bridge.interception import Interception
+from slicewise.bridge.streaming import HostFeeder
+from slicewise.callbacks import arguments
+from slicewise.callbacks.micro_batch import MicroBatch
+
+
+class HostBatches(Strategy):
+    """Leaves the transfer of each batch to the engine, which sends it part by part."""
+
+    def _keep_on_host(self, prefetch: int, outputs_to_host: bool) -> None:
+        if arguments.flag(outputs_to_host) is None:
+            raise ValueError(f"`outputs_to_host` must be True or False, not {outputs_to_host!r}.")
+        self._prefetch = arguments.integer("prefetch", prefetch, 0)
+        self._outputs_to_host = bool(arguments.flag(outputs_to_host))
+
+    def _intercept(self) -> Interception:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, MicroBatch) for callback in callbacks):
+            callbacks.insert(0, MicroBatch())
+        interception = Interception.of(trainer, type(self).__name__)
+        interception.feeder = feeder = HostFeeder(trainer, self._prefetch, self._outputs_to_host)
+        interception.patches.callback(feeder.close)
+        return interception
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._intercept()
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if loop.is_loop_transfer(self.lightning_module):
+            return batch
+        return super().batch_to_device(batch, device, dataloader_idx)
