@@ -24,14 +24,15 @@ class Report(Callback):
             self.untrained = held_out(trainer)
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        samples = len(batch["input_ids"] if hasattr(batch, "keys") else batch[0])
-        self.cuts.append((samples, int(trainer.callback_metrics.get("slice_size", samples))))
+        if "slice_size" in trainer.callback_metrics:
+            samples = len(batch["input_ids"] if hasattr(batch, "keys") else batch[0])
+            self.cuts.append((samples, int(trainer.callback_metrics["slice_size"])))
 
     def on_fit_end(self, trainer, pl_module):
         lines = [f"Trained for {trainer.global_step} steps in {time.perf_counter() - self.start:.0f} s."]
         if self.cuts:
             samples, size = max(reversed(self.cuts), key=lambda cut: cut[0])
-            cut = f"in {math.ceil(samples / size)} or more slices of up to {size}" if size < samples else "all at once"
+            cut = f"in {math.ceil(samples / size)} or more slices of up to {size}" if size < samples else "in one slice"
             lines.append(f"The largest batch, of {samples} samples, ran {cut}.")
         for name, value in held_out(trainer).items():
             before = f" (before training: {self.untrained[name]:.3f})" if name in self.untrained else ""
