@@ -9,7 +9,7 @@ data:
     length: 512
 trainer:
   max_epochs: 1
-  limit_train_batches: 60
+  limit_train_batches: 40
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1 # scores the untrained model, for comparison
   callbacks:

@@ -1,1 +1,1 @@
-"""Ordinary Lightning models and data, one topic a file. Only the files in configs/ mention slicewise."""
+"""Ordinary Lightning models and data, one topic a file. The files in configs/ add slicewise to them."""

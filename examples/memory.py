@@ -84,7 +84,7 @@ class DataLimit(Callback):
 
 def rehearse(trainer, module):
     """Run one batch on a copy of the module: libraries load code, compile kernels and start threads on first use."""
-    callbacks = [callback for callback in trainer.callbacks if type(callback).__module__.startswith("slicewise.")]
+    callbacks = [callback for callback in trainer.callbacks if from_slicewise(callback)]
     loaders = trainer.datamodule.train_dataloader(), trainer.datamodule.val_dataloader()
     logging.disable(logging.WARNING)
     try:
@@ -92,6 +92,7 @@ def rehearse(trainer, module):
             warnings.simplefilter("ignore")
             Trainer(
                 accelerator="cpu",
+                strategy="sliced" if from_slicewise(trainer.strategy) else "auto",
                 callbacks=deepcopy(callbacks),
                 fast_dev_run=True,
                 enable_progress_bar=False,
@@ -99,6 +100,10 @@ def rehearse(trainer, module):
             ).fit(deepcopy(module), *loaders)
     finally:
         logging.disable(logging.NOTSET)
+
+
+def from_slicewise(instance):
+    return type(instance).__module__.startswith("slicewise.")
 
 
 def settle():
