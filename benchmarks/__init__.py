@@ -1,0 +1,21 @@
+"""Measures slicewise against its targets. Run `python -m benchmarks --help`.
+
+A topic is a module with `run(setup) -> Section`. It only directs: whatever computes runs in a child process.
+"""
+
+TOPICS = (
+    "microbatch",
+    "budget",
+    "losses",
+    "audits",
+    "recompute",
+    "infonce",
+    "ghost",
+    "densenet",
+    "tbptt",
+    "head",
+    "distilgpt2",
+    "streaming",
+    "ddp",
+    "monitor",
+)

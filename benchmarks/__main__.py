@@ -1,0 +1,65 @@
+"""Runs the benchmarks, and writes their figures to docs/benchmarks.md."""
+
+import argparse
+import importlib
+import sys
+import time
+import traceback
+
+from benchmarks import TOPICS, page
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="topic", help=f"any of: {', '.join(TOPICS)} (default: all)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--threads", type=int, help="torch's threads (default: its own choice, or 1 with --quick)")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it all runs; writes nothing")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.topics if name not in TOPICS]:
+        parser.error(f"there is no topic {unknown[0]!r}. Choose from: {', '.join(TOPICS)}.")
+    if arguments.threads is not None and arguments.threads < 1:
+        parser.error("--threads must be 1 or more.")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse()
+
+    import torch  # slow, so not before --help
+
+    from benchmarks.harness import Setup, call, hardware
+
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("This build of torch finds no CUDA device. Install one that does, or drop --device cuda.")
+    threads = arguments.threads or (1 if arguments.quick else torch.get_num_threads())
+    setup = Setup(arguments.device, threads, arguments.quick)
+    machine = call(setup, hardware, setup)
+    print(machine, flush=True)
+
+    topics, failed = arguments.topics or TOPICS, []
+    for number, name in enumerate(topics, 1):
+        print(f"\n[{number}/{len(topics)}] {name}", flush=True)
+        start = time.monotonic()
+        try:
+            section = importlib.import_module(f"benchmarks.{name}").run(setup)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        seconds = time.monotonic() - start
+        for row in section.rows:
+            print(f"  {row.verdict:8} {row.benchmark}: {row.measured}; baseline {row.baseline}; target {row.target}")
+        print(*section.tables, f"  {seconds:.0f} s", sep="\n", flush=True)
+        if not setup.quick:
+            command = f"python -m benchmarks {name}" + (" --device cuda" if setup.device == "cuda" else "")
+            page.update(page.PATH, name, section, f"`{command}` took {seconds:.0f} s on {machine}.")
+
+    print("\nThese sizes prove nothing, so nothing was written." if setup.quick else f"\nSee {page.PATH}.")
+    if failed:
+        print(f"Failed, and left as they were on the page: {', '.join(failed)}.", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,141 @@
+"""Step times of Trainers that take turns, so that a change in the machine's speed meets all of them alike."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from tqdm import tqdm
+
+from benchmarks.harness import Build, Child, Setup, seeded
+from benchmarks.page import Row, duration
+
+_SHORTEST = 0.1  # seconds: the least step that the targets are stated for
+_PAUSE = 0.02  # seconds for the last variant's threads to stop spinning
+_ENDLESS = 10**6
+
+
+def is_audited(step: int) -> bool:
+    """Whether slicewise audits this step, of the first 1,024."""
+    return step & (step - 1) == 0
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@dataclass(frozen=True)
+class Times:
+    """The step time of each variant in each round."""
+
+    rounds: Mapping[str, np.ndarray]
+
+    def median(self, name: str) -> float:
+        return float(np.median(self.rounds[name]))
+
+    def ratio(self, name: str, baseline: str) -> float:
+        return float(np.median(self.rounds[name] / self.rounds[baseline]))
+
+    def row(self, benchmark: str, name: str, baseline: str, most: float | None = None) -> Row:
+        """The time of a variant as a multiple of its baseline's, which is to be at most `most`."""
+        verdict = () if most is None else (f"at most {most:g}x", self.ratio(name, baseline) <= most)
+        return Row(benchmark, self.describe(baseline), self._figure(name, baseline, name, ""), *verdict)
+
+    def speed_up(self, benchmark: str, name: str, baseline: str, least: float | None = None) -> Row:
+        """How many times faster a variant is than its baseline, which is to be at least `least`."""
+        verdict = () if least is None else (f"at least {least:g}x", self.ratio(baseline, name) >= least)
+        return Row(benchmark, self.describe(baseline), self._figure(baseline, name, name, " as fast"), *verdict)
+
+    def describe(self, name: str) -> str:
+        short = " (under 100 ms)" if self.median(name) < _SHORTEST else ""
+        return f"{name}: {duration(self.median(name))}{short}"
+
+    def _figure(self, above: str, below: str, shown: str, words: str) -> str:
+        low, middle, high = np.quantile(self.rounds[above] / self.rounds[below], [0.25, 0.5, 0.75])
+        digits = 3 if middle < 2 else 2
+        return f"**{middle:.{digits}f}x**{words} [{low:.2f}, {high:.2f}]: {duration(self.median(shown))}"
+
+
+class Race:
+    """Variants that each wait in their training loop for a turn."""
+
+    def __init__(self, teams: Mapping[str, list[Child]]) -> None:
+        self._teams = teams
+
+    def run(self, rounds: int, *names: str, lead: int = 0) -> Times:
+        """Time some variants, or all. Each timed step follows `lead` others without a pause."""
+        names = names or tuple(self._teams)
+        times: dict[str, list[float]] = {name: [] for name in names}
+        for index in tqdm(range(rounds), "  timing", unit="round", leave=False, disable=None):
+            first = index % len(names)
+            for name in names[first:] + names[:first]:
+                time.sleep(_PAUSE)
+                for child in self._teams[name]:
+                    child.send(lead)
+                times[name].append(max([child.receive() for child in self._teams[name]]))
+        return Times({name: np.array(values) for name, values in times.items()})
+
+
+@contextmanager
+def race(setup: Setup, variants: Mapping[str, Build], ranks: int = 1) -> Iterator[Race]:
+    """Start a Trainer for each variant, or one for each of its ranks."""
+    with ExitStack() as stack:
+        teams = {}
+        for name, build in variants.items():
+            places = rank_environments(ranks) if ranks > 1 else [{}]
+            teams[name] = [stack.enter_context(Child(setup, _train, setup, build, place)) for place in places]
+            for child in teams[name]:
+                child.receive()
+        yield Race(teams)
+
+
+def compare(setup: Setup, variants: Mapping[str, Build], rounds: int, ranks: int = 1, lead: int = 0) -> Times:
+    with race(setup, variants, ranks) as started:
+        return started.run(setup.pick(rounds, 2), lead=lead)
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """The variables that make processes meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    return [shared | {"WORLD_SIZE": str(ranks), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+class _Turns(Callback):
+    """Holds the loop until it is given a turn, then lets it run until a step that counts has been timed."""
+
+    def __init__(self, connection: Connection, audits: bool) -> None:
+        self._connection, self._audits = connection, audits
+        self._start, self._lead = 0.0, 0
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        elapsed, last = now(module.device) - self._start, trainer.global_step - 1
+        if last < 0:
+            self._wait(None)
+        elif self._lead:
+            self._lead -= 1
+        elif last > 0 and not (self._audits and is_audited(last)):
+            self._wait(elapsed)
+        self._start = now(module.device)
+
+    def _wait(self, result: float | None) -> None:
+        self._connection.send(result)
+        self._lead = self._connection.recv()
+
+
+def _train(connection: Connection, setup: Setup, build: Build, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    run = seeded(build)
+    audits = any(type(callback).__name__ in ("MicroBatch", "TruncatedBPTT") for callback in run.callbacks)
+    run.fit(setup, _ENDLESS, _Turns(connection, audits))
