@@ -9,7 +9,7 @@ data:
   init_args:
     tokenizer: *name
     batch_size: 16
-    length: 128
+    length: 64
 trainer:
   max_epochs: 1
   limit_train_batches: 4
