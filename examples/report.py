@@ -28,7 +28,7 @@ class Report(Callback):
             samples = len(batch["input_ids"] if hasattr(batch, "keys") else batch[0])
             self.cuts.append((samples, int(trainer.callback_metrics["slice_size"])))
 
-    def on_fit_end(self, trainer, pl_module):
+    def teardown(self, trainer, pl_module, stage):  # once the progress bar has closed
         lines = [f"Trained for {trainer.global_step} steps in {time.perf_counter() - self.start:.0f} s."]
         if self.cuts:
             samples, size = max(reversed(self.cuts), key=lambda cut: cut[0])
