@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import lightning  # noqa: F401  (sets its log levels on import)
@@ -10,6 +11,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries would make every full collection take half a second
 
 
 def pytest_runtest_setup(item):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def balanced(
     while True:
         size, extra = divmod(groups, pieces)
         edges = [*accumulate([start] + [(size + (i < extra)) * grain.unit for i in range(pieces - 1)]), start + count]
-        slices = [range(*edge) for edge in zip(edges, edges[1:], strict=False)]
+        slices = [range(*edge) for edge in pairwise(edges)]
         if pieces == most or all(load(piece) <= limit or len(piece) <= grain.smallest for piece in slices):
             return slices
         pieces = min(most, pieces + math.ceil(pieces / 16))

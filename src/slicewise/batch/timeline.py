@@ -103,7 +103,7 @@ class Timeline:
     def alike(self, batch: Any) -> "Timeline | None":
         """Another batch, if it has the structure and the shapes of this one."""
         samples = self.samples.alike(batch)
-        return samples and Timeline(samples, self._axes, self.length)
+        return Timeline(samples, self._axes, self.length) if samples else None
 
     def sources(self) -> list[Path]:
         """The leaves that could give the lengths of the sequences."""
@@ -121,12 +121,19 @@ class Timeline:
             self._lengths[source] = self._read_lengths(self._columns[source])
         return self._lengths[source]
 
+    def _giving(self, source: Path) -> list[Path]:
+        """The leaves that give the same lengths as one, such as a mask beside the numbers."""
+        own = self.lengths(source)
+        return [path for path in self._columns if own is not None and np.array_equal(own, self.lengths(path))]  # type: ignore[arg-type]
+
     def _read_lengths(self, column: Column) -> np.ndarray | None:
         if column.path in self._packed:
             return packed_lengths(column.value).numpy()
         if not isinstance(column.value, Array) and not all(type(v) is int for v in _entries(column.value)):
             return None
         if getattr(getattr(column.value, "dtype", None), "kind", "f") not in "biuf":
+            return None
+        if getattr(column.value, "ndim", 1) > 2:
             return None
         values = torch.as_tensor(column.value)
         if column.path in self._axes and values.ndim == 2:
@@ -190,9 +197,9 @@ class Timeline:
             leaf, column = self._leaves[path], self._columns.get(path)
             across = 1 if path in self._packed else column.axis if column else None
             if isinstance(positions, np.ndarray) and across is not None:
-                move = torch.movedim if isinstance(leaf, torch.Tensor) else np.moveaxis
-                picked = move(leaf, (across, axis), (0, 1))[np.array(rows)[:, None], positions]  # type: ignore[operator]
-                values[path] = move(picked, (0, 1), (across, axis))  # type: ignore[operator]
+                move: Any = torch.movedim if isinstance(leaf, torch.Tensor) else np.moveaxis
+                picked = move(leaf, (across, axis), (0, 1))[np.array(rows)[:, None], positions]
+                values[path] = move(picked, (0, 1), (across, axis))
             else:
                 steps = select(leaf, axis, positions[0].tolist() if isinstance(positions, np.ndarray) else positions)
                 values[path] = steps if across is None else select(steps, across, rows)
@@ -200,11 +207,12 @@ class Timeline:
             for path, packed in self._packed.items():
                 ordered = packed.sorted_indices is None and bool((np.diff(lengths) <= 0).all())
                 values[path] = pack_padded_sequence(values[path], torch.as_tensor(lengths), enforce_sorted=ordered)
-            if source not in self._axes:
-                values[source] = _like(values[source], lengths)
-            elif rewrite and source not in self._packed:
-                mask = np.arange(len(positions)) < lengths[:, None]
-                values[source] = _like(values[source], mask.T if self._columns[source].axis else mask)
+            for path in self._giving(source):
+                if path not in self._axes:
+                    values[path] = _like(values[path], lengths)
+                elif rewrite and path not in self._packed:
+                    mask = np.arange(len(positions)) < lengths[:, None]
+                    values[path] = _like(values[path], mask.T if self._columns[path].axis else mask)
         columns = [replace(c, value=values[c.path], count=len(rows)) for c in self.samples.columns]
         return Samples(tree.replace(self.samples.batch, values), columns)
 

@@ -106,3 +106,8 @@ def call_batch_hook(trainer: Trainer, name: str, *args: Any) -> Any:
 def is_loop_transfer(module: Any) -> bool:
     """Whether the strategy's `batch_to_device` is being called by a loop, and not by the user's code."""
     return module is not None and module._current_fx_name == "batch_to_device"
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step that Lightning logs at. `global_step` runs ahead of it where there are several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -59,6 +59,7 @@ class HostFeeder(Feeder):
             return self._arrived(part)
 
         self._prefetcher.begin([first, *parts[1:]])
+        del first  # it would stay in memory for the whole pass
         try:
             yield next_part
         finally:

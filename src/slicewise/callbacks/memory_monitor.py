@@ -59,7 +59,7 @@ class MemoryMonitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitor = Monitor(_Training(trainer), self._plot if trainer.is_global_zero else None)
         self._every = trainer.log_every_n_steps if trainer.loggers else 0  # type: ignore[attr-defined]
-        self._logged = _logger_step(trainer) - 1
+        self._logged = loop.logger_step(trainer) - 1
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -71,7 +71,7 @@ class MemoryMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._monitor:
-            if self._every and ((step := _logger_step(trainer)) + 1) % self._every == 0:
+            if self._every and ((step := loop.logger_step(trainer)) + 1) % self._every == 0:
                 self._log(trainer, self._monitor, step)
             self._monitor.end_batch()
 
@@ -79,7 +79,7 @@ class MemoryMonitor(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitor, self._monitor = self._monitor, None
         if monitor:
-            self._log(trainer, monitor, _logger_step(trainer) - 1)
+            self._log(trainer, monitor, loop.logger_step(trainer) - 1)
             self._table = monitor.finish(failed=False)
             monitor.write_plot()
             monitor.warn()
@@ -112,11 +112,6 @@ class MemoryMonitor(Callback):
             metrics = {f"memory/{name}_MiB": size / 2**20 for name, size in monitor.gauge.read()._asdict().items()}
             for logger in trainer.loggers:
                 logger.log_metrics(dict(metrics), step=step)
-
-
-def _logger_step(trainer: Trainer) -> int:
-    """The step that Lightning logs at. `global_step` runs ahead of it where there are several optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class _Training:

@@ -62,7 +62,7 @@ class Accumulator:
             if self.seed is None:
                 self._start(loss, terms, fractions)
             if [term.key for term in terms] != self._keys:
-                raise Unsliceable("the loss has a term that only some slices have")
+                raise Unsliceable("the loss does not have the same terms in every slice")
             self._once.append(self._weight(terms, fractions))
             for term, rules, coefficient in zip(terms, self._rules, self._coefficients, strict=True):
                 weight = self._once[-1] if rules[0].constant else 1.0

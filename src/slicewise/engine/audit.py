@@ -43,6 +43,7 @@ class Findings:
         changed: State that the step changed.
         diverged: The parts left another state than the whole did.
         doubt: Why the samples proved too little.
+        value_differs: The parts do not add up to the value of the loss.
         selects: The step picks elements by rank, which a few samples may not show.
         numbers: Logs, metrics and returned numbers that cannot be merged.
         tensors: Returned tensors that cannot be joined.
@@ -52,6 +53,7 @@ class Findings:
     changed: list[str] = field(default_factory=list)
     diverged: bool = False
     doubt: str | None = None
+    value_differs: bool = False
     selects: bool = False
     numbers: list[str] = field(default_factory=list)
     tensors: list[str] = field(default_factory=list)
@@ -99,8 +101,15 @@ class Audit:
 
     def _compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None) -> None:
         metrics, snapshot = self._fresh_metrics(), self._running.snapshot
-        seen = [self.examine(part, metrics) for part in parts]
-        self.findings.changed, state = snapshot.changed(), snapshot.new_values()
+        seen = []
+        for part in parts:
+            seen.append(self.examine(part, metrics))
+            self.findings.changed = self.findings.changed or snapshot.changed()
+            if self.findings.changed and joiner is None and self._job.learns and not self._trust:
+                if self._job.weigh is None:
+                    raise Unsliceable(f"the step changes `{self.findings.changed[0]}`")
+                self._running.rewind()  # slices are ruled out, but the ranks still need the loss's denominators
+        state = snapshot.new_values()
         if self._running.collectives.count:
             raise Unsliceable("the step communicates with other ranks", lasting=True)
         if whole is None:
@@ -124,8 +133,7 @@ class Audit:
         if self._job.learns and not self._trust:
             self._learn_rules(reference, [one for one in seen if one.record.terms])
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
-        mine = metrics.states()
-        self.findings.numbers += [name for name in states if not close(states[name], mine[name], 10 * self.bound)]
+        self.findings.numbers += metrics.differing(states, 10 * self.bound)
 
     def _fresh_metrics(self) -> MetricCalls:
         metrics = MetricCalls(self._job.module, self._plan.by_sample)
@@ -161,7 +169,10 @@ class Audit:
     def _learn_rules(self, whole: _Seen, parts: list[_Seen]) -> None:
         terms, records = whole.record.terms, [part.record for part in parts]
         if not terms or len(parts) < 2:
-            raise Unsliceable("the step returned no loss for the audited samples")
+            self.findings.doubt = "the step returned no loss for the audited samples"
+            if not self._plan.rules.by_key:
+                raise Unsliceable(self.findings.doubt)
+            return
         self._learn_loops([whole.record, *records])
         rules: dict[int, Rule] = {}
         for index, group in enumerate(self._groups):
@@ -198,7 +209,7 @@ class Audit:
             loops.update(dict.fromkeys(looping, True))
             raise _Again
         if any([term.key for term in record.terms] != [term.key for term in records[0].terms] for record in records):
-            raise Unsliceable("the loss has a term that only some slices have")
+            raise Unsliceable("the loss does not have the same terms in every slice")
         for term in (term for record in records for term in record.terms):
             key = term.name.removesuffix(" in a loop"), term.powers
             if loops.get(key) and any(twin != term.factors for twin in term.twins):
@@ -216,12 +227,14 @@ class Audit:
         difference = float((whole - torch.stack(parts).sum(0)).norm())
         if difference > self.bound * sum(norms):
             raise Unsliceable("the loss compares or mixes samples", lasting=True)
+        if difference != difference and whole.isfinite().all():
+            raise Unsliceable("the gradient of a part is not finite")
         if sum(norm > 0 for norm in norms) < 2 or difference != difference:
             self.findings.doubt = "a term of the loss had no gradient in the audit"
         return False
 
     def _guess(self, parts: list[_Seen]) -> None:
-        """With single samples only, take the first axis of each mean for the samples, and varying divisors for counts."""
+        """With single samples only, take the first axis of each mean, and divisors that vary, for counts."""
         self.findings.doubt = "two samples do not fit at once, so the loss could not be audited"
         if not self._job.learns or self._trust:
             return
@@ -253,7 +266,8 @@ class Audit:
                 plan.needs_values, value = True, None
             value = value if value is not None else combination.value()
             if value is None or not agree(value, float(whole.value), bound):
-                self.findings.doubt = "the value of the loss does not follow from its values in the slices"
+                self.findings.doubt = "the value of the loss does not follow from its values in the parts"
+                self.findings.value_differs = True
         value = float(whole.value) if value is None else value
         for path, number in whole.numbers.items():
             if any(path in part.numbers for part in parts):
@@ -269,9 +283,8 @@ class Audit:
                 self.findings.merged += 1
         mine = dict(tree.leaves(joined.report["output"], True))
         for path, leaf in tree.leaves(whole.report["output"], True):
-            if ("output", *path) not in combination.merged and not is_number(leaf):
-                if not close(leaf, mine.get(path), 10 * self.bound):
-                    self.findings.tensors.append(tree.dotted(("output", *path)))
+            if not is_number(leaf) and not close(leaf, mine.get(path), 10 * self.bound):
+                self.findings.tensors.append(tree.dotted(("output", *path)))
 
 
 def _grouped(terms: list[Term]) -> list[list[int]]:

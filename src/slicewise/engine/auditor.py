@@ -7,7 +7,7 @@ submodules sliced so that no graph is larger than a slice's.
 import math
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +25,6 @@ from slicewise.errors import SlicingError
 from slicewise.layers.submodules import Restart, Slicing, Submodules
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory, release
-from slicewise.memory.sizer import Question, Sizer
 from slicewise.state.trial import Trial, no_autocast
 
 _NARROW = 5  # samples at least: parts of two and three
@@ -75,12 +74,10 @@ class Auditor:
         covered: The last audit saw the whole batch.
     """
 
-    def __init__(self, reader: Reader, cutter: Cutter, submodules: Submodules, device: torch.device) -> None:
+    def __init__(self, reader: Reader, cutter: Cutter, submodules: Submodules) -> None:
         self.plan = Plan(reader.declared) if reader.declared else Plan()
         self.covered = False
         self._reader, self._cutter, self._submodules = reader, cutter, submodules
-        self._widths = Sizer(device)
-        self._slice_peak: float | None = None
         self._chance = random.Random(0)
 
     def audit(self, job: Job, cut: Cut, room: float | None, capped: bool, wide: bool) -> Findings:
@@ -97,7 +94,9 @@ class Auditor:
         return findings
 
     def _fitted(self, job: Job, cut: Cut, room: float | None, capped: bool, wide: bool) -> Findings:
-        samples = cut.padding.take(range(cut.samples.count)) if cut.padding else cut.samples
+        samples = cut.samples
+        if cut.padding:  # the shorter samples show as much, for far less
+            samples = cut.padding.take(cut.padding.longest_first()[-max(samples.count // 2, 2 * _NARROW + 2) :])
         grain = Grain(cut.grain.unit, samples.least)
         autocast = torch.is_autocast_enabled(job.device.type)
         # A graph that is kept for a second term needs more than a training slice, and so does full precision.
@@ -167,24 +166,21 @@ class Auditor:
 
     def _widest(self, job: Job, samples: Samples, size: int, room: float | None) -> int:
         """The most samples whose outputs and loss fit in a part of the room, or of what a training slice takes."""
-        if room is None and self._slice_peak is None:
-            try:
-                self._slice_peak = max(self._cutter.probe(job, samples, min(size, 2))) * size / min(size, 2)
-            except Exception:  # the audit itself will meet it
-                return 0
+        count = min(samples.count, max(2, samples.least))
+        try:
+            if room is None:
+                probed = min(size, count)
+                room = max(max(self._cutter.probe(job, samples, probed)) * size / probed, _SPARE)
+            held = self._held_outside(job, samples, count, size, room)
+        except Exception:  # the audit itself will meet it
+            return 0
+        # Backward needs about as much again, and half the room is for the slices. A loss may compare all pairs.
+        return int(count * math.sqrt(room / 4 / max(held, 1)))
 
-        def probe(count: int) -> list[int]:
-            while True:
-                slicing = Slicing(count, max(1, size // 2), job.device, job.logs, size)
-                try:
-                    with audit_trial(job, autocast=True), Meter(job.device, room or math.inf) as meter:
-                        self._call(job, job.feeder.send(copied(samples.take(range(count)))), slicing, count)
-                except Restart:
-                    continue
-                if not slicing.checked:
-                    return meter.trace
-
-        # Backward needs about as much again, and half the room is for the slices.
-        share = (room or max(self._slice_peak or 0, _SPARE)) / 4
-        smallest = min(samples.count, max(2, samples.least))
-        return self._widths.limit(Question(samples, samples.count, smallest, share, probe))
+    def _held_outside(self, job: Job, samples: Samples, count: int, size: int, room: float) -> int:
+        while True:
+            slicing = Slicing(count, size, job.device, job.logs, size)
+            with suppress(Restart), audit_trial(job, autocast=True), Meter(job.device, room) as meter:
+                self._call(job, job.feeder.send(copied(samples.take(range(count)))), slicing, count)
+            if not slicing.checked:  # a check's own memory is not the step's
+                return meter.peak

@@ -111,7 +111,9 @@ class Engine:
                 settings = replace(settings, reduction=None)
             self.budget = self.budget or Budget(settings.cap, job.device)
             head = self.deferred_head(job.module)
-            submodules = Submodules(job.module, settings.submodules, job.norms, head and head.layer, self.notices)
+            submodules = Submodules(
+                job.module, settings.submodules, job.norms, head.layer if head else None, self.notices
+            )
             self._lanes[job.lane] = Lane(settings, self.budget, submodules, self.notices)
             if job.learns and settings.reduction is None and settings.recompute is None:
                 self._lanes[job.lane].slices.coupled = self.coupled

@@ -69,7 +69,7 @@ class Cut:
 
         def of(batch: Any) -> Callable[[], Any] | None:
             samples = self.samples.alike(batch)
-            return samples and partial(replace(self, samples=samples).part, 0)
+            return partial(replace(self, samples=samples).part, 0) if samples else None
 
         columns = [(column.path, column.axis) for column in self.samples.columns]
         return None if self.padding else Opening(self.samples.batch, (self.slices[0], columns), of)

@@ -42,6 +42,7 @@ class Attempt:
     slicing: Slicing | None = None
     outputs_too_large: Slicing | None = None
     second_chance: bool = True
+    failures: int = 0
 
 
 Route = Callable[[Turn, Samples, Attempt], Outcome]
@@ -59,7 +60,7 @@ class Lane:
         self.settings, self.budget, self.notices = settings, budget, notices
         self.layout, self.reader = Layout(settings.batch_dim), Reader(settings.reduction)
         self.cutter = Cutter(settings.size, budget.device)
-        self.slices = GuardedSlices(self.reader, Auditor(self.reader, self.cutter, submodules, budget.device), notices)
+        self.slices = GuardedSlices(self.reader, Auditor(self.reader, self.cutter, submodules), notices)
         self._recompute = Recompute(settings.size, self.cutter, submodules, budget.device)
         self._submodules = submodules
         self._prepared = False
@@ -99,7 +100,8 @@ class Lane:
                 attempt.slicing.last = None
             turn.undo.rewind()
             if failure:
-                release(job.device)
+                release(job.device, thorough=attempt.failures > 2)
+                attempt.failures += 1
                 self.budget.refresh()
                 self._shrink(sized or job, samples, attempt, failure)
         if attempt.cut:
@@ -148,26 +150,27 @@ class Lane:
             cut = attempt.cut = self._trimmed_cut(turn, samples)
             if not cut.is_whole:
                 turn.objection = None if settings.recompute is False else self.slices.standing_objection()
-                if turn.objection is None and (outcome := self._in_slices(turn, cut, settings.recompute is False)):
+                if turn.objection is None and (outcome := self._in_slices(turn, cut, lenient=False)):
                     return outcome
         if attempt.cut is None or attempt.cut.padding:
             attempt.cut = self.cut(job, samples, turn.room)
         cut = attempt.cut
         if cut.is_whole:
             return self._once(turn, cut, None)
-        if settings.recompute is False:
-            raise messages.no_exact_route(str(turn.objection))
-        if not attempt.outputs_too_large and (outcome := self._recomputed(turn, cut, attempt)):
+        may_recompute = settings.recompute is not False and not attempt.outputs_too_large
+        if may_recompute and (outcome := self._recomputed(turn, cut, attempt)):
             return outcome
         attempt.slicing, objection = None, turn.objection
-        if job.updates is None and (objection.doubt if objection else not job.learns):
-            if outcome := self._in_slices(turn, cut, lenient=True):
-                if objection:
-                    self.notices.warn(
-                        f"The batch does not fit in one call of the step, so it runs in slices although {objection}. "
-                        "State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
-                    )
-                return outcome
+        may_slice = job.updates is None and (objection.doubt if objection else not job.learns)
+        if may_slice and (outcome := self._in_slices(turn, cut, lenient=True)):
+            if objection and job.learns:
+                self.notices.warn(
+                    f"The batch cannot be recomputed, so it runs in slices although {objection}. "
+                    "State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
+                )
+            return outcome
+        if settings.recompute is False:
+            raise messages.no_exact_route(str(turn.objection))
         raise messages.whole_batch(
             self._reason(turn), samples.count, attempt.outputs_too_large or self._recompute.last_probe
         )
@@ -183,7 +186,7 @@ class Lane:
         try:
             outcome = self.slices.run(turn, cut, lenient)
         except Unsliceable as objection:
-            if objection.__cause__ and (lenient or self.reader.declared):
+            if objection.__cause__ and (lenient or self.reader.declared or self.settings.recompute is False):
                 raise objection.__cause__ from None  # no other route will show whether the fault is the step's own
             turn.objection = self.slices.note(objection)
         else:
@@ -248,7 +251,7 @@ class Lane:
 
     def _trimmed_cut(self, turn: Turn, samples: Samples) -> Cut:
         job = turn.job
-        if not self._may_trim(job):
+        if self.settings.mask is None or not self._may_trim(job):
             return self.cut(job, samples, turn.room)
         padding = Padding(samples, self.settings.mask)
         cut = self.cut(job, samples, turn.room, padding)

@@ -20,9 +20,14 @@ def smallest_slice(job: Job, samples: Samples, count: int, budget: Budget, room:
     """Say that the smallest slice does not fit, and what takes the memory."""
     held = job.holdings()
     fixed = held.weights + ((held.gradient_set + held.optimizer + held.optimizer_to_come) if job.trains else 0)
-    with job.trial(), output_sizes(job.module, job.device) as sizes, contextlib.suppress(Exception):
-        with Meter(job.device, max(room, 0) + 2**24), job.norms.silent(count):
-            job.call(job.feeder.send(copied(samples.take(range(count)))))
+    with (
+        job.trial(),
+        output_sizes(job.module, job.device) as sizes,
+        contextlib.suppress(Exception),  # it runs until memory does
+        Meter(job.device, max(room, 0) + 2**24),
+        job.norms.silent(count),
+    ):
+        job.call(job.feeder.send(copied(samples.take(range(count)))))
     subject, cure = "One sample does not fit", "use smaller samples, a smaller model or lower precision"
     if job.norms.ghost and job.norms.active():
         subject, cure = f"One ghost group of {count} samples does not fit", "lower `GhostBatchNorm(size=...)`"

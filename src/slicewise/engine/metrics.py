@@ -19,6 +19,7 @@ from torchmetrics import Metric
 from slicewise.batch import tree
 from slicewise.batch.join import is_number
 from slicewise.batch.tree import Path
+from slicewise.loss.compare import close
 from slicewise.state.patch import patched
 
 State = list[dict[str, Any]]  # for a metric and for each metric inside it
@@ -92,10 +93,7 @@ class MetricCalls:
         for key, state in self._batch_states.items():
             metric = self.metrics[key.split("#")[0]]
             if key not in results:
-                with _swapped(metric, state), ExitStack() as stack:
-                    for part in _family(metric):
-                        stack.enter_context(patched(part, "_to_sync", False))
-                    results[key] = metric._forward_cache = metric.compute()
+                results[key] = metric._forward_cache = _value(metric, state)
         return {(key, path): leaf for key, result in results.items() for path, leaf in tree.leaves(result)}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -119,18 +117,35 @@ class MetricCalls:
                 self._returned.update({id(leaf): (leaf, (key, path)) for path, leaf in tree.leaves(result)})
         return result
 
-    def states(self) -> dict[str, Any]:
-        """A summary of each metric's state that does not depend on how lists of tensors are divided."""
+    def states(self) -> dict[str, State]:
+        """A copy of each metric's state."""
+        return {name: _save(metric, copied=True) for name, metric in self.metrics.items()}
 
-        def summary(value: Any) -> Any:
-            if not isinstance(value, list):
-                return value.clone()
-            return [
-                sum(float(t.float().nansum()) for t in tree.tensors(value)),
-                sum(map(torch.numel, tree.tensors(value))),
-            ]
+    def differing(self, states: dict[str, State], bound: float) -> list[str]:
+        """The metrics whose value is not the one that they have in other `states`."""
+        mine = self.states()
+        return [
+            name
+            for name, metric in self.metrics.items()
+            if not close(_summary(states[name]), _summary(mine[name]), bound)
+            and not close(_value(metric, states[name]), _value(metric, mine[name]), bound)
+        ]
 
-        return {name: [summary(getattr(m, state)) for state in m._defaults] for name, m in self.metrics.items()}
+
+def _summary(state: State) -> list[Any]:
+    """What stays the same however a list of tensors is divided. Comparing it spares most calls of `compute`."""
+    values = [value for own in state for name, value in own.items() if not name.startswith("_")]
+    lists = [tree.tensors(value) for value in values if isinstance(value, list)]
+    totals = [(sum(float(t.float().nansum()) for t in found), sum(map(torch.numel, found))) for found in lists]
+    return [*totals, *(value for value in values if isinstance(value, Tensor))]
+
+
+def _value(metric: Metric, state: State) -> Any:
+    """What a metric computes from a state, on this rank alone."""
+    with _swapped(metric, state), ExitStack() as stack:
+        for part in _family(metric):
+            stack.enter_context(patched(part, "_to_sync", False))
+        return metric.compute()
 
 
 def _family(metric: Metric) -> list[Metric]:

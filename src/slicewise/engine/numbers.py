@@ -43,11 +43,11 @@ class Merges:
 
     def learn(self, path: Path, found: Mapping[str, float], whole: float, bound: float) -> None:
         """Strike out the ways that do not give the number of the whole."""
-        right = {way for way, value in found.items() if agree(value, whole, bound)}
-        earlier = self._standing.get(path)
-        self._standing[path] = (
-            right if earlier is None else (earlier & right if earlier & right or not earlier else right)
-        )
+        errors = {way: abs(value - whole) for way, value in found.items() if agree(value, whole, bound)}
+        # On an untrained model all samples score nearly alike, so a wrong way can come close.
+        near = max(20 * min(errors.values(), default=0), 2e-6 * abs(whole))
+        right, earlier = {way for way, error in errors.items() if not error > near}, self._standing.get(path)
+        self._standing[path] = right if earlier is None else earlier and (earlier & right or right)
 
     def impossible(self, path: Path) -> bool:
         """Whether no way is right."""
@@ -61,7 +61,8 @@ class Merges:
     def merge(self, path: Path, found: Mapping[str, float]) -> tuple[float, bool]:
         """The merged number, and whether it is settled. If not, another audit could settle it."""
         results = [value for way, value in found.items() if way in self._standing.get(path, ())]
-        if results:
-            return results[0], all(agree(value, results[0], 1e-6) for value in results)
+        if results:  # an audit could not tell ways apart that are closer than this
+            is_loss = "loss" in found and "loss" in self._standing[path]
+            return results[0], is_loss or all(agree(value, results[0], 1e-5) for value in results)
         fallback = next((found[way] for way in ("constant", "loss", "mean by samples") if way in found), found["last"])
         return fallback, self.impossible(path)

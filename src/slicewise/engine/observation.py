@@ -27,8 +27,10 @@ class Observation:
         return bool((self.gradient - other.gradient).norm() <= bound * self.gradient.norm())
 
     def equals(self, other: "Observation", bound: float) -> bool:
-        """Whether two calls gave the same in every way."""
-        return self.same_gradient(other, bound) and close(self.values, other.values, bound)
+        """Whether two calls gave the same in every way. Without a gradient to go by, values must be closer."""
+        return self.same_gradient(other, bound) and close(
+            self.values, other.values, bound if self.gradient.any() else bound / 200
+        )
 
 
 def observe(job: Job, running: Trial, call: Callable[[], Result]) -> Observation:

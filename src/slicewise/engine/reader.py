@@ -63,7 +63,7 @@ def floors(record: Record, rules: list[Rule] | None) -> list[tuple[int, int]]:
     return [
         (position, at)
         for position, term in enumerate(record.terms)
-        for at in weights.floored(rules and rules[position], term)
+        for at in weights.floored(rules[position] if rules else None, term)
         if not (lone and rules and rules[position].by_samples)
     ]
 
@@ -73,7 +73,8 @@ def lower_floors(record: Record, rules: list[Rule] | None) -> bool:
     for position, at in floors(record, rules):
         if record.parts is None and len(record.terms) > 1:
             return False
-        if (record.parts[position] if record.parts else record.value) == 0:
+        counts_the_sample = record.count == 1 and rules is not None and rules[position].by_samples
+        if (record.parts[position] if record.parts else record.value) == 0 and not counts_the_sample:
             term = record.terms[position]
             term.factors[at] = 0.0 if term.powers[at] < 0 else float("inf")
     return True

@@ -12,7 +12,8 @@ from slicewise.engine.job import Job
 from slicewise.layers.submodules import Restart, Slicing, Submodules
 from slicewise.loss import graph
 from slicewise.memory.cost import Curve
-from slicewise.memory.meter import Meter
+from slicewise.memory.meter import Meter, OverBudget
+from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.sizer import Question, Sizer
 
 
@@ -58,7 +59,7 @@ class Recompute:
             return self._inside.limit(Question(samples, most, smallest, left, probe, confirm))
 
         def probe_outside(count: int) -> list[int]:
-            meter = self._probe(job, cut, count, max(smallest, min(inside(count), cut.limit)), room)
+            meter = self._probe_within(job, cut, count, max(smallest, min(inside(count), cut.limit)), room)
             held = self._held.setdefault(id(self.outside.curve(samples.shape)[0]), Curve())
             held.traces[samples.load(range(count))] = np.array([meter.trace[at] for at in meter.held], dtype=float)
             return meter.trace
@@ -67,6 +68,20 @@ class Recompute:
         if self.outside.limit(question) < samples.count and not self.outside.broken:
             return 0
         return cut.limit if self.outside.broken or self._inside.broken else inside(samples.count)
+
+    def _probe_within(self, job: Job, cut: Cut, count: int, size: int, room: float) -> Meter:
+        """The same in ever smaller slices, so that only what the whole batch holds can make it fail."""
+        while True:
+            try:
+                return self._probe(job, cut, count, size, room)
+            except Exception as error:
+                inside = self.last_probe is not None and self.last_probe.failed_inside
+                if not (is_out_of_memory(error) and inside and size > cut.grain.smallest):
+                    raise
+                if not isinstance(error, OverBudget):
+                    self._inside.failed(cut.samples, size)
+            release(job.device)
+            size = max(size // 2, cut.grain.smallest)
 
     def _probe(self, job: Job, cut: Cut, count: int, size: int, room: float) -> Meter:
         while True:

@@ -90,7 +90,7 @@ class Record:
         for log in result.logs:
             logs[f"{log.name}#{repeats[log.name]}"] = log
             repeats[log.name] += 1
-        sources = {("logs", key, "value"): log.source for key, log in logs.items()}
+        sources: dict[Path, Any] = {("logs", key, "value"): log.source for key, log in logs.items()}
         sources.update(tree.leaves(result.output, path=("output",)))
         report = {
             "output": tree.map_tensors(result.output, Tensor.detach, objects=True),
@@ -109,7 +109,7 @@ class Record:
             logs={key: replace(log, source=None) for key, log in logs.items()},
             numbers=_numbers(report),
             origins={path: origin for path, source in sources.items() if (origin := metrics.origin(source))},
-            parts=seen and [_part(term, seen) for term in terms],
+            parts=[_part(term, seen) for term in terms] if seen else None,
             divisors=seen.divisors if seen else [],
         )
 
@@ -160,7 +160,7 @@ class Combination:
         first = self.scoring[0].terms if self.scoring else []
         rules = plan.rules.match(first)
         if rules is None or any([t.key for t in r.terms] != [t.key for t in first] for r in self.scoring):
-            raise Unsliceable("the loss has a term that only some slices have")
+            raise Unsliceable("the loss does not have the same terms in every slice")
         self.rules: list[Rule] = rules
         self.terms = [self._total(position, rule) for position, rule in enumerate(rules)]
         self.shares = [

@@ -159,7 +159,7 @@ class WeightedRun:
         Raises:
             Unsliceable: A guard failed, or the step raised an error, which is then the cause.
         """
-        plans, known, counts = parts.plans, None, []
+        plans, known, counts = parts.plans, None, list[Record]()
         for attempt in range(4):
             counting = job.learns and self.counted and attempt == 0
             recording = not counts and any(p.needs_values or p.merges.need_divisors or not job.learns for p in plans)
@@ -176,7 +176,7 @@ class WeightedRun:
             if whole is not None and not counting and (accumulator is None or accumulator.finish(whole)):
                 if accumulator and known:
                     self._counting = self._counting - 1 if accumulator.guessable(whole) else _CALM
-                return whole, calls, accumulator and accumulator.seed
+                return whole, calls, accumulator.seed if accumulator else None
             del sweep, accumulator
             undo.rewind()
             known, counts = whole, records if whole and recording else counts

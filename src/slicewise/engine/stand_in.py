@@ -6,7 +6,7 @@ all-reduce then happen once, as they would have.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ def stand_in(loss: Tensor, seed: Tensor, leaves: Sequence[Tensor]) -> Tensor:
     """
     used = [leaf for leaf in leaves if leaf.grad is not None]
     anchor = torch.zeros((), requires_grad=True)  # so that backward works even if nothing got a gradient
-    result: Tensor = _Deliver.apply(loss.detach(), seed, gradients.take(used), anchor, *used)
-    return result
+    deliver: Callable[..., Tensor] = _Deliver.apply
+    return deliver(loss.detach(), seed, gradients.take(used), anchor, *used)
 
 
 def scale(tensors: Iterable[Tensor | None], factor: float | Tensor) -> None:

@@ -60,7 +60,7 @@ class WindowAudit:
         Raises:
             Unsliceable: There is none. If the step fails even uncut, that error is the cause.
         """
-        objections = []
+        objections: list[tuple[str, BaseException | None]] = []
         for autocast in (False, True)[: 1 + torch.is_autocast_enabled(self.job.device.type)]:
             objections = []
             for treatment, plan in [*([known] if known else []), *((found, Plan()) for found in self._treatments())]:
@@ -89,18 +89,26 @@ class WindowAudit:
                 for drop in (True,) if packed else (False,) if last or source is None else (False, True):
                     yield Treatment(last, source, drop)
 
-    def _short(self, source: Path | None, ragged: bool) -> tuple[Timeline, int]:
-        """A condensed batch, and the steps that make two windows of it."""
+    def _short(self, treatment: Treatment, ragged: bool = True) -> tuple[Timeline, int]:
+        """A condensed batch, and the steps that make two windows of it.
+
+        What may be lengths is made to fit it even if the treatment leaves that leaf alone: lengths beyond the
+        end would hide that the step uses them. Values stay in their range, in case they are classes.
+        """
         overlap, count = self.settings.overlap, self.timeline.samples.count
         size = min(self.timeline.length, max(self.settings.steps, 2) + overlap)
         steps = min(math.ceil(0.6 * (size - overlap)), size - overlap - 1)
         rows = np.linspace(0, count - 1, self.rows).round().astype(int).tolist()
-        lengths = np.linspace(size, overlap + (steps + 1) // 2 if ragged else size, len(rows)).round().astype(int)
-        return self.timeline.condensed(rows, size, source, lengths if source is not None else None), steps
+        source = next(iter(self.timeline.sources()), None) if treatment.lengths is None else treatment.lengths
+        lengths = self.timeline.lengths(source)
+        if lengths is not None:
+            spread = np.linspace(size, overlap + (steps + 1) // 2 if ragged else size, len(rows)).round().astype(int)
+            lengths = np.minimum(spread, lengths.max()) if treatment.lengths is None else spread
+        return self.timeline.condensed(rows, size, source, lengths), steps
 
     def _try(self, running: Trial, treatment: Treatment, plan: Plan) -> Findings:
         source, bound = treatment.lengths, tolerance(self.job.module, self.job.device)
-        short, steps = self._short(source, ragged=True)
+        short, steps = self._short(treatment)
         rows = range(short.samples.count)
         try:
             whole = self._observe(running, short, [Window(rows, 0, short.length)], None)
@@ -109,7 +117,9 @@ class WindowAudit:
                 raise
             raise Unsliceable(f"the step fails on {short.length} steps ({type(error).__name__}: {error})") from error
         if source is not None and not short.is_packed():
-            even = self._observe(running, self._short(source, ragged=False)[0], [Window(rows, 0, short.length)], None)
+            even = self._observe(
+                running, self._short(treatment, ragged=False)[0], [Window(rows, 0, short.length)], None
+            )
             if whole.equals(even, 1e-9):
                 raise Unsliceable("the step does not use the lengths")
         if isinstance(self.carrier, Hiddens):
@@ -139,6 +149,8 @@ class WindowAudit:
         findings = Audit(self.job, running, plan, self.reader).compare(
             whole, parts, Joiner([part.count for part in parts], stands_for_all=-1)
         )
+        if findings.value_differs:
+            raise Unsliceable("the windows do not add up to the loss of the whole sequence")
         if findings.diverged:
             raise Unsliceable(f"the step changes `{(findings.changed or ['its state'])[0]}` in each call")
         if not self.job.trains and (

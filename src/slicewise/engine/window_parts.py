@@ -129,7 +129,7 @@ class WindowParts:
 
         def of(batch: Any) -> Callable[[], Any] | None:
             timeline = self.timeline.alike(batch)
-            return timeline and partial(replace(self, timeline=timeline)._part, first)
+            return partial(replace(self, timeline=timeline)._part, first) if timeline else None
 
         fixed = self.treatment.lengths is None and not first.start
         return Opening(self.timeline.samples.batch, (first.rows, first.size), of) if fixed else None

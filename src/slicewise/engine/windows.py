@@ -99,7 +99,7 @@ class WindowLane:
         self._progress = None if done else progress
         if progress and done and self._settings.carry:
             self.carried = progress.state
-        return done, progress and progress.loss
+        return done, progress.loss if progress else None
 
     def _begin(self, job: Job) -> _Progress:
         self._time_dim.check(job.batch)
@@ -111,7 +111,7 @@ class WindowLane:
             )
         samples = self._layout.read(job.batch, job.loaders, job.hint)
         timeline = Timeline.of(samples, self._time_dim, self._timeless)
-        if self._found is None or self._unsure or is_due(self._age):
+        if self._found is None or self._unsure or is_due(self._age) or (job.first and not job.trains):
             self._audit(job, timeline)
         self._age += 1
         windows = self._windows(timeline, range(samples.count))
@@ -213,7 +213,12 @@ class WindowLane:
         self._next = replace(progress, state=parts.final, index=index)
         result = self._after_window(whole, metrics, by_time) if each else whole.result(metrics)
         outcome = Outcome(
-            result, seed, cut.size, len(cut.slices), "windows", rules and weights.denominators(rules, whole.terms)
+            result,
+            seed,
+            cut.size,
+            len(cut.slices),
+            "windows",
+            weights.denominators(rules, whole.terms) if rules else None,
         )
         sliced = f", in {outcome.slices} slices of up to {outcome.size}" * (outcome.slices > 1)
         scored = "the end of each sequence is" if treatment.last else "every step is"

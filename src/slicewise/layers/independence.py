@@ -1,7 +1,7 @@
 """Checks that a submodule treats its rows independently, and that running it twice does no harm."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -116,18 +116,17 @@ class Check:
 
     def _leaks(self, cut: range, running: Trial) -> bool:
         """Whether a tensor of a call outlives it. The first call may fill a cache, so the second one tells."""
-        for _ in range(2):
+        for repeated in (False, True):
             with Meter(self.device) as meter:
                 self._call(cut)
             running.rewind()
             torch.clear_autocast_cache()
-            if meter.level:
-                gc.collect()
-            if not meter.level:
-                return False
+            for generation in (0, 2) if repeated else (0,):
+                if not meter.level or (gc.collect(generation) and not meter.level):
+                    return False
         return True
 
-    def _measure(self, cut: range, leaves: list[Tensor], running: Trial) -> _Run:
+    def _measure(self, cut: range, leaves: Sequence[Tensor], running: Trial) -> _Run:
         output, sketch = self._call(cut), Sketch()
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")

@@ -85,7 +85,8 @@ class Replay:
         inputs = [sources[id(t)].view_as(t) if id(t) in sources else t for t in self._targets]
         self._closes = not self._stand_ins.keys() <= given.keys()
         self._versions = [(t, t._version) for t in (*given.values(), *self._targets) if not t.is_inference()]
-        attached = iter(_Attach.apply(self, [tensor.detach() for tensor in flat], *inputs))
+        attach: Callable[..., tuple[Tensor, ...]] = _Attach.apply
+        attached = iter(attach(self, [tensor.detach() for tensor in flat], *inputs))
         return [tree.map_tensors(out, lambda t: next(attached) if t.requires_grad else t, True) for out in outputs]
 
     def drop(self) -> None:

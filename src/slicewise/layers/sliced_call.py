@@ -37,7 +37,7 @@ class SlicedCall:
         per_sample: Rows for each sample, if that is a whole number.
         norms: The batch norm layers of the whole model.
         device: Where it runs.
-        may_shrink: Asked when a replay runs out of memory.
+        may_shrink: Told when a replay runs out of memory; says whether to try smaller slices on the spot.
     """
 
     module: nn.Module
@@ -84,10 +84,10 @@ class SlicedCall:
             self._before.restore()
         with self._scope(self.norms.slice, index):
             output = self.call(*arguments[0], **arguments[1])
-        if index in (0, len(self._slices) - 1) and not self.verdict.stateful:
-            if self._before.changed(values=index == len(self._slices) - 1):
-                self._before.restore()
-                raise StateChanged
+        last = index == len(self._slices) - 1  # values are compared once, since that is a host-device sync
+        if (last or not index) and not self.verdict.stateful and self._before.changed(values=last):
+            self._before.restore()
+            raise StateChanged
         return output
 
     @contextmanager
@@ -112,7 +112,7 @@ class SlicedCall:
 
     def _shrink(self) -> bool:
         regroups = self.grain.least > 1 and self.grain.unit == 1  # batch norm would see other statistics
-        if regroups or self._replay_limit <= self.grain.smallest or not self.may_shrink():
+        if not self.may_shrink() or regroups or self._replay_limit <= self.grain.smallest:
             return False
         self._replay_limit = max(self._replay_limit // 2, self.grain.smallest)
         return True

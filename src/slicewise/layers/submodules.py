@@ -187,7 +187,7 @@ class Submodules:
         for axis, rows in sorted(options, key=lambda option: option[1].count != slicing.samples):
             per_sample = None if rows.count % slicing.samples else rows.count // slicing.samples
             together = rows.count / slicing.samples if rows.count > _MOST_VIEWS * slicing.samples else 1
-            verdict = self._verdict(slicing, name, layer, call, rows, int(slicing.fits * together))
+            verdict = self._verdict(slicing, name, layer, call, rows, max(1, int(slicing.fits * together)))
             if verdict.objection is None:
                 ghost = self._norms.ghost if normed else None
                 grain = Grain(ghost * (per_sample or 1) if ghost else 1, 2 if normed else 1)
@@ -220,16 +220,9 @@ class Submodules:
         if key in self._verdicts:
             return self._verdicts[key]
         slicing.checked = True
-        count = min(rows.count, max(2, min(fits, _CHECKED_ROWS)))
-        failed_inside = slicing.failed_inside
-        try:
-            with self._norms.fixed():
-                verdict = Check(layer, call, rows, slicing.device, slicing.logs).run(count, count <= fits)
-        except Exception as error:
-            if count <= fits or not is_out_of_memory(error):
-                slicing.failed_inside = True
-                raise
-            slicing.failed_inside, verdict = failed_inside, Verdict()
+        verdict = self._check(slicing, Check(layer, call, rows, slicing.device, slicing.logs), fits)
+        if verdict is None:
+            verdict = Verdict()
             self._notices.warn(
                 f"`{name}` runs one sample at a time, and two do not fit, so it could not be checked for mixing "
                 "samples. The gradient is right only if it treats them independently."
@@ -238,6 +231,20 @@ class Submodules:
         if verdict.leaks and slicing.can_restart():
             raise Restart
         return verdict
+
+    def _check(self, slicing: Slicing, check: Check, fits: int) -> Verdict | None:
+        """Check a few rows, and fewer while memory runs out; at last two rows without gradients. Else None."""
+        count, failed_inside = min(check.rows.count, fits, _CHECKED_ROWS), slicing.failed_inside
+        while count:
+            try:
+                with self._norms.fixed():
+                    return check.run(max(count, 2), with_gradients=count > 1)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            release(slicing.device)
+            count, slicing.failed_inside = count // 2, failed_inside
+        return None
 
 
 def _automatic(module: nn.Module) -> dict[str, nn.Module]:

@@ -34,7 +34,7 @@ def _close(first: Any, second: Any, bound: float) -> bool:
 
 
 def tolerance(module: nn.Module, device: torch.device) -> float:
-    """The relative difference that rounding can explain between two runs of a module. Even float64 ones use float32 in places."""
+    """The relative difference that rounding can explain between two runs. A float64 model may use float32 too."""
     own = {parameter.dtype for parameter in module.parameters()}
     if own & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(device.type):
         return 5e-2

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LEAF = vars(torch._C._functions)["AccumulateGrad"]
+
 
 def now() -> int:
     """The number that the next node made by this thread will get."""
@@ -52,7 +54,7 @@ def survey(roots: Iterable[Any], since: int) -> Survey:
     stack = list(seen)
     while stack:
         node = stack.pop()
-        if type(node) is torch._C._functions.AccumulateGrad:
+        if type(node) is _LEAF:
             found.leaves.append(node.variable)
         elif not since <= node._sequence_nr() < until:
             found.foreign = True

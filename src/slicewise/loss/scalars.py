@@ -23,7 +23,7 @@ class Scalars(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.divisors: list[Scalar] = []
         self._values: dict[int, Scalar] = {}
 

@@ -1,6 +1,7 @@
 """The room that a batch has for its activations."""
 
 import math
+import time
 
 import torch
 
@@ -9,7 +10,7 @@ from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import Cap
 
 _MARGIN = 0.96  # for what differs between batches of one shape
-_REFRESH = 16  # batches between looks at the system
+_REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
 
 class Budget:
@@ -25,7 +26,7 @@ class Budget:
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.cap or math.inf
         self._has = math.inf
-        self._age = 0
+        self._looked = -math.inf
 
     @property
     def strict(self) -> bool:
@@ -37,14 +38,14 @@ class Budget:
         held = devices.allocated(self.device)
         if held is None:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
-        if self._age % _REFRESH == 0:
+        if time.monotonic() - self._looked > _REFRESH:
+            self._looked = time.monotonic()
             has = held + devices.available(self.device)
             if not 0.97 * has <= self._has <= 1.03 * has:  # small drifts must not change the slices' shapes
                 self._has = has
-        self._age += 1
         self.total = min(self.cap or math.inf, self._has)
         return (self.total - held - holdings.optimizer_to_come) * (_MARGIN if self.total == self.cap else 1)
 
     def refresh(self) -> None:
         """Look at the system again before the next batch."""
-        self._age = 0
+        self._looked = -math.inf

@@ -18,10 +18,19 @@ class Curve:
     Attributes:
         traces: For each measured number of samples, the bytes held during each operation.
         over: For each number of samples that was stopped at the budget, that budget.
+        straight: The last measurement was as predicted.
     """
 
     traces: dict[float, np.ndarray] = field(default_factory=dict)
     over: dict[float, float] = field(default_factory=dict)
+
+    straight: bool = False
+
+    def add(self, samples: float, trace: np.ndarray) -> None:
+        """Take in a measurement."""
+        peak = trace.max(initial=0)
+        self.straight = len(self.traces) > 1 and samples > self.top and abs(self.at(samples) - peak) <= 0.01 * peak
+        self.traces[samples] = trace
 
     @property
     def top(self) -> float:

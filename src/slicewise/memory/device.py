@@ -36,7 +36,7 @@ def allocated(device: torch.device) -> int | None:
 def available(device: torch.device) -> float:
     """The bytes that can safely be allocated now, counting what the allocator holds unused."""
     if device.type == "cpu":
-        unused = _unused_heap()
+        unused = unused_heap()
         limit, used = _cgroup()
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
         fatal = min(psutil.virtual_memory().available, limit - used) / sharers
@@ -92,7 +92,7 @@ def _libc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def _unused_heap() -> int:
+def unused_heap() -> int:
     """What glibc keeps of freed tensors. The system counts it as used, but the next step gets it back."""
     mallinfo = getattr(_libc(), "mallinfo2", None)
     if mallinfo is None:

@@ -37,7 +37,7 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, device: torch.device, limit: float = math.inf) -> None:
         """Past `limit` bytes, an operation raises `OverBudget`."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.limit = device, limit
         self.level = 0
         self.trace: list[int] = []
@@ -50,6 +50,11 @@ class Meter(TorchDispatchMode):
     def peak(self) -> int:
         """The most that was held outside `sliced` blocks."""
         return max(self.trace, default=0)
+
+    @override
+    def __enter__(self) -> "Meter":
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
 
     @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -41,8 +41,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
-def release(device: torch.device) -> None:
-    """Free what a failed attempt left in reference cycles and in the allocator's cache."""
-    gc.collect()
+def release(device: torch.device, thorough: bool = False) -> None:
+    """Free what a failed attempt left in reference cycles and in the allocator's cache.
+
+    A `thorough` collection looks at every object in the process, which can take a second.
+    """
+    gc.collect(2 if thorough else 1)
     if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
         empty_cache()

@@ -16,6 +16,7 @@ from slicewise.memory.shortage import Shortage
 
 _LEAP = 8  # how far one measurement is trusted to reach
 _TRUST = 1.1  # how far beyond the last measurement a size is used without another
+_STRAIGHT_TRUST = 3  # the same, if that measurement was as predicted
 _MOST_BROKEN = 64  # a step that raises an error on up to this many samples cannot be measured
 
 
@@ -47,7 +48,7 @@ class Question:
     most: int
     smallest: int
     room: float | None
-    probe: Callable[[int], Sequence[int]]
+    probe: Callable[[int], Sequence[float]]
     confirm: bool = False
 
 
@@ -114,9 +115,11 @@ class Sizer:
         if len(curve.traces) == 1 and not curve.over and curve.at(curve.top) <= room and curve.top < size:
             fitting = max(fitting, math.floor(curve.top) + 1)  # one point does not tell the fixed cost
         top = max(self._count(question, curve.top), 1)
-        if fitting <= top * (1 if question.confirm or len(curve.traces) == 1 else _TRUST):
+        if question.confirm or len(curve.traces) == 1:
+            return fitting, min(fitting, top * (2 if len(curve.traces) == 1 else _LEAP)) if fitting > top else None
+        if fitting <= top * (_STRAIGHT_TRUST if curve.straight else _TRUST):
             return fitting, None
-        return fitting, min(fitting, top * (2 if len(curve.traces) < 3 else _LEAP))
+        return fitting, min(fitting, top * _LEAP, max(2 * top, math.ceil(fitting / _STRAIGHT_TRUST)))
 
     def _count(self, question: Question, load: float) -> int:
         """The most leading samples whose load has been measured."""
@@ -133,7 +136,7 @@ class Sizer:
         if load in curve.traces:
             return False
         try:
-            curve.traces[load] = np.asarray(question.probe(count), dtype=float)
+            curve.add(load, np.asarray(question.probe(count), dtype=float))
             return True
         except OverBudget:
             known, curve.over[count] = count in curve.over, (question.room or 0) / scale

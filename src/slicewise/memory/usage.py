@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from slicewise.memory.device import _unused_heap
+from slicewise.memory.device import unused_heap
 
 
 class Usage(NamedTuple):
@@ -49,7 +49,7 @@ def _counters(device: torch.device) -> tuple[int, int, int]:
         live = stats["allocated_bytes"]["all"]
         return live["current"], stats["reserved_bytes"]["all"]["current"], live["peak"]
     resident, peak = _resident()
-    return max(resident - _unused_heap(), 0), resident, peak
+    return max(resident - unused_heap(), 0), resident, peak
 
 
 def _resident() -> tuple[int, int]:

@@ -49,9 +49,10 @@ class _Container:
         if isinstance(live, dict):
             for key in (live.keys() - self.ignored) | before.keys():
                 old, new = before.get(key, _MISSING), live.get(key, _MISSING)
-                if old is not new and not _equal(old, new, values) and not _derived(key, live):
-                    if old is not _MISSING or not isinstance(new, list) or (appended_tensors and _has_tensor(new)):
-                        yield f"{self.name}.{key}".lstrip("."), new
+                if old is new or _equal(old, new, values) or _derived(key, live):
+                    continue
+                if old is not _MISSING or not isinstance(new, list) or (appended_tensors and _has_tensor(new)):
+                    yield f"{self.name}.{key}".lstrip("."), new
         elif isinstance(live, set):
             if live != before:
                 yield self.name, None
@@ -167,7 +168,7 @@ class Snapshot:
             self._generators.append(reset)
         elif isinstance(value, dict | list | tuple | deque | set):
             self._visit_container(value, name, quiet, copy, depth)
-        elif depth and not _is_foreign(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+        elif depth and not _is_foreign(value.__class__) and isinstance(getattr(value, "__dict__", None), dict):
             self._visit_container(vars(value), name, quiet, copy, depth)
 
     def _visit_container(self, value: Any, name: str, quiet: bool, copy: bool, depth: int) -> None:

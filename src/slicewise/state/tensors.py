@@ -135,7 +135,7 @@ def _version(tensor: Tensor) -> int:
 
 class _Watch(TorchDispatchMode):
     def __init__(self, saved: list[_Saved]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage = defaultdict(list)
         for entry in saved:
             self._by_storage[entry.data.untyped_storage()._cdata].append(entry)

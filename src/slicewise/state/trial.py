@@ -43,9 +43,9 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False) ->
         stack.enter_context(running.collectives.faked())
         stack.enter_context(snapshot.watching())
         if device.type != "cpu":
-            stack.enter_context(CheckedIndices())
+            stack.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
         if repeatable:
-            stack.enter_context(NoChance())
+            stack.enter_context(NoChance())  # type: ignore[no-untyped-call]
             stack.enter_context(_without_tf32(device))
         yield running
 

@@ -1,0 +1,90 @@
+"""With ghost groups, the result depends on their size alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from slicewise import GhostBatchNorm, MicroBatch, SlicingError
+from tests.support import ROUNDING, Gate, Net, classify, distance, fit, points, sequences
+
+DATA = points(19, 16, 21, 3)
+
+
+def by_groups(m, x):
+    return torch.cat([m.body(group) for group in x.tensor_split(list(range(4, len(x) - 3, 4)))])
+
+
+class Manual(Net):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.step(self, batch))
+        self.optimizers().step()
+
+
+LOSSES = {
+    "slices": lambda run, x, y: F.cross_entropy(run(x), y),
+    "recompute": lambda run, x, y: run(x).pow(2).mean().sqrt(),
+    "called twice": lambda run, x, y: F.cross_entropy(run(x) + run(-x), y),
+    "checkpoint": lambda run, x, y: F.cross_entropy(checkpoint(run, x, use_reentrant=False), y),
+}
+
+
+@pytest.mark.parametrize("name", [*LOSSES, "manual"])
+@pytest.mark.parametrize(("size", "most"), [(None, None), (1, None), (9, None), ("auto", 8)])
+def test_every_route_gives_the_weights_of_groups_run_by_hand(name, size, most):
+    def build(run, gate=None):
+        kind, loss = (Manual, LOSSES["slices"]) if name == "manual" else (Net, LOSSES[name])
+        layers = nn.BatchNorm1d(12), nn.Tanh(), gate or Gate()
+        return kind(lambda m, b: loss(lambda x: run(m, x), *b), *layers, automatic_optimization=kind is Net)
+
+    callbacks = [GhostBatchNorm(4)] + ([MicroBatch(size)] if size else [])
+    got = fit(build(lambda m, x: m.body(x), Gate(most, "backward")), DATA, *callbacks)
+    assert distance(got.moved, fit(build(by_groups), DATA).moved) < ROUNDING
+    assert got.module.body[3].num_batches_tracked == len(DATA) * (2 if name == "called twice" else 1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, b: F.cross_entropy(m.body(b[0].flatten(0, 1)), b[1].flatten()),
+        lambda m, b: m.body(torch.cat([b[0][:, 0], b[0][:, 1]])).pow(2).mean(),
+    ],
+    ids=["several rows a sample", "views in one call"],
+)
+def test_slicing_changes_nothing_however_samples_become_rows(step):
+    alone, sliced = (
+        fit(Net(step, nn.BatchNorm1d(12)), sequences(), GhostBatchNorm(4), *c) for c in ([], [MicroBatch(size=5)])
+    )
+    torch.testing.assert_close(sliced.module.state_dict(), alone.module.state_dict())
+
+
+@pytest.mark.parametrize("recompute", ["auto", True])
+def test_without_ghost_groups_statistics_are_pooled_and_one_warning_is_given(recompute):
+    with pytest.warns(UserWarning, match="GhostBatchNorm") as caught:
+        got = fit(Net(classify, nn.BatchNorm1d(12)), points(7), MicroBatch(size=1, recompute=recompute))
+    want = fit(Net(classify, nn.BatchNorm1d(12)), points(7))
+    torch.testing.assert_close(*(dict(run.module.body[3].named_buffers()) for run in (got, want)))
+    assert got.module.gate.seen()[-2:] in ([2, 2], [2, 3])
+    assert sum("GhostBatchNorm" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings("error:slicewise")
+def test_frozen_batch_norm_needs_no_warning():
+    got, want = (
+        fit(Net(classify, nn.BatchNorm1d(12).eval()), DATA, *c) for c in ([MicroBatch(size=1), GhostBatchNorm(4)], [])
+    )
+    assert distance(got.moved, want.moved) < ROUNDING
+    assert got.sizes == [1] * 4
+
+
+def test_a_group_that_does_not_fit_is_named():
+    with pytest.raises(SlicingError, match=r"ghost group.*GhostBatchNorm\(size"):
+        fit(Net(classify, nn.BatchNorm1d(12), gate=Gate(3)), DATA, GhostBatchNorm(4), MicroBatch())
+
+
+@pytest.mark.parametrize("callback", [MicroBatch(size=4), GhostBatchNorm(4)])
+def test_sync_batch_norm_is_refused(callback):
+    with pytest.raises(SlicingError, match="SyncBatchNorm"):
+        fit(Net(classify, nn.SyncBatchNorm(12)), DATA, callback)

@@ -1,0 +1,330 @@
+"""Steps that change state or couple samples, with submodules of every temper."""
+
+import copy
+from collections import deque
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
+
+from slicewise import MicroBatch, SlicingError
+from tests.support import ROUNDING, Gate, Net, classify, distance, fit, fit_both, points, sequences
+
+
+def spread(out):
+    return F.cross_entropy(out @ out.flip(1).T, torch.arange(len(out)))
+
+
+def coupled(m, batch):
+    return spread(m.body(batch[0]))
+
+
+def seeded(make):
+    def build():
+        torch.manual_seed(1)
+        return make()
+
+    return build
+
+
+class Average:
+    value = 1.0
+
+
+def counter(m, batch):
+    m.calls += 1
+    return classify(m, batch) / m.calls
+
+
+def in_an_object(m, batch):
+    loss = classify(m, batch)
+    m.average.value = 0.5 * m.average.value + 0.5 * loss.item()
+    return loss / m.average.value
+
+
+def centre(m, batch):
+    out = m.body(batch[0])
+    loss = (out - m.centre.clone()).pow(2).mean()
+    m.centre.data.mul_(0.5).add_(out.detach().mean(0))
+    return loss
+
+
+def bank(m, batch):
+    out = m.body(batch[0])
+    loss = (out @ torch.cat([torch.ones(1, 6).double(), *m.bank]).T).logsumexp(1).mean()
+    m.bank.append(out.detach())
+    return loss
+
+
+def large_teacher(m, batch):
+    m.teacher.data.mul_(0.5).add_(m.body[1].bias.detach()[0])
+    return classify(m, batch) * m.teacher[-1]
+
+
+STATEFUL = {
+    "counter": lambda: Net(counter, calls=0),
+    "plain object": lambda: Net(in_an_object, average=Average()),
+    "edit through data": lambda: Net(centre, centre=torch.zeros(6).double()),
+    "deque": lambda: Net(bank, bank=deque(maxlen=2)),
+    "list": lambda: Net(bank, bank=[]),
+    "large frozen tensor": lambda: Net(large_teacher, teacher=nn.Parameter(torch.ones(50_000), requires_grad=False)),
+    "spectral norm": lambda: Net(classify, nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12))),
+    "spectral norm by hooks": lambda: Net(classify, nn.utils.spectral_norm(nn.Linear(12, 12))),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("phase", [None, "forward", "backward"])
+def test_state_changes_once_a_batch(name, phase):
+    build = seeded(STATEFUL[name])
+    module = build()
+    module.body.insert(3, Gate(5 if phase else None, phase))
+    got = fit(module, points(), MicroBatch("auto" if phase else 5))
+    assert distance(got.moved, fit(build(), points()).moved) < ROUNDING
+    assert set(got.routes) == {"recompute"}
+    assert max(got.sizes) <= 5
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_is_derived_in_each_call_is_no_change_of_state():
+    build = seeded(lambda: Net(classify, nn.utils.weight_norm(nn.Linear(12, 12))))
+    assert set(fit_both(build, points(), MicroBatch(size=5))[0].routes) == {"slices"}
+
+
+def test_a_graph_left_for_a_later_hook():
+    class Later(Net):
+        def on_before_backward(self, loss):
+            self.extra.backward(retain_graph=True)
+
+    def step(m, batch):
+        out = m.body(batch[0])
+        m.extra = out.pow(2).mean()
+        return F.cross_entropy(out, batch[1])
+
+    for size in (5, "auto"):
+        fit_both(lambda: Later(step), points(), MicroBatch(size))
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class Gated(nn.Module):
+    """Mixes samples, but its gate starts closed, so only the gradient shows it."""
+
+    def __init__(self):
+        super().__init__()
+        self.open = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.open * x.mean(0)
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("usage", torch.ones(12))
+
+    def forward(self, x):
+        self.usage.lerp_(x.detach().abs().mean(0), 0.5)
+        return x * self.usage.clone()
+
+
+class Penalised(nn.Linear):
+    def forward(self, x):
+        self.penalty = x.pow(2).mean()
+        return super().forward(x)
+
+
+class Checkpointed(nn.Linear):
+    reentrant = False
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=self.reentrant)
+
+
+class Reentrant(Checkpointed):
+    reentrant = True
+
+
+MIDDLES = {
+    "mixes samples": Centre,
+    "mixes behind a closed gate": Gated,
+    "updates from its input": Codebook,
+    "keeps a term of the loss": lambda: Penalised(12, 12),
+    "checkpoint": lambda: Checkpointed(12, 12),
+    "reentrant checkpoint": lambda: Reentrant(12, 12),
+    "in place": lambda: nn.Sequential(nn.Linear(12, 12), nn.ReLU(inplace=True)),
+    "lazy": lambda: nn.LazyLinear(12, dtype=torch.float64),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+@pytest.mark.parametrize("loss", [classify, coupled])
+def test_any_submodule_gives_the_whole_gradient(name, loss):
+    def step(m, batch):
+        return loss(m, batch) + getattr(m.body[3], "penalty", 0)
+
+    fit_both(seeded(lambda: Net(step, MIDDLES[name]())), points(), MicroBatch(size=5))
+
+
+def test_features_that_a_hook_collects():
+    def build():
+        features = []
+
+        def step(m, batch):
+            features.clear()
+            return coupled(m, batch) + features[0].std(0).mean()
+
+        module = Net(step)
+        module.body[1].register_forward_hook(lambda layer, inputs, output: features.append(output))
+        return module
+
+    fit_both(build, points(), MicroBatch(size=5))
+
+
+def test_a_named_submodule_that_mixes_samples_is_refused():
+    with pytest.raises(SlicingError, match=r"`body`.*mixes samples"):
+        fit(Net(classify, Centre()), points(), MicroBatch(size=5, recompute="body"))
+    with pytest.raises(SlicingError, match=r"`trunk`.*`body`"):
+        fit(Net(), points(), MicroBatch(size=5, recompute="trunk"))
+
+
+@pytest.mark.parametrize("length", [7, 19])
+def test_sequence_first_layers(length):
+    def step(m, batch):
+        return spread(m.body(m.encoder(m.rnn(batch[0].transpose(0, 1))[0]).mean(0)))
+
+    def build():
+        return Net(step, rnn=nn.LSTM(4, 4), encoder=nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+
+    fit_both(seeded(build), sequences(length=length), MicroBatch(size=5))
+
+
+def test_views_in_one_call_or_several_with_a_change_of_mode_between():
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return x + self.training
+
+    def step(m, batch):
+        first, second = m.body(torch.cat([batch[0], -batch[0]])).chunk(2)
+        m.body.eval()
+        third = m.body(input=batch[0] * 2)
+        m.body.train()
+        return spread(first + second * third)
+
+    got, _ = fit_both(lambda: Net(step, Shifted(), nn.Tanh()), points(), MicroBatch(size=5))
+    assert max(got.module.gate.seen()[-20:]) <= 5
+
+
+def test_a_weight_that_was_computed_before_the_call():
+    def step(m, batch):
+        with nn.utils.parametrize.cached():
+            return coupled(m, batch) + spread(m.body(-batch[0]))
+
+    build = seeded(lambda: Net(step, nn.utils.parametrizations.weight_norm(nn.Linear(12, 12))))
+    fit_both(build, points(), MicroBatch(size=5))
+
+
+def test_hugging_face_models_with_keywords_and_output_objects():
+    class Dual(Net):
+        def training_step(self, batch, batch_idx):
+            ids, mask = batch[1].clamp(min=0), (batch[1] >= 0).long()
+            pooled = self.bert(input_ids=ids, attention_mask=mask).pooler_output
+            generated = self.gpt(input_ids=ids, attention_mask=mask, labels=batch[1])
+            return spread(pooled) + generated.logits[:, 0].std(0).mean()
+
+    def build():
+        small = {"vocab_size": 6, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        bert = BertModel(BertConfig(**small, intermediate_size=8)).eval()
+        return Dual(bert=bert, gpt=GPT2LMHeadModel(GPT2Config(**small, bos_token_id=0, eos_token_id=0)).eval())
+
+    seen, want, module = [], fit(seeded(build)(), sequences(9, 9)), seeded(build)()
+    module.bert.embeddings.word_embeddings.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    assert distance(fit(module, sequences(9, 9), MicroBatch(size=4)).moved, want.moved) < 1e-6
+    assert max(seen) <= 4
+
+
+def test_dropout_is_replayed_with_the_same_mask():
+    def by_hand(m, batch):
+        return spread(torch.cat([m.body(part) for part in batch[0].split(5)]))
+
+    got = fit(Net(coupled, nn.Dropout(0.5)), points(20, 20), MicroBatch(size=5))
+    assert distance(got.moved, fit(Net(by_hand, nn.Dropout(0.5)), points(20, 20)).moved) < ROUNDING
+
+
+def test_a_replay_runs_under_the_same_autocast():
+    runs = [
+        fit(Net(coupled, dtype=torch.float32), points(dtype=torch.float32), *callbacks, precision="bf16-mixed")
+        for callbacks in ([MicroBatch(size=5)], [])
+    ]
+    assert distance(runs[0].moved, runs[1].moved) < 0.03
+    assert set(runs[0].routes) == {"recompute"}
+
+
+class Adversarial(L.LightningModule):
+    def __init__(self, gate=None, penalty=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.generator = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).double()
+        self.critic = nn.Sequential(nn.Linear(4, 8), gate or Gate(), nn.Tanh(), nn.Linear(8, 1)).double()
+        self.average = copy.deepcopy(self.generator).requires_grad_(False)
+        self.automatic_optimization, self.penalty = False, penalty
+
+    def training_step(self, batch):
+        real, (first, second) = batch[0], self.optimizers()
+        self.toggle_optimizer(first)
+        first.zero_grad()
+        self.manual_backward(self.generator(real).pow(2).mean())
+        first.step()
+        self.lr_schedulers().step()
+        self.untoggle_optimizer(first)
+        fake = self.generator(torch.randn_like(real)).detach().requires_grad_()
+        loss = self.critic(fake).mean() - self.critic(real).mean()
+        if self.penalty:
+            (slope,) = torch.autograd.grad(self.critic(fake).sum(), fake, create_graph=True)
+            loss = loss + (slope.norm(dim=1) - 1).pow(2).mean()
+        self.manual_backward(loss)
+        self.log("loss", loss)
+        if self.global_step % 3 == 1:  # the critic accumulates over two batches
+            second.step(), second.zero_grad()
+        for slow, fast in zip(self.average.parameters(), self.generator.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.5)
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.Adam(part.parameters(), lr=0.05) for part in (self.generator, self.critic)]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)]
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.parametrize("phase", [None, "forward", "backward"])
+def test_manual_optimization_with_two_updates_in_a_step(phase, penalty):
+    want = fit(Adversarial(penalty=penalty), points())
+    got = fit(Adversarial(Gate(phase and 5, phase), penalty), points(), MicroBatch("auto" if phase else 5))
+    assert distance(got.moved, want.moved) < 1e-7
+    assert got.module.global_step == want.module.global_step
+    torch.testing.assert_close(got.logs, want.logs)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_shortage_after_an_update_is_made_good_without_running_the_step_again(phase):
+    class Squeeze(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            module.critic[1].allow(3 if batch_idx >= 2 else None)
+
+    got = fit(Adversarial(Gate(phase=phase)), points(), MicroBatch(size=8), Squeeze())
+    assert distance(got.moved, fit(Adversarial(), points()).moved) < 1e-7
+
+
+def test_a_whole_batch_that_fails_after_an_update_is_never_run_again():
+    class Squeeze(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            module.critic[1].allow(3 if batch_idx else None)
+
+    with pytest.raises(SlicingError, match="updated its weights"):
+        fit(Adversarial(Gate(phase="backward")), points(), MicroBatch(), Squeeze())

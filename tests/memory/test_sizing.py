@@ -1,0 +1,156 @@
+"""Slice sizes under caps, real limits and injected failures."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from slicewise import MicroBatch, SlicingError
+from slicewise.memory import device
+from slicewise.memory.cost import Curve
+from slicewise.memory.holdings import Holdings, size_of
+from slicewise.memory.meter import Meter
+from slicewise.memory.oom import is_out_of_memory
+from slicewise.memory.units import Cap
+from tests.memory.limited import Wide, batches
+from tests.support import ROUNDING, Gate, Net, classify, distance, fit, points
+
+CPU = torch.device("cpu")
+SCENARIOS = ["cap:mean:60", "cap:coupled:60", "limit:mean:120", "failing:mean:90", "failing:coupled:90"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_real_memory(tmp_path):
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that the resident set follows live tensors
+    command = [sys.executable, "-m", "tests.memory.limited", tmp_path / "runs", "stock:mean:0", "stock:coupled:0"]
+    done = subprocess.run(
+        [*command, *SCENARIOS], env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    runs = torch.load(tmp_path / "runs")
+    for scenario in SCENARIOS:
+        kind, loss, mib = scenario.split(":")
+        got, stock = runs[scenario], runs[f"stock:{loss}:0"]
+        assert distance(got["moved"], stock["moved"]) < 1e-4
+        assert got["grew"] <= int(mib) < stock["grew"] / 2, scenario
+        if kind != "failing":
+            long, short, _ = got["sizes"]
+            assert long >= 0.65 * 160 * int(mib) / stock["grew"], scenario
+            assert short >= 2 * long, scenario
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.parametrize("capped", [False, True])
+def test_real_memory_on_a_gpu(coupled, capped):
+    data, limit = batches(4096, 1024, 4096), 400 * 2**20
+    want = fit(Wide(coupled), data, accelerator="cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(1.0 if capped else limit / torch.cuda.mem_get_info()[1])
+    try:
+        got = fit(Wide(coupled), data, MicroBatch(memory=limit if capped else None), accelerator="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert distance(got.moved, want.moved) < 1e-3
+    assert torch.cuda.max_memory_allocated() <= limit
+    assert got.sizes[0] < 160
+
+
+@pytest.mark.parametrize("step", [classify, lambda m, batch: m.body(batch[0]).std(0).mean()])
+def test_the_size_closes_in_on_what_fits_and_grows_back(step):
+    class Shortage(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            module.body[3].allow(35 if 2 <= batch_idx < 8 else None)
+
+    data = points(*[100] * 24)
+    got = fit(Net(step, Gate(phase="backward")), data, MicroBatch(), Shortage())
+    assert distance(got.moved, fit(Net(step, Gate()), data).moved) < ROUNDING
+    assert (got.sizes[1], got.sizes[7], got.sizes[-1]) == (100, 34, 100)
+
+
+def test_a_lasting_shortage_is_rarely_tried_again():
+    module = Net(gate=Gate(10))
+    fit(module, points(*[40] * 100), MicroBatch())
+    assert sum(rows > 10 for rows in module.gate.seen()) <= 8
+
+
+def test_one_sample_over_the_cap_says_what_takes_the_memory():
+    head = nn.Linear(6, 50_000)
+    module = Net(lambda m, batch: m.head(m.body(batch[0])).mean(), head=head, dtype=torch.float32)
+    with pytest.raises(SlicingError, match=r"One sample.*MiB.*`head`.*ChunkedCrossEntropy"):
+        fit(module, batches(64, count=4), MicroBatch(memory="10MiB"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.Adam,
+        torch.optim.RMSprop,
+        torch.optim.SGD,
+        lambda p: torch.optim.SGD(p, momentum=0.9),
+        lambda p: torch.optim.AdamW(p, amsgrad=True),
+    ],
+)
+def test_optimizer_state_is_counted_before_it_exists(make):
+    layer = nn.Linear(100, 100)
+    optimizer = make(layer.parameters())
+    predicted = Holdings.of(layer, [optimizer], None, CPU).optimizer_to_come
+    layer(torch.ones(100)).sum().backward()
+    optimizer.step()
+    made = size_of([t for state in optimizer.state.values() for t in state.values() if t is not None], CPU)
+    assert predicted == pytest.approx(made, abs=16)
+
+
+def test_the_meter_sees_tensors_come_and_go_and_the_workspace_of_a_kernel():
+    image, kernel = torch.ones(1, 8, 66, 66).double(), torch.ones(1, 8, 3, 3).double()
+    with Meter(CPU) as meter:
+        kept = (torch.ones(1000) + 1).view(10, 100)
+        assert (meter.level, meter.peak) == (kept.nbytes, pytest.approx(8000, abs=64))
+        torch.conv2d(image, kernel)
+    assert meter.peak > 8 * 9 * 64 * 64 * 8  # the unfolded image
+
+
+def test_the_prediction_follows_the_operation_that_will_peak():
+    curve = Curve({n: np.array([1000 + n, 50.0 * n]) for n in (1, 2, 4)})
+    assert curve.limit(5000, most=999) == 100
+    assert Curve({n: np.array([10.0 * n * n]) for n in (1, 2, 4)}).limit(4001, most=999) == 20
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "MPS backend out of memory (MPS allocated: 5.12 GB)",
+        "HIP out of memory. Tried to allocate 2.00 GiB",
+        "Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "[enforce fail at alloc_cpu.cpp:127] err == 0. DefaultCPUAllocator: can't allocate memory",
+    ],
+)
+def test_every_device_has_its_own_words_for_it(message):
+    assert is_out_of_memory(RuntimeError(message))
+    assert not is_out_of_memory(ValueError(message))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [("6GiB", 6 * 2**30), (" 500 mb", 5e8), ("1.5G", 1.5e9), ("2Gi", 2**31), ("6e9", 6e9), (6e9, 6e9), ("80 %", 0.8)],
+)
+def test_amounts_as_people_write_them(text, amount):
+    assert Cap.parse(text).amount == amount
+
+
+def test_the_tightest_cgroup_counts_less_its_file_cache(tmp_path):
+    (tmp_path / "own").write_text("0::/job/task\n")
+    for group, limit in (("job", "1000"), ("job/task", "max")):
+        (tmp_path / group).mkdir()
+        for name, text in {"max": limit, "current": "700", "stat": "anon 400\ninactive_file 300"}.items():
+            (tmp_path / group / f"memory.{name}").write_text(text)
+    assert device._cgroup(tmp_path, tmp_path / "own") == (1000, 400)

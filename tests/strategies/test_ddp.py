@@ -1,0 +1,125 @@
+"""Two real processes over gloo on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+
+from slicewise import GhostBatchNorm, MicroBatch, SlicedDDPStrategy, SlicingError, TruncatedBPTT
+from tests.strategies import ranks
+from tests.support import ROUNDING, distance, fit, make_trainer
+
+MODULE = "tests.strategies.ranks"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def launch(*commands):
+    """Run commands side by side, and return their exit codes and all that they wrote."""
+    root = str(Path(__file__).parents[2])
+    env = {**os.environ, "PYTHONPATH": root, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    options = {"env": env, "cwd": root, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    started = [subprocess.Popen([sys.executable, *map(str, c)], start_new_session=True, **options) for c in commands]
+    try:
+        text = "".join(process.communicate(timeout=240)[0] for process in started)
+    except subprocess.TimeoutExpired:
+        for process in started:
+            os.killpg(process.pid, signal.SIGKILL)
+        pytest.fail("the ranks hang")
+    return [process.returncode for process in started], text
+
+
+def results(folder, scenario):
+    first, second = (torch.load(folder / f"{scenario}.{rank}") for rank in range(2))
+    assert torch.equal(first["moved"], second["moved"])
+    return first, second
+
+
+def test_the_callbacks_under_stock_ddp_give_the_weights_of_unsliced_ddp(tmp_path):
+    cases = {
+        "tokens": ["fixed", "forward", "backward"],
+        "unused": ["backward"],
+        "gathered": ["fixed", "forward", "backward"],
+        "synced metric": ["backward"],
+        "manual": ["backward"],
+        "windows": ["backward"],
+    }
+    scenarios = [f"{name}:{phase}" for name, phases in cases.items() for phase in ["stock", *phases]]
+    codes, text = launch(["-m", MODULE, tmp_path, "ddp", *scenarios])
+    assert codes == [0], text[-3000:]
+    for name, phases in cases.items():
+        want = results(tmp_path, f"{name}:stock")[0]
+        for phase in phases:
+            first, second = results(tmp_path, f"{name}:{phase}")
+            assert distance(first["moved"], want["moved"]) < ROUNDING, (name, phase)
+            assert first["reduced"] == want["reduced"]
+            assert first["logs"] == pytest.approx(want["logs"])
+            assert max(second["sizes"]) <= 4
+            assert phase == "fixed" or first["sizes"] == [11] * 4
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_other_ways_to_start_ranks(tmp_path, strategy):
+    codes, text = launch(["-m", MODULE, tmp_path, strategy, "sum:backward"])
+    assert codes == [0], text[-3000:]
+
+    def halved(m, batch):  # DDP averages the ranks' sums
+        return ranks.build("sum").step(m, batch) / 2
+
+    module = ranks.build("sum")
+    module.step = halved
+    want = fit(module, ranks.joined("sum"), accumulate_grad_batches=2)
+    assert distance(results(tmp_path, "sum:backward")[0]["moved"], want.moved) < ROUNDING
+
+
+def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
+    exact = [
+        "tokens:auto",
+        "tokens:backward",
+        "counter:fixed",
+        "one rank scores nothing:backward",
+        "single samples:auto",
+    ]
+    port = free_port()
+    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    script = [f"--master-port={port}", "-m", MODULE, tmp_path, "sliced_ddp", *exact, "sum:fixed"]
+    codes, text = launch(*([*node, f"--node-rank={rank}", *script] for rank in range(2)))
+    assert codes == [0, 0], text[-3000:]
+    for scenario in exact:
+        name = scenario.split(":")[0]
+        want = fit(ranks.build(name), ranks.joined(name), accumulate_grad_batches=2)
+        assert distance(results(tmp_path, scenario)[0]["moved"], want.moved) < ROUNDING, scenario
+    assert text.count("averaged, as in stock DDP") == 1
+
+
+@pytest.mark.parametrize(
+    ("scenario", "reason"), [("tokens:fatal", "One sample does not fit"), ("windows, uneven:auto", "[3, 1] windows")]
+)
+def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason(tmp_path, scenario, reason):
+    codes, text = launch(["-m", MODULE, tmp_path, "ddp", scenario])
+    assert codes != [0]
+    assert reason in text
+
+
+@pytest.mark.parametrize("callback", [MicroBatch(), GhostBatchNorm(), TruncatedBPTT(4)])
+@pytest.mark.parametrize(("strategy", "name"), [(FSDPStrategy(), "FSDP"), (DDPStrategy(static_graph=True), "static")])
+def test_what_cannot_work_is_refused_in_setup(callback, strategy, name):
+    trainer = make_trainer()
+    trainer._accelerator_connector.strategy = strategy
+    with pytest.raises(SlicingError, match=name):
+        callback.setup(trainer, ranks.build("tokens"), "fit")
+
+
+def test_the_strategy_has_a_name():
+    assert isinstance(make_trainer(strategy="sliced_ddp", devices=2).strategy, SlicedDDPStrategy)
