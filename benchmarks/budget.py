@@ -12,10 +12,10 @@ from benchmarks.page import Row, Section, mib, table
 # The workload, its batch, and the budget in MiB.
 _CASES = (
     ("convolutional network", models.convnet, 1024, 64),
-    ("convolutional network", models.convnet, 4096, 256),
-    ("transformer", models.transformer, 256, 64),
-    ("transformer", models.transformer, 512, 128),
-    ("perceptron", partial(models.perceptron, width=256), 16384, 96),
+    ("convolutional network", models.convnet, 2048, 128),
+    ("transformer", models.transformer, 128, 64),
+    ("transformer", models.transformer, 256, 128),
+    ("perceptron", partial(models.perceptron, width=256), 8192, 64),
 )
 
 
@@ -24,7 +24,7 @@ def run(setup: Setup) -> Section:
     for name, workload, count, mebibytes in setup.pick(_CASES, [("convolutional network", models.convnet, 64, 24)]):
         budget = mebibytes * 2**20
         build = partial(sliced, workload, optimizer=ADAMW, memory=budget)
-        used = usage(setup, partial(build, count), warm_up=partial(build, count // 8))
+        used = usage(setup, partial(build, count), warm_up=partial(build, count // 4))
         size = used.slice_size or count
         most = call(setup, _largest_slice, setup, workload, count, budget, size)
         halved = count
@@ -35,6 +35,7 @@ def run(setup: Setup) -> Section:
         halving.append(halved / most)
         sizes = f"{size} ({ours[-1]:.0%})", f"{halved} ({halving[-1]:.0%})"
         lines.append([name, count, mib(budget), f"{mib(used.peak)} ({fill[-1]:.0%})", most, *sizes])
+        print(f"  {name} in {mib(budget)}: peak {mib(used.peak)}, slices of {size} where {most} fit", flush=True)
 
     rows = [
         Row(
@@ -67,7 +68,7 @@ def largest(fits: Callable[[int], bool], guess: int) -> int:
     """The largest size that fits, or up to 0.5% less."""
     low, high = 0, guess
     while fits(high):
-        low, high = high, high + high // 4 + 1
+        low, high = high, high + high // 8 + 1
     while high - low > max(1, low // 200):
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)

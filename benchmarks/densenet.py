@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import usage
 from benchmarks.page import Row, Section, duration, mib, table
-from benchmarks.timing import compare
+from benchmarks.timing import compare, steady_heap
 from examples.densenet import DenseNet
 from examples.digits import digits
 from slicewise import GhostBatchNorm, MicroBatch
@@ -69,6 +69,7 @@ def _build(count: int, memory: str | None = None, group: int | None = None, kind
 
 
 def _accuracy(setup: Setup, build: Build, steps: int) -> float:
+    steady_heap()
     run = seeded(build)
     run.fit(setup, steps)
     images, labels = digits(_SIDE)[1].tensors

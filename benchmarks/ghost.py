@@ -30,7 +30,7 @@ def run(setup: Setup) -> Section:
         rows.append(times.row(f"step time of a loop with `cat`, {name}", "loop", _PLAIN))
     method = f"""
         The ResNet has three blocks of 32 to 128 channels, on {images} images of 32x32. The DenseNet is that of the
-        example, on {digits} images of 16x16; it spends much more of its time in batch norm. The loop normalises each
+        example, on {digits} images of 16x16. The loop normalises each
         group of {_GROUP}, joins them with `cat`, and makes a separate pass for the running statistics.
     """
     return Section(rows, method)

@@ -12,7 +12,7 @@ from benchmarks.page import Section
 from benchmarks.timing import compare
 from slicewise import MemoryMonitor
 
-_ROUNDS = 60
+_ROUNDS = 50
 
 
 def run(setup: Setup) -> Section:

@@ -25,7 +25,8 @@ _METHOD = """\
 - **Time.** Each variant trains in a process of its own, and they take turns, one step each, in rotating order. A
   step is a whole turn of Lightning's loop, by the wall clock. A ratio is the median of the rounds' ratios, with its
   quartiles in brackets; the times beside it are medians. Targets are for steps of 100 ms or more, and a row says so
-  if its steps were shorter.
+  if its steps were shorter. In every variant glibc is kept from trimming its heap: by default, the page faults that
+  follow differ from one process to the next by more than the targets allow.
 - **Audits.** Step times leave out the first step and those that slicewise audits (1, 2, 4, 8 and so on). Their cost
   has [its own rows](#audits). Peak memory includes them.
 - **Memory** is measured in separate runs, never by slicewise's own meter. On a CPU it is the growth of the resident

@@ -120,7 +120,7 @@ def _plot(lengths: tuple[int, ...], memory: dict[str, list[int]], count: int) ->
     for way, (label, colour, style) in styles.items():
         sizes = [size / 2**20 for size in memory[way]]
         axes.plot(lengths, sizes, style, color=colour, label=label, markersize=5)
-        offset = {"stock": (7, -3), "full": (7, 5), "truncated": (7, -7)}[way]
+        offset = {"stock": (7, -3), "full": (7, 9), "truncated": (7, -3)}[way]
         end = lengths[-1], sizes[-1]
         axes.annotate(mib(memory[way][-1]), end, offset, textcoords="offset points", color=colour)
     axes.set(xlabel="Sequence length (steps)", ylabel="Activation memory (MiB)", xticks=lengths)

@@ -1,6 +1,8 @@
 """Step times of Trainers that take turns, so that a change in the machine's speed meets all of them alike."""
 
+import ctypes
 import os
+import platform
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -20,11 +22,24 @@ from benchmarks.page import Row, duration
 _SHORTEST = 0.1  # seconds: the least step that the targets are stated for
 _PAUSE = 0.02  # seconds for the last variant's threads to stop spinning
 _ENDLESS = 10**6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def is_audited(step: int) -> bool:
     """Whether slicewise audits this step, of the first 1,024."""
     return step & (step - 1) == 0
+
+
+def steady_heap() -> None:
+    """Keep glibc from shrinking the heap between steps.
+
+    Whether it does depends on where the last small block happens to lie. The page faults that follow can be a third
+    of a step in one process and absent in the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # what it rises to by itself, until any option is set
 
 
 def now(device: torch.device) -> float:
@@ -136,6 +151,7 @@ class _Turns(Callback):
 
 def _train(connection: Connection, setup: Setup, build: Build, environment: dict[str, str]) -> None:
     os.environ.update(environment)
+    steady_heap()
     run = seeded(build)
     audits = any(type(callback).__name__ in ("MicroBatch", "TruncatedBPTT") for callback in run.callbacks)
     run.fit(setup, _ENDLESS, _Turns(connection, audits))
