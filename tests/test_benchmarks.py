@@ -24,13 +24,13 @@ def write(path, topic, figure, met=True):
 
 def test_a_topic_replaces_its_own_part_alone(tmp_path):
     first, last = TOPICS[0], TOPICS[-1]
-    write(tmp_path / "a.md", last, "kept")
+    write(tmp_path / "a.md", last, "untouched")
     write(tmp_path / "a.md", first, "stale")
     updated = write(tmp_path / "a.md", first, "fresh")
 
     write(tmp_path / "b.md", first, "fresh")
-    assert updated == write(tmp_path / "b.md", last, "kept")
-    assert (updated.count("stale"), updated.count("fresh"), updated.count("kept")) == (0, 2, 2)
+    assert updated == write(tmp_path / "b.md", last, "untouched")
+    assert (updated.count("stale"), updated.count("fresh"), updated.count("untouched")) == (0, 2, 2)
     assert updated.count("| own |") == updated.count("On some machine.") == 2
 
 
