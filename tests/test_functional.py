@@ -47,6 +47,19 @@ def test_nested_calls(layer):
     assert_same_gradients(compute, *layer.parameters())
 
 
+def test_a_closure_whose_variables_a_loop_rebinds(layer):
+    x = torch.randn(10, 5, dtype=torch.float64)
+
+    def compute(apply):
+        losses = []
+        for temperature in (1.0, 3.0):
+            z = layer(x * temperature)
+            losses.append(apply(lambda rows: (rows @ z.T / temperature).logsumexp(1), z))  # noqa: B023
+        return sum(losses)
+
+    assert_same_gradients(compute, *layer.parameters())
+
+
 def test_a_gradient_penalty(layer):
     x = torch.randn(10, 5, dtype=torch.float64, requires_grad=True)
 

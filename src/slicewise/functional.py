@@ -1,5 +1,7 @@
 """Functions for losses that are too large to compute in one piece. They need no Trainer."""
 
+import dis
+import types
 from collections.abc import Callable
 
 import torch
@@ -36,8 +38,10 @@ def map_slices(fn: Callable[..., Tensor], *tensors: Tensor, size: int) -> Tensor
         rows = ", ".join(str(len(tensor)) for tensor in tensors)
         raise ValueError(f"The tensors must have the same number of rows, but have {rows}. Let `fn` close over those.")
 
+    pinned = _pinned(fn)
+
     def run(_: int, rows: tuple[Tensor, ...]) -> Tensor:
-        result = fn(*rows)
+        result = pinned(*rows)
         if not isinstance(result, Tensor) or result.ndim == 0:
             raise TypeError('`fn` must return a tensor with a value for each row: use `reduction="none"`.')
         return result
@@ -45,3 +49,21 @@ def map_slices(fn: Callable[..., Tensor], *tensors: Tensor, size: int) -> Tensor
     sizes = [len(rows) for rows in balanced(len(tensors[0]), size)]
     parts = list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
     return torch.cat(Replay(Work(run, run, closure=True), parts, tensors[0].device).forward())
+
+
+def _pinned(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A copy of a function that keeps the present values of its closure. A loop may rebind them before backward."""
+    if not isinstance(fn, types.FunctionType) or not fn.__closure__:
+        return fn
+    try:
+        cells = tuple(types.CellType(cell.cell_contents) for cell in fn.__closure__)
+    except ValueError:  # a variable that has no value yet
+        return fn
+    if any(
+        instruction.opname == "STORE_DEREF" and instruction.argval in fn.__code__.co_freevars
+        for instruction in dis.get_instructions(fn)
+    ):
+        return fn  # it assigns to one with `nonlocal`
+    copy = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy

@@ -1,6 +1,7 @@
 """MicroBatch leaves everything around the step as stock Lightning has it."""
 
 import copy
+import csv
 import gc
 import pickle
 import weakref
@@ -275,9 +276,10 @@ def test_the_module_can_be_copied_and_pickled_at_any_time():
 
 def test_the_slice_size_is_shown_and_logged(tmp_path, said):
     trainer = make_trainer(MicroBatch(size=5), logger=CSVLogger(tmp_path), log_every_n_steps=1)
-    trainer.fit(Net(), serve(points(20, 20)))
-    assert trainer.progress_bar_metrics["slice_size"] == 5
-    assert "slice_size" in next(tmp_path.rglob("metrics.csv")).read_text()
+    trainer.fit(Net(), serve(points(20, 20, 20, 8)))
+    assert trainer.progress_bar_metrics["slice_size"] == 4
+    with next(tmp_path.rglob("metrics.csv")).open() as rows:
+        assert [row["slice_size"] for row in csv.DictReader(rows)] == ["5.0", "5.0", "5.0", "4.0"]
     assert said == ["slicewise: training: a batch of 20 runs as 4 slices of up to 5."]
 
 

@@ -173,6 +173,16 @@ def test_any_submodule_gives_the_whole_gradient(name, loss):
     fit_both(seeded(lambda: Net(step, MIDDLES[name]())), points(), MicroBatch(size=5))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_step_that_checkpoints_its_submodules(reentrant):
+    def step(m, batch):
+        x = batch[0].clone().requires_grad_()
+        return spread(checkpoint(lambda rows: m.body(rows).sin(), x, use_reentrant=reentrant))
+
+    got = fit(Net(step, gate=Gate(6)), points(), MicroBatch())
+    assert distance(got.moved, fit(Net(step), points()).moved) < ROUNDING
+
+
 def test_features_that_a_hook_collects():
     def build():
         features = []

@@ -155,6 +155,22 @@ def test_a_doubt_is_settled_by_the_values_when_the_batch_cannot_be_recomputed(na
     assert distance(got.moved, fit(Net(step, limit=Gate()), data).moved) < ROUNDING
 
 
+@pytest.mark.parametrize("name", EMPTY)
+def test_factors_that_stay_tensors_as_on_an_accelerator(name, monkeypatch):
+    monkeypatch.setattr("slicewise.loss.tail._READ_AT_ONCE", ())
+    data = sequences(19, 19, 19, 19)
+    data[3][1][:8] = -100
+    got, _ = fit_both(net(EMPTY[name]), data, MicroBatch(size=4))
+    assert "slices" in got.routes[2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loss", [ONE_PASS["token mean"], ONE_PASS["masked mean"], *COUNTED.values()])
+def test_on_a_gpu(loss):
+    got, _ = fit_both(net(loss), sequences(), MicroBatch(size=5), accelerator="cuda")
+    assert "slices" in got.routes[-1]
+
+
 def test_a_batch_with_nothing_to_score_moves_only_by_weight_decay():
     data = sequences(19, 19, 19, 19)
     data[3][1][:] = -100

@@ -47,7 +47,7 @@ def main(file, *scenarios):
     for scenario in scenarios:
         kind, loss, mib = scenario.split(":")
         module, loader = Wide(loss == "coupled"), torch.utils.data.DataLoader(batches(1024, 256, 1024), None)
-        callbacks = {"stock": [], "cap": [MicroBatch(memory=f"{mib}MiB")], "limit": [MicroBatch()]}
+        callbacks = {"stock": [], "cap": [MicroBatch(memory=f"{max(int(mib), 1)}MiB")], "limit": [MicroBatch()]}
         if kind in ("limit", "failing"):
             resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + int(mib) * MIB, resource.RLIM_INFINITY))
         Path("/proc/self/clear_refs").write_text("5")

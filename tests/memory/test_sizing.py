@@ -38,8 +38,9 @@ def test_real_memory(tmp_path):
         kind, loss, mib = scenario.split(":")
         got, stock = runs[scenario], runs[f"stock:{loss}:0"]
         assert distance(got["moved"], stock["moved"]) < 1e-4
-        assert got["grew"] <= int(mib) < stock["grew"] / 2, scenario
-        if kind != "failing":
+        assert int(mib) < stock["grew"] / 2
+        if kind != "failing":  # there the allocator's failures alone limit the size
+            assert got["grew"] <= int(mib), scenario
             long, short, _ = got["sizes"]
             assert long >= 0.65 * 160 * int(mib) / stock["grew"], scenario
             assert short >= 2 * long, scenario

@@ -1,6 +1,8 @@
 """A trial leaves no trace."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -104,3 +106,20 @@ def test_indices_are_checked_before_the_kernel_runs(use):
         use(x, torch.tensor([0, 2]))
         with pytest.raises(IndexError, match="dimension of size 3 in aten"):
             use(x, torch.tensor([0, 3]))
+
+
+@pytest.mark.parametrize(
+    "switch_on", ["torch.set_float32_matmul_precision('high')", "torch.backends.fp32_precision = 'tf32'"]
+)
+def test_reduced_precision_is_switched_off_and_back_on_by_either_of_its_switches(switch_on):
+    code = f"""
+import torch
+from slicewise.state.trial import _without_tf32
+def now(): return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+{switch_on}
+with _without_tf32():
+    assert "tf32" not in now(), now()
+assert now() == ("tf32", "tf32"), now()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)  # the switches are global
+    assert done.returncode == 0, done.stderr

@@ -62,13 +62,14 @@ class MicroBatch(EngineCallback):
         if forced and self._settings.mask:
             raise ValueError("`trim_padding` cuts the step's own input, which `recompute` leaves whole. Drop one.")
         self._coupled: str | None = None
+        self._shown: object = None
 
     @override
     def _configure(self, interception: Interception, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit" and not module.automatic_optimization and self._settings.recompute is False:
             raise SlicingError('Manual optimization can only be sliced by recomputing. Use `recompute="auto"`.')
         interception.engine.slices = self._settings
-        self._coupled = None
+        self._coupled = self._shown = None
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -80,8 +81,11 @@ class MicroBatch(EngineCallback):
     ) -> None:
         engine = Interception.of(trainer, "MicroBatch").engine
         self._coupled = engine.coupled
-        if engine.report and engine.report.size and not trainer.barebones:
+        shown = engine.report and (trainer.current_epoch, engine.report.size)
+        # Lightning repeats a logged value until the epoch ends, and `log` is slow beside a short step.
+        if engine.report and engine.report.size and shown != self._shown and not trainer.barebones:
             pl_module.log("slice_size", float(engine.report.size), prog_bar=True, on_step=True, on_epoch=False)
+            self._shown = shown
 
     @override
     def state_dict(self) -> dict[str, Any]:

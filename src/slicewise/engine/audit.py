@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -29,10 +30,17 @@ _SELECTING = ("Topk", "Sort", "Kthvalue", "Median", "Nanmedian")
 
 @dataclass(frozen=True)
 class Run:
-    """A call of the step on `count` samples or time steps. It gives its result and its declared denominator."""
+    """A call of the step.
+
+    Attributes:
+        count: Its samples or time steps.
+        call: Gives its result and its declared denominator.
+        around: Surrounds it and its backward passes, in which a checkpoint runs layers again.
+    """
 
     count: int
     call: Callable[[], tuple[Result, float | None]]
+    around: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass
@@ -87,9 +95,14 @@ class Audit:
         self.findings = Findings()
         self._since = graph.now()
         self._groups: list[list[int]] = []
+        self._chained = False
 
     def compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None = None) -> Findings:
-        """Audit one cut. Without the `whole`, which may not fit, the rules are a guess and the findings say so."""
+        """Audit one cut. Without the `whole`, which may not fit, the rules are a guess and the findings say so.
+
+        Parts with a `joiner` of their own are windows, each of which goes on from the graph of the last.
+        """
+        self._chained = joiner is not None
         for _ in range(4):
             self.findings, self._groups = Findings(), []
             try:
@@ -105,7 +118,7 @@ class Audit:
         for part in parts:
             seen.append(self.examine(part, metrics))
             self.findings.changed = self.findings.changed or snapshot.changed()
-            if self.findings.changed and joiner is None and self._job.learns and not self._trust:
+            if self.findings.changed and not self._chained and self._job.learns and not self._trust:
                 if self._job.weigh is None:
                     raise Unsliceable(f"the step changes `{self.findings.changed[0]}`")
                 self._running.rewind()  # slices are ruled out, but the ranks still need the loss's denominators
@@ -143,6 +156,10 @@ class Audit:
 
     def examine(self, run: Run, metrics: MetricCalls) -> _Seen:
         """Call the step, and sketch the gradient of the raw sum of each group of terms."""
+        with run.around():
+            return self._examine(run, metrics)
+
+    def _examine(self, run: Run, metrics: MetricCalls) -> _Seen:
         self._running.generators.restore()
         with metrics.watching(), Scalars() as scalars:
             result, denominator = run.call()
@@ -162,7 +179,7 @@ class Audit:
             for group in self._groups:
                 if roots := [root for at in group if at < len(terms) for root in terms[at].gradients(1.0)]:
                     edges, seeds = zip(*roots, strict=True)
-                    torch.autograd.backward(edges, seeds, retain_graph=True)
+                    torch.autograd.backward(edges, seeds, retain_graph=self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._job.leaves)))
         return _Seen(record, sketches)
 

@@ -7,10 +7,9 @@ submodules sliced so that no graph is larger than a slice's.
 import math
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -61,6 +60,7 @@ class _Attempt:
 
     width: int
     size: int
+    capped: bool
     autocast: bool = False
     reference: bool = True
     wide_call: Slicing | None = None  # set while the reference runs
@@ -103,11 +103,11 @@ class Auditor:
         size = max(grain.smallest, int(min(cut.limit, samples.count) * (0.6 if room else 1) * (0.5 if autocast else 1)))
         narrow = min(samples.count, max(min(size, samples.count // 2), _NARROW, 2 * grain.smallest))
         width = max(narrow, self._widest(job, samples, size, room)) if wide and narrow < samples.count else narrow
-        attempt = _Attempt(width, size)
+        attempt = _Attempt(width, size, capped)
         while True:
             attempt.wide_call = None
             try:
-                with audit_trial(job, attempt.autocast, room if room and capped else math.inf) as running:
+                with audit_trial(job, attempt.autocast, room if room and attempt.capped else math.inf) as running:
                     return self._run(job, running, samples, grain, attempt)
             except Restart:
                 continue
@@ -133,6 +133,8 @@ class Auditor:
             attempt.autocast = True
         elif call is not None:
             attempt.reference, attempt.width = False, 4 * grain.smallest
+        elif attempt.capped:  # one sample trains within the cap, and its audit needs little more
+            attempt.capped = False
         else:
             return False
         return True
@@ -143,26 +145,28 @@ class Auditor:
         start = self._chance.randrange((samples.count - width) // grain.unit + 1) * grain.unit
         self.covered = whole and attempt.reference
 
-        def call(indices: range, reference: bool = False) -> tuple[Result, float | None]:
+        def run(indices: range, reference: bool = False) -> Run:
             # The reference holds the outputs of all its samples, so its slices are smaller.
             size = max(1, attempt.size // 2) if width > 2 * attempt.size else attempt.size
             slicing = Slicing(len(indices), size, job.device, job.logs, attempt.size)
-            attempt.wide_call = slicing if reference else None
-            part = job.feeder.send(copied(samples.take(indices)))
-            return self._call(job, part, slicing if len(indices) > attempt.size and reference else None, len(indices))
 
-        parts = [Run(len(indices), partial(call, indices)) for indices in uneven(width, attempt.size, grain, start)]
-        reference = Run(width, partial(call, range(start, start + width), True)) if attempt.reference else None
+            def call() -> tuple[Result, float | None]:
+                attempt.wide_call = slicing if reference else None
+                part = job.feeder.send(copied(samples.take(indices)))
+                denominator = self._reader.denominator(part, len(indices))
+                return job.call(part), denominator
+
+            sliced = reference and len(indices) > attempt.size
+            return Run(len(indices), call, partial(self._scopes, job, len(indices), slicing if sliced else None))
+
+        parts = [run(indices) for indices in uneven(width, attempt.size, grain, start)]
         audit = Audit(job, running, self.plan, self._reader, trust=self._reader.declared is not None)
-        return audit.compare(reference, parts)
+        return audit.compare(run(range(start, start + width), reference=True) if attempt.reference else None, parts)
 
-    def _call(self, job: Job, part: Any, slicing: Slicing | None, count: int) -> tuple[Result, float | None]:
-        denominator = self._reader.denominator(part, count)
-        with ExitStack() as stack:
-            stack.enter_context(job.norms.silent(count))
-            if slicing:
-                stack.enter_context(self._submodules.sliced(slicing))
-            return job.call(part), denominator
+    @contextmanager
+    def _scopes(self, job: Job, count: int, slicing: Slicing | None) -> Iterator[None]:
+        with job.norms.silent(count), self._submodules.sliced(slicing) if slicing else nullcontext():
+            yield
 
     def _widest(self, job: Job, samples: Samples, size: int, room: float | None) -> int:
         """The most samples whose outputs and loss fit in a part of the room, or of what a training slice takes."""
@@ -180,7 +184,8 @@ class Auditor:
     def _held_outside(self, job: Job, samples: Samples, count: int, size: int, room: float) -> int:
         while True:
             slicing = Slicing(count, size, job.device, job.logs, size)
-            with suppress(Restart), audit_trial(job, autocast=True), Meter(job.device, room) as meter:
-                self._call(job, job.feeder.send(copied(samples.take(range(count)))), slicing, count)
+            meter = Meter(job.device, room)
+            with suppress(Restart), audit_trial(job, autocast=True), meter, self._scopes(job, count, slicing):
+                job.call(job.feeder.send(copied(samples.take(range(count)))))
             if not slicing.checked:  # a check's own memory is not the step's
                 return meter.peak

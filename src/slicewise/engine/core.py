@@ -13,6 +13,7 @@ from slicewise.batch.layout import Layout
 from slicewise.engine.job import Job, Outcome
 from slicewise.engine.lane import Lane
 from slicewise.engine.once import run_once
+from slicewise.engine.router import Router
 from slicewise.engine.settings import SliceSettings, WindowSettings
 from slicewise.engine.stand_in import scale, stand_in
 from slicewise.engine.windows import WindowLane
@@ -61,6 +62,7 @@ class Engine:
         self.stored_state: Mapping[str, Any] | None = None
         self._running: WindowLane | None = None
         self._lanes: dict[tuple[str, int], Lane] = {}
+        self._routers: dict[tuple[str, int], Router] = {}
         self._window_lanes: dict[tuple[str, int], WindowLane] = {}
         self._deferred: DeferredHead | None = None
 
@@ -141,7 +143,9 @@ class Engine:
         if self.windows and (outcome := self.window_lane(job).run(job)):
             return outcome
         if self.slices:
-            return self.lane(job).run(job)
+            if job.lane not in self._routers:
+                self._routers[job.lane] = Router(self.lane(job))
+            return self._routers[job.lane].run(job)
         try:
             count = Layout().read(job.batch, job.loaders, job.hint).count if self.ghost else None
         except SlicingError:

@@ -186,8 +186,8 @@ def report_unmergeable(findings: Findings, parts: str, notices: Notices) -> None
     """Warn by name of what is reported for the batch, but cannot be derived from its parts."""
     for name in findings.numbers:
         notices.warn(
-            f"`{name}` is no mean, sum or constant over the {parts} of a batch, so it now differs from its value on the "
-            "whole batch. A torchmetrics object that is given predictions and targets would keep it exact."
+            f"`{name}` is no mean, sum or constant over the {parts} of a batch, so it now differs from its value "
+            "on the whole batch. A torchmetrics object that is given predictions and targets would keep it exact."
         )
     for name in findings.tensors:
         notices.warn(f"`{name}`, which the step returns, differs when it is joined from {parts}.")

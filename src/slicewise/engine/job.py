@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn, optim
 
+from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm import BatchNorms
-from slicewise.memory.holdings import Holdings
+from slicewise.memory.holdings import Holdings, size_of
 from slicewise.state import gradients
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
@@ -199,9 +200,13 @@ class Job:
         """Whether this is a training step of either kind."""
         return self.learns or self.updates is not None
 
-    def holdings(self) -> Holdings:
-        """What is on the device apart from activations."""
-        return Holdings.of(self.module, self.optimizers, None if self.feeder.streams else self.batch, self.device)
+    def holdings(self, earlier: Holdings | None = None) -> Holdings:
+        """What is on the device apart from activations. What seldom changes is taken from an `earlier` count."""
+        batch = None if self.feeder.streams else self.batch
+        if earlier is None or earlier.optimizer_to_come:
+            return Holdings.of(self.module, self.optimizers, batch, self.device)
+        present = size_of((leaf.grad for leaf in self.leaves if leaf.grad is not None), self.device)
+        return replace(earlier, gradients=present, batch=size_of(tree.tensors(batch, objects=True), self.device))
 
     @property
     def final(self) -> bool:

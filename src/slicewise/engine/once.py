@@ -33,8 +33,8 @@ def run_once(
     """
     batch = _on_device(job)
     declared = reading[0].denominator(batch, count or 1) if reading else None
-    with job.collectives.watched():
-        with job.norms.whole(count), sliced or nullcontext():
+    with job.collectives.watched(), sliced or nullcontext():
+        with job.norms.whole(count):
             result = job.call(batch, None if sliced or reading else job.compiled_step)
         job.feeder.copy_ahead()
         result.output = job.feeder.retrieve(result.output, wait=True)

@@ -90,11 +90,8 @@ class Recompute:
                 with job.trial(), job.norms.silent(count), Meter(job.device, room) as meter:
                     part, since = job.feeder.send(copied(cut.samples.take(range(count)))), graph.now()
                     with self._submodules.sliced(slicing):
-                        result = job.call(part)
-                    backward_in_trial(job, result, since)
+                        backward_in_trial(job, job.call(part), since)
             except Restart:
                 continue
-            finally:
-                slicing.last = None
             if not slicing.checked:  # a check's own memory is not the step's
                 return meter

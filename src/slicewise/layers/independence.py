@@ -14,6 +14,7 @@ from slicewise.batch.join import Joiner, growing_axes
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.deferred import DeferredLogits
+from slicewise.loss import graph
 from slicewise.loss.compare import Sketch, close, tolerance
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
@@ -80,6 +81,7 @@ class Check:
             with (
                 nullcontext() if with_gradients else torch.no_grad(),
                 set_aside(leaves),
+                graph.own_saved_tensors(),
                 trial(snapshot, self.device, repeatable=True) as running,
             ):
                 if self._leaks(cuts[1], running):

@@ -19,6 +19,11 @@ from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.state.gradients import GradientSums
 from slicewise.state.randomness import RandomState
 
+_DIFFERS = (
+    "A function that runs slice by slice used other tensors when it was replayed in backward. If it closes over a "
+    "variable that is assigned again later, bind that with a default argument or `functools.partial`."
+)
+
 
 class ReachesOutside(SlicingError):
     """The function used a tensor from an older graph that is not among its arguments."""
@@ -113,15 +118,21 @@ class Replay:
             release(self._device)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn is None:
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            self._stand_ins[id(tensor)] = tensor, tensor.detach().requires_grad_()
+        with torch._C.DisableTorchFunction():
+            if tensor.grad_fn is None:
+                return tensor
+            if id(tensor) not in self._stand_ins:
+                if self._targets:  # its gradient would be lost
+                    raise SlicingError(_DIFFERS)
+                self._stand_ins[id(tensor)] = tensor, tensor.detach().requires_grad_()
         return self._stand_ins[id(tensor)][1]
 
     def _call(self, function: Callable[[int, Any], Any], index: int, part: Any) -> Any:
         torch.clear_autocast_cache()  # a cached cast of a weight would belong to another slice's graph
-        with _Closure(self._stand_in, self._stand_ins) if self._work.closure else nullcontext():
+        with (
+            graph.own_saved_tensors(),
+            _Closure(self._stand_in, self._stand_ins) if self._work.closure else nullcontext(),
+        ):
             return function(index, tree.map_tensors(part, lambda tensor: tensor))  # containers of its own
 
     def _record(self, index: int, keep: bool) -> Any:
@@ -171,7 +182,7 @@ class Replay:
                 with self._as_in_forward(index):
                     outputs = _differentiable(self._call(self._work.again, index, self._parts[index]))
             if len(outputs) != len(incoming):
-                raise SlicingError("A function that runs slice by slice did something else when it was replayed.")
+                raise SlicingError(_DIFFERS)
             roots = [(out, gradient) for out, gradient in zip(outputs, incoming, strict=True) if gradient is not None]
             del outputs
             add = sums.add_reentrant if self._reentrant else sums.add
@@ -254,6 +265,7 @@ class _Closure(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _replace(self, tensor: Tensor) -> Tensor:
-        node = tensor.grad_fn
+        with torch._C.DisableTorchFunction():  # an enclosing replay would answer for its own stand-in
+            node = tensor.grad_fn
         own = node is None or (id(tensor) not in self._known and self._since <= graph.number(node) < graph.now())
         return tensor if own else self._stand_in(tensor)

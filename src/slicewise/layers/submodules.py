@@ -95,6 +95,7 @@ class Submodules:
         self._root = module
         self._verdicts: dict[Any, Verdict] = {}
         self._patches: dict[int, dict[str, tuple[Any, Any]]] = {}  # by module and attribute: (ours, the earlier one)
+        self._inside: dict[str, list[nn.Module]] = {}
         self._busy = False
 
     def check_again(self) -> None:
@@ -115,6 +116,7 @@ class Submodules:
                     patches[entry] = ours, vars(layer).get(entry)
                     stack.enter_context(patched(layer, entry, ours))
             stack.callback(self._patches.clear)
+            stack.callback(setattr, slicing, "last", None)  # it refers back to `slicing`, and holds the inputs
             yield
 
     @contextmanager
@@ -135,7 +137,7 @@ class Submodules:
     def _enter(self, slicing: Slicing, name: str, layer: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._busy or torch._C._are_functorch_transforms_active():
             return call(*args, **kwargs)
-        inside = list(layer.modules())
+        inside = self._inside.get(name) or self._inside.setdefault(name, list(layer.modules()))
 
         def unsliced(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -178,9 +180,7 @@ class Submodules:
         self, slicing: Slicing, name: str, layer: nn.Module, call: Any, arguments: Arguments
     ) -> SlicedCall | None:
         """The way to slice a call, or None if there is none."""
-        normed = bool(self._norms.layers) and any(
-            self._norms.layers[norm] in layer.modules() for norm in self._norms.active()
-        )
+        normed = not {self._norms.layers[norm] for norm in self._norms.active()}.isdisjoint(self._inside[name])
         options = [(axis, rows) for axis in ((0,) if normed else (0, 1)) if (rows := find_rows(arguments, axis))]
         options = [(axis, rows) for axis, rows in options if axis == 0 or rows.count == slicing.samples]
         objection = None

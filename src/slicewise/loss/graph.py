@@ -4,6 +4,7 @@ This file and `tail.py` hold every use of autograd's semi-private names.
 """
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,3 +93,10 @@ def is_wanted(node: Any) -> bool:
 def keeps_graph() -> bool:
     """Whether the running backward pass was asked to retain the graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def own_saved_tensors() -> AbstractContextManager[None]:
+    """A block whose saved tensors no enclosing checkpoint sees. It would count them, and they are dropped anyway."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

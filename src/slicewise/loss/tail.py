@@ -25,6 +25,7 @@ _BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
 _BY_WEIGHT = {"NllLoss", "NllLoss2D"}
 _MEAN, _SUM = 1, 2  # torch's codes for `reduction`
 _MOST_TERMS = 100_000
+_READ_AT_ONCE = ("cpu", "mps")  # MPS has no float64
 
 
 @dataclass
@@ -116,10 +117,10 @@ def fold(terms: list[Term], loops: Mapping[Key, bool]) -> list[Term]:
 
 def scalar(value: Any) -> Scalar:
     """A number from a Python number or a one-element tensor."""
-    if isinstance(value, Tensor) and value.device.type not in ("cpu", "mps"):  # MPS has no float64
-        return value.detach().reshape(()).double()
+    if not isinstance(value, Tensor):
+        return float(value)
     with torch._C._DisableTorchDispatch():  # a dispatch mode cannot take a tensor that wraps a Python number
-        return float(value.detach() if isinstance(value, Tensor) else value)
+        return float(value.detach()) if value.device.type in _READ_AT_ONCE else value.detach().reshape(()).double()
 
 
 def to_floats(values: Sequence[Scalar]) -> list[float]:

@@ -9,7 +9,8 @@ from slicewise.memory import device as devices
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import Cap
 
-_MARGIN = 0.96  # for what differs between batches of one shape
+_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one shape
+_MOST_GROWTH = 0.2  # of the cap; more than that is not training's doing
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
 
@@ -25,7 +26,8 @@ class Budget:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.cap or math.inf
-        self._has = math.inf
+        self._has = self._other = math.inf
+        self._growth = 0.0
         self._looked = -math.inf
 
     @property
@@ -43,8 +45,18 @@ class Budget:
             has = held + devices.available(self.device)
             if not 0.97 * has <= self._has <= 1.03 * has:  # small drifts must not change the slices' shapes
                 self._has = has
+            if self.cap and self.device.type == "cpu":
+                self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
-        return (self.total - held - holdings.optimizer_to_come) * (_MARGIN if self.total == self.cap else 1)
+        left = self.total - held - holdings.optimizer_to_come
+        return left - max(_MARGIN * left, self._growth + _LEAST_MARGIN * left) if self.total == self.cap else left
+
+    def _note_growth(self, held: float, cap: float) -> None:
+        """On a CPU, libraries keep kernels and buffers for each shape that they meet. Make room for those."""
+        other = devices.process_memory() - held
+        self._other = min(self._other, other)
+        step = _LEAST_MARGIN * cap  # in steps, and never back, so that the slices keep their shapes
+        self._growth = max(self._growth, min((other - self._other) // step * step, _MOST_GROWTH * cap))
 
     def refresh(self) -> None:
         """Look at the system again before the next batch."""

@@ -51,6 +51,12 @@ def available(device: torch.device) -> float:
     return float(min(free + backend.memory_reserved(device), fraction * total) - live) * _RECOVERABLE_SHARE
 
 
+def process_memory() -> int:
+    """The host memory that this process uses for its own data, less what the allocator holds unused."""
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0)) - unused_heap()
+
+
 def _rlimit() -> tuple[float, float]:
     """The tightest limit on the address space, and what is left of it."""
     if sys.platform != "linux":

@@ -77,9 +77,9 @@ class Meter(TorchDispatchMode):
 
     def _storages(self, values: Any) -> Iterator[torch.UntypedStorage]:
         for value in tree_leaves(values):
-            if isinstance(value, Tensor) and value.device.type == self.device.type and value.layout == torch.strided:
-                if type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:  # wrappers have no memory
-                    yield value.untyped_storage()
+            plain = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+            if plain and value.device.type == self.device.type and value.layout == torch.strided:
+                yield value.untyped_storage()
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
         key, size = storage._cdata, storage.nbytes()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,22 +46,32 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False) ->
             stack.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
         if repeatable:
             stack.enter_context(NoChance())  # type: ignore[no-untyped-call]
-            stack.enter_context(_without_tf32(device))
+        if repeatable and device.type == "cuda":
+            stack.enter_context(_without_tf32())
         yield running
 
 
 @contextmanager
-def _without_tf32(device: torch.device) -> Iterator[None]:
+def _without_tf32() -> Iterator[None]:
+    """torch has an older and a newer switch for this, and raises if they are mixed. Use the one that the user did."""
     backends: Any = torch.backends
-    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn] if device.type == "cuda" else []
-    before = [setting.fp32_precision for setting in settings]
-    for setting in settings:
-        setting.fp32_precision = "ieee"
-    try:
+    with ExitStack() as stack:
+        try:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        except RuntimeError:
+            _set(stack, backends.cuda.matmul, "fp32_precision", "ieee")
+        with suppress(RuntimeError):
+            _set(stack, backends.cudnn, "allow_tf32", False)
+        for kind in (backends.cudnn.conv, backends.cudnn.rnn):
+            if kind.fp32_precision == "tf32":
+                _set(stack, kind, "fp32_precision", "ieee")
         yield
-    finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
+
+
+def _set(stack: ExitStack, owner: Any, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 @contextmanager
