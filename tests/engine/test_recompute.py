@@ -338,3 +338,65 @@ def test_a_whole_batch_that_fails_after_an_update_is_never_run_again():
 
     with pytest.raises(SlicingError, match="updated its weights"):
         fit(Adversarial(Gate(phase="backward")), points(), MicroBatch(), Squeeze())
+
+
+class WithLoss(nn.Linear):
+    def forward(self, x, y):
+        logits = super().forward(x)
+        return {"loss": F.cross_entropy(logits, y), "logits": logits}
+
+
+@pytest.mark.parametrize("recompute", ["auto", True])
+def test_a_submodule_whose_own_loss_is_nan_on_most_rows(recompute):
+    data = points(19, 19)
+    for _, y in data:
+        y[:7] = y[9:] = -100
+    build = seeded(lambda: Net(lambda m, batch: m.model(*batch)["loss"], model=WithLoss(4, 6)))
+    fit_both(build, data, MicroBatch(size=3, recompute=recompute))
+
+
+def test_a_submodule_that_branches_on_a_rare_sample():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin() if (x == 9).any() else super().forward(x)
+
+    data = points(40, 40)
+    for x, _ in data:
+        x[17, 0] = 9
+    build = seeded(lambda: Net(lambda m, batch: spread(m.model(batch[0])), model=Branching(4, 6)))
+    fit_both(build, data, MicroBatch(size=2, recompute=True))
+
+
+def test_a_submodule_that_pools_over_the_padding_of_a_sorted_batch():
+    class Pooling(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(x[:, : int(lengths.max())]).mean(1)
+
+    data = [(x, torch.tensor([7] * 12 + [3] * 7)) for x, _ in sequences(19, 19)]
+    fit_both(seeded(lambda: Net(lambda m, b: m.model(*b).pow(2).mean(), model=Pooling(4, 6))), data, MicroBatch(size=5))
+
+
+def stepping(m, batch):
+    m.lr_schedulers().step()
+    return classify(m, batch)
+
+
+def warming_up(m, batch):
+    m.optimizers().param_groups[0]["lr"] = m.rate = 0.01 * (1 + m.global_step)
+    return classify(m, batch)
+
+
+def drawing(m, batch):
+    return classify(m, batch) * next(m.numbers)
+
+
+@pytest.mark.parametrize(("step", "route"), [(stepping, "recompute"), (warming_up, "slices"), (drawing, "recompute")])
+def test_schedulers_learning_rates_and_iterators_are_state_too(step, route):
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)]
+
+    got, _ = fit_both(lambda: Scheduled(step, numbers=iter(range(1, 5))), points(), MicroBatch(size=5))
+    assert set(got.routes) == {route}
+    assert type(got.module.numbers) is type(iter(range(1)))

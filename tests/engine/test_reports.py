@@ -1,10 +1,12 @@
 """Logs, metrics, outputs and evaluation are those of the whole batch."""
 
 import warnings
+from collections import defaultdict
 
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 from torchmetrics.wrappers import ClasswiseWrapper
@@ -157,3 +159,45 @@ def test_evaluation_has_a_size_of_its_own():
     module = Evaluated(None, Gate(4, "backward"))
     fit(module, points(), MicroBatch(), validation=points(19))
     assert module.gate.seen()[-1] == 19
+
+
+def test_numbers_that_are_appended_to_lists_get_one_entry_a_batch():
+    def step(m, batch):
+        out = m.body(batch[0])
+        loss = 0.1 * F.cross_entropy(out, batch[1], reduction="sum")
+        m.kept["plain"].append(loss.item())
+        m.kept["nested"].append({"mean": out.detach().mean(), "out": out.detach(), "n": len(out)})
+        m.kept["by sample"].extend(out[:, 0].tolist())
+        m.graphs.append(loss)
+        return loss
+
+    got, want = fit_both(lambda: Net(step, kept=defaultdict(list), graphs=[]), points(20, 20, 19), MicroBatch(size=5))
+    torch.testing.assert_close([got.module.kept, got.module.graphs], [want.module.kept, want.module.graphs])
+    assert got.routes == ["slices"] * 3
+
+
+def test_a_sparse_weighted_validation_loss_in_slices():
+    def step(m, batch):
+        loss = F.cross_entropy(m.body(batch[0]), batch[1], weight=torch.arange(1.0, 7).double())
+        m.log("loss", loss)
+
+    data = points(19, 19, 19)
+    for _, y in data:
+        y[2:15] = -100
+    got = make_trainer(MicroBatch(size=4), strategy="sliced").validate(Evaluated(step), serve(data), verbose=False)
+    torch.testing.assert_close(got, make_trainer().validate(Evaluated(step), serve(data), verbose=False))
+
+
+def test_trials_write_nothing_to_the_logger(tmp_path):
+    written = []
+
+    class Noting(CSVLogger):
+        def log_rows(self, count):
+            written.append(count)
+
+    def step(m, batch):
+        m.logger.log_rows(len(batch[0]))
+        return F.cross_entropy(m.body(batch[0]), batch[1])
+
+    fit(Net(step), points(10), MicroBatch(size=5), logger=Noting(tmp_path))
+    assert written == [5, 5]

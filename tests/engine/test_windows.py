@@ -339,6 +339,8 @@ def attending(m, b):
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]).mean(1)), b["end"]), "pooling"),
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]) + m.run(-b["x"])), b["y"]), "hiddens"),
         (lambda m, b: every(m, b).sqrt(), "Sqrt"),
+        (lambda m, b: F.mse_loss(m.head(m.run(b["x"]))[:, -6:], b["y"][:, -6:]), "where in the sequence"),
+        (lambda m, b: every(m, {"x": b["x"][:, :8], "y": b["y"][:, :8]}), "where in the sequence"),
         (
             lambda m, b: (
                 (m.head(m.run(b["x"]))[..., 0] * (torch.arange(b["x"].shape[1]) < b["lengths"][:, None])).sum(1)
@@ -379,3 +381,46 @@ def test_a_loss_that_compares_samples_runs_in_windows_but_not_in_slices():
 def test_window_updates_are_refused_where_they_have_no_meaning(arguments, options, step):
     with pytest.raises(SlicingError, match='update="window"'):
         fit(Recurrent(step), series(), TruncatedBPTT(STEPS, update="window", **arguments), **options)
+
+
+def test_evaluation_does_not_count_the_overlap():
+    def shifting(m, b):
+        m.log("loss", F.mse_loss(m.head(m.run(b["x"][:, :-1])), b["x"][:, 1:, :2]), batch_size=1)
+
+    got, want = (
+        make_trainer(*c).validate(Recurrent(shifting), serve(series()), verbose=False)
+        for c in ([TruncatedBPTT(5, overlap=1)], [])
+    )
+    torch.testing.assert_close(got, want)
+
+
+def test_a_step_that_keeps_the_state_on_the_module():
+    def step(m, b):
+        m.hidden = tuple(b["x"].new_zeros(2, len(b["x"]), 6) for _ in range(2))
+        out, m.hidden = m.rnn(b["x"], m.hidden)
+        return F.mse_loss(m.head(out), b["y"])
+
+    fit_both(lambda: Recurrent(step), series(), TruncatedBPTT(STEPS, gradient="full"), MicroBatch(size=3))
+
+
+@pytest.mark.parametrize("steps", [2, 5, 6])
+def test_a_packing_tagger_with_ignored_labels_whose_first_batch_has_no_padding(steps):
+    def step(m, b):
+        out, _ = pad_packed_sequence(m.rnn(pack(b[0], b[2]))[0], batch_first=True)
+        return F.cross_entropy(m.head(out).transpose(1, 2), b[1])
+
+    data = series(*[5] * 5)
+    for b in data[:3]:
+        b["lengths"][:], b["mask"][:] = LENGTH, True
+    data = [(b["x"], (b["y"][..., 0] > 0).long().masked_fill(~b["mask"], -100), b["lengths"]) for b in data]
+    fit_both(lambda: Recurrent(step), data, TruncatedBPTT(steps, gradient="full"))
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_classes_are_not_taken_for_lengths(last):
+    def step(m, b):
+        out = m.head(m.run(b[0]))
+        return F.cross_entropy(out[:, -1], b[1] - 1) if last else (out * F.one_hot(b[1] - 1, 2)[:, None]).pow(2).mean()
+
+    data = [(b["x"], 1 + b["lengths"] % 2) for b in series(length=40)]
+    fit_both(lambda: Recurrent(step), data, TruncatedBPTT(16, gradient="full"))

@@ -184,10 +184,29 @@ class Timeline:
         positions = np.minimum(window.start[:, None] + span, self.length - 1)
         return self._build(window.rows, positions, window.lengths, source)
 
-    def condensed(self, rows: Indices, size: int, source: Path | None, lengths: np.ndarray | None) -> "Timeline":
-        """A short batch for audits: evenly spaced steps, which keep the pattern of padding, with chosen lengths."""
-        positions = np.linspace(0, self.length - 1, size).round().astype(int).tolist()
-        return Timeline(self._build(rows, positions, lengths, source, rewrite=True), self._axes, size)
+    def condensed(
+        self, rows: Indices, size: int, source: Path | None, early: int, in_range: bool = False
+    ) -> "Timeline":
+        """A short batch for audits: steps from all along the sequences, which keep the pattern of their padding.
+
+        If `source` gives unequal lengths, the shortest sequence ends after `early` steps. With `in_range` no
+        length grows past the greatest, in case they are really classes.
+        """
+        lengths = self.lengths(source)
+        shortest = self.length if lengths is None else int(lengths[list(rows)].min())
+        spans = [(0, self.length - 1, size)]
+        if shortest < self.length:
+            spans = [(0, shortest - 1, early), (shortest, self.length - 1, size - early)]
+        positions = np.concatenate([np.linspace(*span) for span in spans]).round().astype(int)
+        kept = None if lengths is None else (positions < lengths[list(rows), None]).sum(1)
+        if in_range and kept is not None and lengths is not None:
+            kept = np.minimum(kept, lengths.max())
+        return Timeline(self._build(rows, positions.tolist(), kept, source), self._axes, size)
+
+    def with_lengths(self, source: Path, lengths: np.ndarray) -> "Timeline":
+        """The same batch, with other lengths in `source` and nothing else changed."""
+        everything = range(self.samples.count), range(self.length)
+        return Timeline(self._build(*everything, lengths, source, rewrite=True), self._axes, self.length)
 
     def _build(
         self, rows: Indices, positions: Any, lengths: np.ndarray | None, source: Path | None, rewrite: bool = False

@@ -120,6 +120,8 @@ class Interception:
             logs=self._logs,
             norms=self._norms,
             optimizers=trainer.optimizers,
+            schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
+            muted=partial(loop.muted, trainer),
             loaders=paths,
             hint=hint,
             index=trainer.global_step,
@@ -164,8 +166,8 @@ class Interception:
                 result = self.engine.run(job).result
         except StopIteration as error:  # Lightning would end the epoch without a word
             raise SlicingError(
-                "The step raised StopIteration. It is called more than once for a batch, so it must not draw from "
-                "an iterator of its own: return that loader from `train_dataloader` too."
+                "The step raised StopIteration. It is called more than once for a batch, so an iterator that it "
+                "draws from must be an attribute of the module, where it can be rewound."
             ) from error
         for log in result.logs:
             self._trainer.lightning_module.log(log.name, log.value, *log.args, **log.options)

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
+from slicewise.state.patch import patched
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 
@@ -111,3 +114,8 @@ def is_loop_transfer(module: Any) -> bool:
 def logger_step(trainer: Trainer) -> int:
     """The step that Lightning logs at. `global_step` runs ahead of it where there are several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def muted(trainer: Trainer) -> AbstractContextManager[None]:
+    """A block in which `self.logger` accepts anything and writes nothing."""
+    return patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers])

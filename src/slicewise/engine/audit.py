@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +15,13 @@ from slicewise.engine.job import Job, Result
 from slicewise.engine.metrics import MetricCalls
 from slicewise.engine.numbers import agree
 from slicewise.engine.reader import Reader, lower_floors
-from slicewise.engine.record import Combination, Plan, Record, Unsliceable, settle
+from slicewise.engine.record import Combination, Plan, Record, Unsliceable, name_of, settle
 from slicewise.loss import graph, weights
 from slicewise.loss.compare import Sketch, close, tolerance
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
 from slicewise.loss.weights import Kind, Rule
 from slicewise.state import gradients
-from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast
 
 _SEPARATE_TERMS = 6  # with more, terms with graphs of the same kind share a backward pass
@@ -113,27 +113,39 @@ class Audit:
         raise Unsliceable("the number of terms in the loss depends on the samples")
 
     def _compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None) -> None:
-        metrics, snapshot = self._fresh_metrics(), self._running.snapshot
-        seen = []
+        metrics = self._fresh_metrics()
+        seen, states = [], []
         for part in parts:
             seen.append(self.examine(part, metrics))
-            self.findings.changed = self.findings.changed or snapshot.changed()
+            states.append(self._state())
+            repeatable = all(type(v) in (bool, int, float, str) for v in states[0].values()) and close(
+                states[0], states[-1], 0
+            )
+            if not repeatable:
+                self.findings.changed = self.findings.changed or list(states[-1] or states[0])
             if self.findings.changed and not self._chained and self._job.learns and not self._trust:
                 if self._job.weigh is None:
                     raise Unsliceable(f"the step changes `{self.findings.changed[0]}`")
                 self._running.rewind()  # slices are ruled out, but the ranks still need the loss's denominators
-        state = snapshot.new_values()
         if self._running.collectives.count:
             raise Unsliceable("the step communicates with other ranks", lasting=True)
         if whole is None:
             self._guess([one for one in seen if one.record.terms])
             return
-        after_parts = Snapshot(self._job.module)
+        after_parts = self._job.snapshot()
         self._running.rewind()
         own_metrics = self._fresh_metrics()
         reference = self.examine(whole, own_metrics)
-        self.findings.diverged = not close(snapshot.new_values(), state, self.bound)
-        states = own_metrics.states()
+        self.findings.diverged = not close(self._state(), states[-1], self.bound if self.findings.changed else 0)
+        self.findings.changed = self.findings.changed or (
+            list({**states[-1], **self._state()}) if self.findings.diverged else []
+        )
+        self._plan.harmless = (
+            self._plan.harmless - set(self.findings.changed)
+            if self.findings.changed
+            else self._plan.harmless | set(states[-1])
+        )
+        metric_states = own_metrics.states()
         after_parts.restore()
         looped = {
             key.split("#")[0]
@@ -146,10 +158,15 @@ class Audit:
         if self._job.learns and not self._trust:
             self._learn_rules(reference, [one for one in seen if one.record.terms])
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
-        self.findings.numbers += metrics.differing(states, 10 * self.bound)
+        self.findings.numbers += metrics.differing(metric_states, 10 * self.bound)
+
+    def _state(self) -> dict[str, Any]:
+        """What the step has changed, apart from the attributes that hold a recurrent layer's state."""
+        changed = self._running.snapshot.new_values()
+        return {name: value for name, value in changed.items() if name not in self._plan.recurrent}
 
     def _fresh_metrics(self) -> MetricCalls:
-        metrics = MetricCalls(self._job.module, self._plan.by_sample)
+        metrics = MetricCalls(self._job.module, self._plan.by_sample, self._running.snapshot.lists)
         for metric in metrics.metrics.values():
             metric.reset()
         return metrics
@@ -243,7 +260,9 @@ class Audit:
             raise Unsliceable(reason, lasting=bool(whole.any() and whole.isfinite().all()))
         difference = float((whole - torch.stack(parts).sum(0)).norm())
         if difference > self.bound * sum(norms):
-            raise Unsliceable("the loss compares or mixes samples", lasting=True)
+            raise Unsliceable(
+                f"the loss compares or mixes {'time steps' if self._chained else 'samples'}", lasting=True
+            )
         if difference != difference and whole.isfinite().all():
             raise Unsliceable("the gradient of a part is not finite")
         if sum(norm > 0 for norm in norms) < 2 or difference != difference:
@@ -275,7 +294,7 @@ class Audit:
         self._adopt(terms, rules)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
-        plan, bound = self._plan, max(self.bound / 10, 1e-5)
+        plan, bound = self._plan, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound
         combination = Combination(parts, plan)
         value = combination.value()
         if not self._trust and whole.terms:
@@ -289,13 +308,14 @@ class Audit:
         for path, number in whole.numbers.items():
             if any(path in part.numbers for part in parts):
                 plan.merges.learn(path, combination.ways(path, value), float(number), bound)
-        outputs = [{"output": part.report["output"]} for part in parts if part.report["output"] is not None]
-        plan.axes.update(growing_axes({"output": whole.report["output"]}, outputs) if outputs else {})
+        for name in ("output", "fed"):
+            if given := [part.report[name] for part in parts if part.report[name] is not None]:
+                plan.axes.update(growing_axes(whole.report[name], given, (name,)))
         joined = combination.whole(value, joiner)
         joined.result(metrics)
         for path in sorted(combination.merged - joined.origins.keys()):
             if plan.merges.impossible(path):
-                self.findings.numbers.append(tree.dotted(path) if path[0] == "output" else path[1].split("#")[0])
+                self.findings.numbers.append(name_of(path))
             else:
                 self.findings.merged += 1
         mine = dict(tree.leaves(joined.report["output"], True))

@@ -60,6 +60,7 @@ class _Attempt:
 
     width: int
     size: int
+    grain: Grain
     capped: bool
     autocast: bool = False
     reference: bool = True
@@ -103,19 +104,22 @@ class Auditor:
         size = max(grain.smallest, int(min(cut.limit, samples.count) * (0.6 if room else 1) * (0.5 if autocast else 1)))
         narrow = min(samples.count, max(min(size, samples.count // 2), _NARROW, 2 * grain.smallest))
         width = max(narrow, self._widest(job, samples, size, room)) if wide and narrow < samples.count else narrow
-        attempt = _Attempt(width, size, capped)
+        attempt = _Attempt(width, size, grain, capped)
         while True:
             attempt.wide_call = None
             try:
-                with audit_trial(job, attempt.autocast, room if room and attempt.capped else math.inf) as running:
-                    return self._run(job, running, samples, grain, attempt)
+                with (
+                    audit_trial(job, attempt.autocast, room if room and attempt.capped else math.inf) as running,
+                    job.norms.fixed() if attempt.grain != grain else nullcontext(),
+                ):
+                    return self._run(job, running, samples, attempt)
             except Restart:
                 continue
             except (Unsliceable, SlicingError):
                 raise
             except Exception as error:
                 if is_out_of_memory(error):
-                    if not self._shrink(attempt, grain, autocast):
+                    if not self._shrink(attempt, autocast):
                         raise
                 elif autocast and not attempt.autocast:  # inputs in half precision need it
                     attempt.autocast = True
@@ -123,14 +127,16 @@ class Auditor:
                     raise Unsliceable(f"the step fails on a part of the batch ({type(error).__name__})") from error
             release(job.device)
 
-    def _shrink(self, attempt: _Attempt, grain: Grain, autocast: bool) -> bool:
-        call = attempt.wide_call
+    def _shrink(self, attempt: _Attempt, autocast: bool) -> bool:
+        call, grain = attempt.wide_call, attempt.grain
         if call is not None and not call.failed_inside and attempt.width > 2 * grain.smallest:
             attempt.width = max(attempt.width // 2, 2 * grain.smallest)
         elif attempt.size > grain.smallest:
             attempt.size = max(min(attempt.size, attempt.width) // 2, grain.smallest)
         elif autocast and not attempt.autocast:
             attempt.autocast = True
+        elif call is not None and grain.unit > 1:  # two ghost groups do not fit, so do without groups
+            attempt.grain, attempt.width = Grain(1, grain.least), max(grain.unit, 2 * grain.least)
         elif call is not None:
             attempt.reference, attempt.width = False, 4 * grain.smallest
         elif attempt.capped:  # one sample trains within the cap, and its audit needs little more
@@ -139,8 +145,8 @@ class Auditor:
             return False
         return True
 
-    def _run(self, job: Job, running: Trial, samples: Samples, grain: Grain, attempt: _Attempt) -> Findings:
-        whole = attempt.width >= samples.count
+    def _run(self, job: Job, running: Trial, samples: Samples, attempt: _Attempt) -> Findings:
+        grain, whole = attempt.grain, attempt.width >= samples.count
         width = samples.count if whole else attempt.width // grain.unit * grain.unit
         start = self._chance.randrange((samples.count - width) // grain.unit + 1) * grain.unit
         self.covered = whole and attempt.reference

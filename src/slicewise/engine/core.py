@@ -23,6 +23,7 @@ from slicewise.layers.head import DeferredHead
 from slicewise.layers.submodules import Submodules
 from slicewise.memory.budget import Budget
 from slicewise.state import gradients
+from slicewise.state.iterators import rewindable_iterators
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Engine:
         with ExitStack() as stack:
             if head := self.deferred_head(job.module):
                 stack.enter_context(head.installed())
+            if self.slices or self.windows:
+                stack.enter_context(rewindable_iterators(job.module))
             if job.learns:
                 gradients.take(job.zeroed)  # keeping them would double the memory of gradients
                 stack.enter_context(gradients.set_aside(job.leaves))

@@ -7,7 +7,7 @@ from slicewise.engine.auditor import Auditor, is_due, is_wide
 from slicewise.engine.cut import Cut
 from slicewise.engine.job import Job, Outcome, Undo
 from slicewise.engine.reader import Reader
-from slicewise.engine.record import Unsliceable
+from slicewise.engine.record import Record, Unsliceable, name_of
 from slicewise.engine.slices import SliceParts, WeightedRun
 from slicewise.errors import Notices
 from slicewise.loss import graph, weights
@@ -119,7 +119,12 @@ class GuardedSlices:
             except _Unaudited:
                 pass
             else:
-                if not whole.unsettled or turn.widely or self._extra_audits >= _MOST_EXTRA_AUDITS:
+                # Another audit may settle a log, unless this batch has had one that saw all of it.
+                seen = turn.widely and (self.auditor.covered or not guessed(whole))
+                if not whole.unsettled or seen or self._extra_audits >= _MOST_EXTRA_AUDITS:
+                    if guessed(whole) and not (job.learns or lenient):
+                        raise Unsliceable("what the step logs cannot be merged from slices", doubt=True)
+                    report_guesses(whole, "slices", self._notices)
                     break
                 self._extra_audits += 1
             turn.undo.rewind()
@@ -175,11 +180,23 @@ class GuardedSlices:
         report_unmergeable(findings, "slices", self._notices)
 
     def _check_state(self, job: Job, changed: list[str]) -> None:
+        changed = [name for name in changed if name not in self.auditor.plan.harmless]
         if changed and job.learns and not self._declared:
             self._failed_audit = True
             raise Unsliceable(f"the step changes `{changed[0]}`")
         if changed and (job.learns or self.findings.diverged):
             self._notices.warn(f"The step changes `{changed[0]}`, and now does so once for each slice.")
+
+
+def guessed(whole: Record) -> list[str]:
+    """The names of the numbers that were merged by a guess which may be noticeably off."""
+    return [name_of(path) for path, gap in whole.unsettled.items() if gap > 1e-3]
+
+
+def report_guesses(whole: Record, parts: str, notices: Notices) -> None:
+    """Warn by name of those numbers."""
+    for name in guessed(whole):
+        notices.warn(f"No audit has shown how `{name}` adds up over {parts}, so it is taken for their mean.")
 
 
 def report_unmergeable(findings: Findings, parts: str, notices: Notices) -> None:

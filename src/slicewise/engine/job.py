@@ -149,6 +149,7 @@ class Job:
         learns: The step returns a loss to run backward from.
         updates: Under manual optimization, the step's own updates.
         optimizers: The optimizers.
+        schedulers: Their learning-rate schedulers.
         leaves: The tensors that are being trained.
         seed: The gradient that the training loop will feed into a loss: the scaler's scale over the accumulation.
         scaled: A gradient scaler is in use.
@@ -156,6 +157,7 @@ class Job:
         backward_hooks: The module has hooks around backward, which may use a graph that the step left on it.
         zeroed: The tensors whose gradients the training loop will zero right after the step.
         weigh: Given the denominators of the loss, returns this rank's weight among all ranks.
+        muted: A block in which the step's loggers write nothing.
         loaders: Where the batch of each loader stands in the batch.
         hint: The loader's batch size.
         index: The global step, for messages.
@@ -178,6 +180,7 @@ class Job:
     learns: bool = False
     updates: Updates | None = None
     optimizers: Sequence[optim.Optimizer] = ()
+    schedulers: Sequence[object] = ()
     leaves: Sequence[Tensor] = ()
     seed: Callable[[Tensor], Tensor] = torch.ones_like
     scaled: bool = False
@@ -185,6 +188,7 @@ class Job:
     backward_hooks: bool = False
     zeroed: Sequence[Tensor] = ()
     weigh: Callable[[list[float] | None], float] | None = None
+    muted: Callable[[], AbstractContextManager[None]] = nullcontext
     loaders: Sequence[Path] = ((),)
     hint: int | None = None
     index: int = 0
@@ -199,6 +203,12 @@ class Job:
     def trains(self) -> bool:
         """Whether this is a training step of either kind."""
         return self.learns or self.updates is not None
+
+    def snapshot(self, strict: bool = False) -> Snapshot:
+        """The state that a step can change: the module's, and the learning rates with their schedulers."""
+        others: dict[str, Any] = {f"optimizers.{i}.param_groups": o.param_groups for i, o in enumerate(self.optimizers)}
+        others.update({f"lr_schedulers.{i}": vars(scheduler) for i, scheduler in enumerate(self.schedulers)})
+        return Snapshot(self.module, strict=strict, exempt=self.feeder.touched, others=others)
 
     def holdings(self, earlier: Holdings | None = None) -> Holdings:
         """What is on the device apart from activations. What seldom changes is taken from an `earlier` count."""
@@ -235,7 +245,8 @@ class Job:
             gradients.set_aside(self.leaves),
             self.updates.disabled() if self.updates else nullcontext(),
             self.norms.silent(None),
-            trial(Snapshot(self.module, exempt=self.feeder.touched), self.device, repeatable) as running,
+            self.muted(),
+            trial(self.snapshot(), self.device, repeatable) as running,
         ):
             yield running
 
@@ -254,7 +265,7 @@ class Undo:
     """
 
     def __init__(self, job: Job) -> None:
-        self.snapshot = Snapshot(job.module, exempt=job.feeder.touched)
+        self.snapshot = job.snapshot()
         self.lost: list[str] = []
         self._job, self._generators = job, RandomState(job.device)
         self._batch: Snapshot | None = None

@@ -19,6 +19,7 @@ from torchmetrics import Metric
 from slicewise.batch import tree
 from slicewise.batch.join import is_number
 from slicewise.batch.tree import Path
+from slicewise.engine.appends import Appends, Lists
 from slicewise.loss.compare import close
 from slicewise.state.patch import patched
 
@@ -31,15 +32,16 @@ class MetricCalls:
 
     Args:
         module: The module.
-        by_sample: Metrics that are fed numbers in a loop over the samples, which needs no help.
+        by_sample: Metrics and lists that are fed numbers in a loop over the samples, which needs no help.
+        lists: Gives the module's lists, whose new entries are followed as well.
 
     Attributes:
         metrics: The metrics by name.
     """
 
-    def __init__(self, module: nn.Module, by_sample: Collection[str] = ()) -> None:
+    def __init__(self, module: nn.Module, by_sample: Collection[str] = (), lists: Lists = dict) -> None:
         self.metrics = {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
-        self._direct = set(by_sample)
+        self._direct, self._lists, self._appends = set(by_sample), lists, Appends()
         self._before: dict[str, State] = {}
         self._batch_states: dict[str, State] = {}
         self._calls = Counter[str]()
@@ -47,10 +49,11 @@ class MetricCalls:
         self._returned: dict[int, tuple[Any, Origin]] = {}
         self._busy = False
 
-    def fork(self) -> "MetricCalls":
+    def fork(self, lists: Lists) -> "MetricCalls":
         """A copy to go on from, which can be thrown away if the attempt fails."""
         twin = copy.copy(self)
         twin._direct, twin._before = set(self._direct), dict(self._before)
+        twin._lists, twin._appends = lists, self._appends.fork()
         twin._batch_states = {
             key: [{name: _copy(value) for name, value in values.items()} for values in state]
             for key, state in self._batch_states.items()
@@ -67,7 +70,10 @@ class MetricCalls:
                 for method in ("forward", "update"):
                     call = partial(self._call, name, method, getattr(metric, method))
                     stack.enter_context(patched(metric, method, call))
+            self._appends.before(self._lists)
             yield
+        entries = self._appends.after(self._lists)
+        self._fed.update({key: entry for key, entry in entries.items() if key.split("#")[0] not in self._direct})
 
     @property
     def fed(self) -> dict[str, Any]:
@@ -86,10 +92,11 @@ class MetricCalls:
         results = {}
         for name in self._before.keys() - self._direct:
             _load(self.metrics[name], self._before[name])
-        for key, (args, kwargs) in fed.items():
-            name, method, _ = key.split("#")
-            if name not in self._direct:
-                results[key] = getattr(self.metrics[name], method)(*args, **kwargs)
+        self._appends.finish(self._lists, fed, self._direct)
+        for key, given in fed.items():
+            name, method, _ = key.rsplit("#", 2)
+            if name not in self._direct and method != "append":
+                results[key] = getattr(self.metrics[name], method)(*given[0], **given[1])
         for key, state in self._batch_states.items():
             metric = self.metrics[key.split("#")[0]]
             if key not in results:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from slicewise.batch.tree import Path
 
 BY_DIVISOR = "divisor"
+OWN_DIVISOR = f"its own {BY_DIVISOR}"
 
 
 def ways(values: Sequence[float | None], weights: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
@@ -23,7 +24,7 @@ def ways(values: Sequence[float | None], weights: Mapping[str, Sequence[float | 
         total = sum(share for _, share in pairs)
         if not total or not math.isfinite(total):
             continue
-        (rest if name.startswith(BY_DIVISOR) else found)[f"mean by {name}"] = sum(v * s for v, s in pairs) / total
+        found[f"mean by {name}"] = sum(v * s for v, s in pairs) / total
         if all(0 < value < math.inf for value, _ in pairs):  # a perplexity, and a root mean square
             rest[f"geometric mean by {name}"] = math.exp(sum(math.log(v) * s for v, s in pairs) / total)
             rest[f"quadratic mean by {name}"] = math.sqrt(max(0.0, sum(v * v * s for v, s in pairs) / total))
@@ -58,11 +59,16 @@ class Merges:
         """Whether some number is a mean over something that only the step's own divisions show."""
         return any(ways and all(BY_DIVISOR in way for way in ways) for ways in self._standing.values())
 
-    def merge(self, path: Path, found: Mapping[str, float]) -> tuple[float, bool]:
-        """The merged number, and whether it is settled. If not, another audit could settle it."""
-        results = [value for way, value in found.items() if way in self._standing.get(path, ())]
-        if results:  # an audit could not tell ways apart that are closer than this
-            is_loss = "loss" in found and "loss" in self._standing[path]
-            return results[0], is_loss or all(agree(value, results[0], 1e-5) for value in results)
-        fallback = next((found[way] for way in ("constant", "loss", "mean by samples") if way in found), found["last"])
-        return fallback, self.impossible(path)
+    def merge(self, path: Path, found: Mapping[str, float]) -> tuple[float, float]:
+        """The merged number, and the relative gap to the furthest other way that still stands."""
+        results = {way: value for way, value in found.items() if way in self._standing.get(path, ())}
+        if not results:
+            fallback = next(
+                (found[way] for way in ("loss", "constant", "mean by samples") if way in found), found["last"]
+            )
+            return fallback, 0 if self.impossible(path) else math.inf
+        way, value = next(iter(results.items()))
+        if way in ("loss", OWN_DIVISOR):  # more than a coincidence: the number is known to come from there
+            return value, 0
+        others = [other for other in results.values() if not agree(other, value, 0)]
+        return value, max((abs(other - value) / max(abs(other), abs(value)) for other in others), default=0)

@@ -10,7 +10,6 @@ from slicewise.batch import tree
 from slicewise.engine.job import Job, Result, is_differentiable
 from slicewise.loss.compare import Sketch, close
 from slicewise.state import gradients
-from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast
 
 
@@ -36,7 +35,7 @@ class Observation:
 def observe(job: Job, running: Trial, call: Callable[[], Result]) -> Observation:
     """Make a call from the state at the start of a trial, and go back there."""
     running.rewind()
-    before, sketch = Snapshot(job.module, strict=True, exempt=job.feeder.touched), Sketch()
+    before, sketch = job.snapshot(strict=True), Sketch()
     result = call()
     if is_differentiable(result.loss):
         gradients.take(job.leaves)

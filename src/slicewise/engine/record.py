@@ -14,11 +14,13 @@ from slicewise.batch.join import Joiner, is_number
 from slicewise.batch.tree import Path
 from slicewise.engine.job import Log, Result
 from slicewise.engine.metrics import MetricCalls, Origin
-from slicewise.engine.numbers import BY_DIVISOR, Merges, agree, ways
+from slicewise.engine.numbers import BY_DIVISOR, OWN_DIVISOR, Merges, agree, ways
 from slicewise.loss import weights
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Scalar, Term, scalar, to_floats
 from slicewise.loss.weights import Rule, Rules
+
+_SETTLED = 1e-5  # an audit could not tell ways apart that are closer than this
 
 
 class Unsliceable(Exception):
@@ -42,8 +44,10 @@ class Plan:
         rules: For the terms of the loss.
         merges: For logged and returned numbers.
         axes: For returned tensors.
-        by_sample: Metrics that are fed numbers in a loop.
+        by_sample: Metrics and lists that are fed numbers in a loop.
         needs_values: The value of the loss does not follow from its values in the parts, but from its terms'.
+        harmless: State that the step sets to the same value however often it runs.
+        recurrent: Attributes in which the step keeps a recurrent layer's state, as in `self.hidden`.
     """
 
     rules: Rules = field(default_factory=Rules)
@@ -51,6 +55,8 @@ class Plan:
     axes: dict[Path, int | None] = field(default_factory=dict)
     by_sample: set[str] = field(default_factory=set)
     needs_values: bool = False
+    harmless: set[str] = field(default_factory=set)
+    recurrent: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -62,13 +68,14 @@ class Record:
         loss: Its loss, if it has one.
         value: The same as a number.
         terms: The terms of the loss.
-        report: A nest of what else it gave: its `output`, its `logs`, and the numbers that it `fed` to metrics.
+        report: A nest of what else it gave: its `output`, its `logs`, and what it `fed` to metrics and lists.
         logs: Its calls of `self.log`, under their keys in the report.
         numbers: The single numbers in the report.
         origins: For those that a metric returned, the call.
         parts: What each term adds to the loss, if that was recorded.
         divisors: What the step divided scalars by, if that was recorded.
-        unsettled: The numbers that had to be merged by a guess.
+        quotients: What those divisions gave.
+        unsettled: The numbers that had to be merged by a guess, with how far off it may be.
     """
 
     count: int
@@ -81,7 +88,8 @@ class Record:
     origins: dict[Path, Origin]
     parts: list[Scalar] | None = None
     divisors: list[Scalar] = field(default_factory=list)
-    unsettled: set[Path] = field(default_factory=set)
+    quotients: list[Scalar] = field(default_factory=list)
+    unsettled: dict[Path, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, result: Result, count: int, terms: list[Term], metrics: MetricCalls, seen: Scalars | None) -> "Record":
@@ -111,6 +119,7 @@ class Record:
             origins={path: origin for path, source in sources.items() if (origin := metrics.origin(source))},
             parts=[_part(term, seen) for term in terms] if seen else None,
             divisors=seen.divisors if seen else [],
+            quotients=seen.quotients if seen else [],
         )
 
     def result(self, metrics: MetricCalls) -> Result:
@@ -123,6 +132,11 @@ class Record:
             options = log.options if size is None else {**log.options, "batch_size": round(float(size))}
             logs.append(replace(log, value=value, options=options))
         return Result(self.loss, report["output"], logs)
+
+
+def name_of(path: Path) -> str:
+    """What the user calls the number at a path in a report."""
+    return tree.dotted(path) if path[0] == "output" else path[1].split("#")[0]
 
 
 def _numbers(report: Any) -> dict[Path, Scalar]:
@@ -138,7 +152,7 @@ def settle(records: Sequence[Record], others: Iterable[list[Scalar]] = ()) -> No
     values = [[record.value, *record.numbers.values()] for record in records]
     lists = [*values, *others]
     for record in records:
-        lists += [record.parts or [], record.divisors]
+        lists += [record.parts or [], record.divisors, record.quotients]
         lists += [factors for term in record.terms for factors in (term.factors, *term.twins)]
     fetched = iter(to_floats([number for numbers in lists for number in numbers]))
     for numbers in lists:
@@ -232,18 +246,31 @@ class Combination:
             for value, r in zip(values, records, strict=True)
             if r.terms and value is not None
         )
-        return {**({"loss": loss} if is_loss else {}), **ways(values, by)}
+        found = ways(values, by)
+        own = next((at for at in range(min(len(r.quotients) for r in records)) if self._is_quotient(values, at)), None)
+        if own is not None:
+            found = {OWN_DIVISOR: self._quotient(own), **found}
+        return {"loss": loss, **found} if is_loss else found
+
+    def _is_quotient(self, values: Sequence[float | None], at: int) -> bool:
+        pairs = zip(values, self.records, strict=True)
+        return any(values) and all(v is not None and agree(v, float(r.quotients[at]), 1e-7) for v, r in pairs)
+
+    def _quotient(self, at: int) -> float:
+        """What a division would give for the whole, if its divisor is a count."""
+        pairs = [(float(r.quotients[at]), float(r.divisors[at])) for r in self.records if r.divisors[at]]
+        return sum(value * count for value, count in pairs) / (sum(count for _, count in pairs) or math.nan)
 
     def whole(self, value: float, joiner: Joiner | None = None) -> Record:
         """The record of the whole, given its loss."""
-        records, unsettled = self.records, set[Path]().union(*(record.unsettled for record in self.records))
+        records, unsettled = self.records, {path: gap for r in self.records for path, gap in r.unsettled.items()}
         origins = {path: origin for record in records for path, origin in record.origins.items()}
 
         def number(path: Path, parts: Sequence[Any]) -> Any:
             self.merged.add(path)
-            merged, settled = self.plan.merges.merge(path, self.ways(path, value))
-            if not settled and path not in origins:
-                unsettled.add(path)
+            merged, gap = self.plan.merges.merge(path, self.ways(path, value))
+            if gap > _SETTLED and path not in origins:
+                unsettled[path] = max(gap, unsettled.get(path, 0))
             return _like(parts[0], merged)
 
         joiner = replace(joiner or Joiner([record.count for record in records]), axes=self.plan.axes, number=number)
@@ -263,6 +290,7 @@ class Combination:
             origins=origins,
             parts=list(parts) if (parts := self.parts()) is not None else None,
             divisors=[sum(map(float, column)) for column in zip(*divisors, strict=False)],
+            quotients=[self._quotient(at) for at in range(min(map(len, divisors)))],
             unsettled=unsettled,
         )
 

@@ -37,8 +37,10 @@ class Router:
         try:
             samples = self._lane.layout.read(job.batch, job.loaders, job.hint)
         except SlicingError as refusal:
-            if self._lane.settings.size or self._lane.settings.cap:
+            if self._lane.settings.size:
                 raise
+            if self._lane.settings.cap:
+                self._lane.notices.warn(f"`memory` cannot be kept to, since the batch runs whole. {refusal}")
             return self._uncut(job, refusal)
         return self._lane.retry(job, samples, self._route) if samples.count else run_once(job, None)
 

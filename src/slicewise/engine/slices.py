@@ -163,15 +163,14 @@ class WeightedRun:
         for attempt in range(4):
             counting = job.learns and self.counted and attempt == 0
             recording = not counts and any(p.needs_values or p.merges.need_divisors or not job.learns for p in plans)
-            calls = (
-                metrics.fork() if metrics else MetricCalls(job.module, set[str]().union(*(p.by_sample for p in plans)))
-            )
+            by_sample, lists = set[str]().union(*(plan.by_sample for plan in plans)), undo.snapshot.lists
+            calls = metrics.fork(lists) if metrics else MetricCalls(job.module, by_sample, lists)
             accumulator = Accumulator(job, [p.rules for p in plans], known) if job.learns and not counting else None
             sweep = Sweep(job, self.reader, plans[0].rules, calls, recording, accumulator, guard)
             records = self._sweep(sweep, parts)
             settle(records, accumulator.pending if accumulator else ())
             for record, earlier in zip(records, counts, strict=False):
-                record.parts, record.divisors = earlier.parts, earlier.divisors
+                record.parts, record.divisors, record.quotients = earlier.parts, earlier.divisors, earlier.quotients
             whole = parts.combine(records, lenient)
             if whole is not None and not counting and (accumulator is None or accumulator.finish(whole)):
                 if accumulator and known:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from slicewise.batch import tree
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import copied
 from slicewise.batch.timeline import Timeline, Treatment, Window
@@ -17,17 +18,23 @@ from slicewise.batch.tree import Path
 from slicewise.engine.audit import Audit, Findings, Run
 from slicewise.engine.auditor import audit_trial
 from slicewise.engine.job import Job, Result
+from slicewise.engine.metrics import MetricCalls
+from slicewise.engine.numbers import agree
 from slicewise.engine.observation import Observation, observe
 from slicewise.engine.reader import Reader
 from slicewise.engine.record import Plan, Unsliceable
 from slicewise.engine.settings import WindowSettings
+from slicewise.engine.slices import combine
 from slicewise.engine.window_parts import Walk
 from slicewise.errors import SlicingError
 from slicewise.layers.recurrent import Carrier, Hiddens, State
 from slicewise.loss.compare import tolerance
 from slicewise.memory.oom import is_out_of_memory
-from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial
+
+_MOST_WINDOWS = 16
+_UNUSED = "the step does not use the lengths"
+_NOT_LAST = "the last window does not give the loss of the whole sequence"
 
 
 @dataclass
@@ -43,6 +50,7 @@ class WindowAudit:
         rows: How many samples to use; two at least, so that lengths can differ.
         time_major: Time comes before the samples.
         example: A state that the step has produced.
+        holders: The attributes in which the step leaves it.
     """
 
     job: Job
@@ -53,6 +61,7 @@ class WindowAudit:
     rows: int
     time_major: bool
     example: Any = None
+    holders: set[str] = field(default_factory=set)
 
     def search(self, known: tuple[Treatment, Plan] | None) -> tuple[Treatment, Plan, Findings]:
         """The first treatment under which windows give what one call gives, trying the `known` one first.
@@ -77,7 +86,49 @@ class WindowAudit:
                         objections.append((f"the step fails on a window ({type(error).__name__}: {error})", None))
             if objections[-1][1] is None:
                 break
-        raise Unsliceable(objections[-1][0]) from objections[-1][1]
+        telling = [found for found in objections if not found[0].startswith((_UNUSED, _NOT_LAST))] or objections
+        raise Unsliceable(telling[0][0]) from telling[0][1]
+
+    def check_length(self, treatment: Treatment, plan: Plan) -> None:
+        """Compare the loss of many real windows with that of one call without a graph, where that fits.
+
+        One window's worth of steps does not show a crop, a stride or a horizon that is longer than a window.
+        """
+        settings = self.settings
+        size = min(self.timeline.length, settings.steps * min(max(4, self.timeline.samples.count // 2), _MOST_WINDOWS))
+        if size <= settings.steps + settings.overlap:
+            return
+        long, source = replace(self, rows=2)._short(treatment, size=size)[0], treatment.lengths
+        rows, records = range(long.samples.count), []
+        try:
+            with audit_trial(self.job, autocast=True) as running, self.job.norms.fixed():
+                with torch.no_grad():
+                    want = self._walk(len(rows)).call(
+                        Window(rows, 0, size), self._part(long, Window(rows, 0, size), None)
+                    )
+                running.rewind()
+                walk, audit = self._walk(len(rows)), Audit(self.job, running, plan, self.reader, trust=True)
+                for window in long.windows(rows, settings.steps, settings.overlap, treatment):
+                    run = Run(window.size - settings.overlap, partial(self._call, walk, long, window, source))
+                    records.append(audit.examine(run, MetricCalls(self.job.module)).record)
+                    walk.state = walk.state.detached()
+        except Exception as error:
+            if is_out_of_memory(error):
+                return
+            raise Unsliceable(f"the step fails on a window ({type(error).__name__}: {error})") from error
+        whole = (
+            records[-1]
+            if treatment.last
+            else combine(records, plan, Joiner([r.count for r in records], stands_for_all=-1), True)
+        )
+        bound = audit.bound / 10 if audit.bound < 0.01 else audit.bound
+        if want.loss is not None and whole is not None and not agree(float(whole.value), float(want.loss), bound):
+            raise Unsliceable("the loss depends on where in the sequence a step lies")
+
+    def _call(self, walk: Walk, short: Timeline, window: Window, source: Path | None) -> tuple[Result, float | None]:
+        part = self._part(short, window, source)
+        denominator = self.reader.denominator(part, len(window.rows) * window.size)
+        return walk.call(window, part), denominator
 
     def _treatments(self) -> Iterator[Treatment]:
         ends = {None: (True, False), "last": (True,), "every": (False,)}[
@@ -89,22 +140,29 @@ class WindowAudit:
                 for drop in (True,) if packed else (False,) if last or source is None else (False, True):
                     yield Treatment(last, source, drop)
 
-    def _short(self, treatment: Treatment, ragged: bool = True) -> tuple[Timeline, int]:
-        """A condensed batch, and the steps that make two windows of it.
+    def _short(self, treatment: Treatment, size: int | None = None) -> tuple[Timeline, int]:
+        """A condensed batch with the longest and the shortest sample, and the steps that make two windows of it.
 
         What may be lengths is made to fit it even if the treatment leaves that leaf alone: lengths beyond the
-        end would hide that the step uses them. Values stay in their range, in case they are classes.
+        end would hide that the step uses them.
         """
         overlap, count = self.settings.overlap, self.timeline.samples.count
-        size = min(self.timeline.length, max(self.settings.steps, 2) + overlap)
+        size = size or min(self.timeline.length, max(self.settings.steps, 2) + overlap)
         steps = min(math.ceil(0.6 * (size - overlap)), size - overlap - 1)
-        rows = np.linspace(0, count - 1, self.rows).round().astype(int).tolist()
         source = next(iter(self.timeline.sources()), None) if treatment.lengths is None else treatment.lengths
         lengths = self.timeline.lengths(source)
-        if lengths is not None:
-            spread = np.linspace(size, overlap + (steps + 1) // 2 if ragged else size, len(rows)).round().astype(int)
-            lengths = np.minimum(spread, lengths.max()) if treatment.lengths is None else spread
-        return self.timeline.condensed(rows, size, source, lengths), steps
+        order = np.arange(count) if lengths is None else np.argsort(-lengths, kind="stable")
+        rows = order[np.linspace(0, count - 1, self.rows).round().astype(int)].tolist()
+        return self.timeline.condensed(rows, size, source, overlap + (steps + 1) // 2, treatment.lengths is None), steps
+
+    def _uses(self, running: Trial, short: Timeline, source: Path) -> bool:
+        """Whether the step's result depends on a leaf that looks like lengths."""
+        twice = short.condensed([0, 0], short.length, source, short.length - 1)
+        seen = []
+        for second in (short.length, 1 + self.settings.overlap):
+            varied = twice.with_lengths(source, np.array([short.length, second]))
+            seen.append(self._observe(running, varied, [Window(range(2), 0, short.length)], None))
+        return not seen[0].equals(seen[1], 1e-9)
 
     def _try(self, running: Trial, treatment: Treatment, plan: Plan) -> Findings:
         source, bound = treatment.lengths, tolerance(self.job.module, self.job.device)
@@ -116,18 +174,14 @@ class WindowAudit:
             if is_out_of_memory(error) or isinstance(error, SlicingError):
                 raise
             raise Unsliceable(f"the step fails on {short.length} steps ({type(error).__name__}: {error})") from error
-        if source is not None and not short.is_packed():
-            even = self._observe(
-                running, self._short(treatment, ragged=False)[0], [Window(rows, 0, short.length)], None
-            )
-            if whole.equals(even, 1e-9):
-                raise Unsliceable("the step does not use the lengths")
         if isinstance(self.carrier, Hiddens):
             self._learn_axes(running, short, source, self.carrier)
+        if source is not None and not short.is_packed() and not self._uses(running, short, source):
+            raise Unsliceable(_UNUSED)
         windows = short.windows(rows, steps, self.settings.overlap, treatment)
         if treatment.last:
             if not whole.equals(self._observe(running, short, windows, source), bound):
-                raise Unsliceable("the last window does not give the loss of the whole sequence")
+                raise Unsliceable(_NOT_LAST)
             return Findings()
         return self._every(running, short, windows, source, plan)
 
@@ -139,13 +193,11 @@ class WindowAudit:
 
         def call(window: Window, first: bool, source: Path | None) -> tuple[Result, float | None]:
             walk.state = State.empty(len(rows)) if first else walk.state
-            part = self._part(short, window, source)
-            denominator = self.reader.denominator(part, len(window.rows) * window.size)
-            return walk.call(window, part), denominator
+            return self._call(walk, short, window, source)
 
         parts = [Run(w.size - self.settings.overlap, partial(call, w, w is windows[0], source)) for w in windows]
         whole = Run(short.length - self.settings.overlap, partial(call, Window(rows, 0, short.length), True, None))
-        appended = Snapshot(self.job.module)
+        appended = self.job.snapshot()
         findings = Audit(self.job, running, plan, self.reader).compare(
             whole, parts, Joiner([part.count for part in parts], stands_for_all=-1)
         )
@@ -172,7 +224,16 @@ class WindowAudit:
         for window in windows[:-1]:
             walk.call(window, self._part(short, window, source))
             running.generators.restore()
-        seen = observe(self.job, running, partial(walk.call, windows[-1], self._part(short, windows[-1], source)))
+
+        def last() -> Result:
+            result = walk.call(windows[-1], self._part(short, windows[-1], source))
+            state = {tensor.data_ptr() for tensor in tree.tensors(walk.state.nest, objects=True)}
+            for name in running.snapshot.changed(values=False):
+                held = tree.tensors(vars(self.job.module).get(name))
+                self.holders.update([name] * bool(held and all(tensor.data_ptr() in state for tensor in held)))
+            return result
+
+        seen = observe(self.job, running, last)
         self.example = walk.state.detached().nest
         return seen
 
@@ -188,6 +249,13 @@ class WindowAudit:
 
 def refusal(job: Job, objection: Unsliceable) -> SlicingError:
     """Say why windows would change the result, naming the layers that commonly look across time."""
+    if str(objection).startswith("the step fails"):
+        return SlicingError(
+            f"The step cannot run in windows: {objection}. It must take any number of samples and of time steps, so "
+            "read both off the batch. If it keeps its state on `self` from batch to batch, drop that and use "
+            "`carry=True`. One that shifts its own targets needs `overlap=1`. Check `time_dim` too, or carry the "
+            "state through a `hiddens` argument."
+        )
     suspects = [
         f"`{name}` ({'bidirectional ' * bool(getattr(layer, 'bidirectional', False))}{type(layer).__name__})"
         for name, layer in job.module.named_modules()

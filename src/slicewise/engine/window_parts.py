@@ -17,7 +17,6 @@ from slicewise.engine.record import Plan, Record
 from slicewise.engine.slices import Sweep, combine
 from slicewise.layers.recurrent import Carrier, State
 from slicewise.state.randomness import RandomState
-from slicewise.state.snapshot import Snapshot
 
 
 class Walk:
@@ -70,6 +69,7 @@ class WindowParts:
         carrier: Carries the state.
         initial: The state of all samples before their first window here.
         full: Gradients flow from each window into the one before.
+        overlap: The steps that neighbouring windows share.
         time_major: Time comes before the samples.
         by_samples: The plan for slices, if they are weighed.
         by_time: The plan for windows, if each is scored.
@@ -83,6 +83,7 @@ class WindowParts:
     carrier: Carrier
     initial: State
     full: bool
+    overlap: int
     time_major: bool
     by_samples: Plan | None
     by_time: Plan | None
@@ -149,7 +150,7 @@ class WindowParts:
         job, records = sweep.job, []
         steps = sum(window.size for window in windows)
         shares = [count / self.timeline.samples.count] * bool(self.by_samples)
-        before = Snapshot(job.module) if len(windows) > 1 and (replay or not self.by_time) else None
+        before = job.snapshot() if len(windows) > 1 and (replay or not self.by_time) else None
         starts: list[tuple[State, RandomState]] = []  # all that is kept of the earlier windows
 
         def fractions(window: Window) -> list[float]:
@@ -167,7 +168,9 @@ class WindowParts:
                 if before and not self.by_time:  # forget what the unscored windows told metrics and lists
                     before.restore()
                 with job.norms.slice(len(window.rows)):
-                    record, loss, terms = sweep.call(next_part(), size, window.size, partial(walk.call, window))
+                    record, loss, terms = sweep.call(
+                        next_part(), size, window.size - self.overlap, partial(walk.call, window)
+                    )
                     if sweep.accumulator and (last or not replay):
                         with job.norms.silent(len(window.rows)):
                             sweep.accumulator.add(loss, terms, fractions(window))
@@ -175,7 +178,7 @@ class WindowParts:
                 del loss, terms
             walk.state = walk.state.detached()
         if replay and before:
-            final, after, generators = walk.state, Snapshot(job.module), RandomState(job.device)
+            final, after, generators = walk.state, job.snapshot(), RandomState(job.device)
             later = starts.pop()[0]
             for window in reversed(windows[:-1]):
                 if window is windows[0]:

@@ -14,9 +14,9 @@ from slicewise.batch.join import Joiner
 from slicewise.batch.layout import Axes, Layout
 from slicewise.batch.samples import Samples
 from slicewise.batch.timeline import Timeline, Treatment, Window
-from slicewise.engine.auditor import is_due
+from slicewise.engine.auditor import is_due, is_wide
 from slicewise.engine.cut import Cut
-from slicewise.engine.guarded import Turn, report_unmergeable
+from slicewise.engine.guarded import Turn, report_guesses, report_unmergeable
 from slicewise.engine.job import Job, Outcome, Result, Undo
 from slicewise.engine.lane import Attempt, Lane
 from slicewise.engine.metrics import MetricCalls
@@ -33,6 +33,7 @@ from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, release
 
 _AUDITED_ROWS = 4
+_EXTRA_AUDITS = 16  # batches in which a doubt brings the next audit forward
 
 
 @dataclass
@@ -69,6 +70,7 @@ class WindowLane:
         self._found: tuple[Treatment, Plan] | None = None
         self._example: Any = None
         self._age, self._unsure, self._given_up = 0, False, False
+        self._seen_ragged = False
         self._progress: _Progress | None = None
         self._next: _Progress | None = None
 
@@ -85,7 +87,10 @@ class WindowLane:
             self._lane.notices.warn(f"{job.lane[0]} runs on whole sequences. {error}")
             return None
         treatment = self._treatment()
-        sample = progress.timeline.take(progress.windows[-1 if treatment.last else 0], treatment.lengths)
+        typical = progress.windows[-1 if treatment.last else 0]
+        if treatment.drop and not treatment.last:  # any part of it must be as long as its longest sample
+            typical = replace(typical, lengths=np.full(len(typical.rows), typical.size))
+        sample = progress.timeline.take(typical, treatment.lengths)
         window_job = replace(job, batch=sample.batch, step=partial(self._stateless, job))
         route = partial(self._route, progress, window_job)
         if self._sliced:
@@ -111,7 +116,10 @@ class WindowLane:
             )
         samples = self._layout.read(job.batch, job.loaders, job.hint)
         timeline = Timeline.of(samples, self._time_dim, self._timeless)
-        if self._found is None or self._unsure or is_due(self._age) or (job.first and not job.trains):
+        # Sequences of one length do not show how the step treats unequal ones.
+        ragged = not self._seen_ragged and self._is_ragged(timeline)
+        self._seen_ragged |= ragged
+        if self._found is None or ragged or self._unsure or is_due(self._age) or (job.first and not job.trains):
             self._audit(job, timeline)
         self._age += 1
         windows = self._windows(timeline, range(samples.count))
@@ -134,6 +142,8 @@ class WindowLane:
             audit = WindowAudit(job, timeline, self._settings, self._carrier, self._lane.reader, rows, self._time_major)
             try:
                 treatment, plan, findings = audit.search(self._found)
+                if job.learns and not job.feeder.streams and (self._age < 2 or is_wide(self._age)):
+                    audit.check_length(treatment, plan)
                 break
             except Unsliceable as objection:
                 raise refusal(job, objection) from objection.__cause__
@@ -148,12 +158,19 @@ class WindowLane:
         self._found, self._example, self._unsure = (
             (treatment, plan),
             audit.example,
-            bool(findings.doubt) and self._age < 16,
+            bool(findings.doubt) and self._age < _EXTRA_AUDITS,
         )
         self._lane.slices.auditor.plan.rules.loops = plan.rules.loops
+        self._lane.slices.auditor.plan.recurrent = audit.holders
         report_unmergeable(findings, "windows", self._lane.notices)
         if job.norms.active():
             self._lane.notices.warn(f"Batch norm (`{job.norms.active()[0]}`) now sees one window at a time.")
+
+    def _is_ragged(self, timeline: Timeline) -> bool:
+        lengths = timeline.lengths(
+            self._treatment().lengths or next(iter(timeline.sources() if not self._found else ()), None)
+        )
+        return lengths is not None and int(lengths.min()) < timeline.length
 
     def _treatment(self) -> Treatment:
         return self._found[0] if self._found else Treatment(last=True)
@@ -203,11 +220,22 @@ class WindowLane:
         run = self._runs[not (by_samples or by_time)]
         plain = Plan(run.reader.declared) if run.reader.declared else Plan()
         parts = WindowParts(
-            *(timeline, treatment, slices, self._carrier, progress.state, self._settings.full, self._time_major),
+            *(
+                timeline,
+                treatment,
+                slices,
+                self._carrier,
+                progress.state,
+                self._settings.full,
+                self._settings.overlap,
+                self._time_major,
+            ),
             *(by_samples, by_time, plain, each or self._settings.carry),
         )
         whole, metrics, seed = run.run(job, turn.undo, parts, lenient=True, metrics=progress.metrics)
-        self._unsure |= bool(whole.unsettled) and self._age < 16
+        self._unsure |= bool(whole.unsettled) and self._age < _EXTRA_AUDITS
+        if not (job.trains and self._unsure):
+            report_guesses(whole, "windows", self._lane.notices)
         rules = by_samples.rules.match(whole.terms) if by_samples else None
         index = progress.index + 1 if each else len(progress.windows)
         self._next = replace(progress, state=parts.final, index=index)

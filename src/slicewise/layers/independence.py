@@ -1,6 +1,7 @@
 """Checks that a submodule treats its rows independently, and that running it twice does no harm."""
 
 import gc
+import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from slicewise.batch import tree
+from slicewise.batch.cuts import Grain, balanced
 from slicewise.batch.join import Joiner, growing_axes
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
@@ -21,6 +23,9 @@ from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import consumed, set_aside
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
+
+_ROUNDS = 4
+REDUCES = "reduces or compares across samples"
 
 
 @dataclass
@@ -40,6 +45,12 @@ class Verdict:
     leaks: bool = False
 
 
+def shared_outputs(output: Any, axes: dict[Path, int | None]) -> dict[Path, Any]:
+    """The leaves of an output that have no row axis. They are taken from the first slice."""
+    leaves = tree.leaves(output, objects=True)
+    return {path: leaf for path, leaf in leaves if all(axes.get(path[:n]) is None for n in range(len(path) + 1))}
+
+
 class _Objection(Exception):
     pass
 
@@ -54,7 +65,7 @@ class _Run:
 
 @dataclass
 class Check:
-    """Compares a call on a few rows with two calls on a part of them each, in value, gradient and state.
+    """Compares a call on a few rows with calls on parts of them, in value, gradient and state.
 
     Attributes:
         module: The submodule.
@@ -62,6 +73,7 @@ class Check:
         rows: Its arguments.
         device: Where it runs.
         logs: What the step has logged so far.
+        chance: Picks the rows.
     """
 
     module: nn.Module
@@ -69,12 +81,13 @@ class Check:
     rows: Samples
     device: torch.device
     logs: list[Any]
+    chance: random.Random
 
     def run(self, count: int, with_gradients: bool) -> Verdict:
-        """Check the first `count` rows. Running out of memory is the only error that gets out."""
+        """Check a few times `count` rows. Running out of memory is the only error that gets out."""
         if any(getattr(layer, "scale_grad_by_freq", False) for layer in self.module.modules()):
             return Verdict("scales gradients by how often a token occurs in the batch")
-        cuts, logged = [range(count), range(count // 2), range(count // 2, count)], len(self.logs)
+        logged = len(self.logs)
         leaves = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         snapshot = Snapshot(self.module, strict=True)
         try:
@@ -84,12 +97,17 @@ class Check:
                 graph.own_saved_tensors(),
                 trial(snapshot, self.device, repeatable=True) as running,
             ):
-                if self._leaks(cuts[1], running):
+                cuts = [self._cuts(count, ends=not turn) for turn in range(min(_ROUNDS, -(-self.rows.count // count)))]
+                if self._leaks(cuts[0][1], running):
                     return Verdict("hands tensors to a hook, or keeps them elsewhere", leaks=True)
-                whole, *parts = [self._measure(cut, leaves, running) for cut in cuts]
-                if running.collectives.count or len(self.logs) != logged:
-                    return Verdict("communicates with other ranks" if running.collectives.count else "logs")
-            return self._compare(whole, parts, [len(cut) for cut in cuts[1:]])
+                for own in cuts:
+                    whole, *parts = [self._measure(cut, leaves, running) for cut in own]
+                    if running.collectives.count or len(self.logs) != logged:
+                        return Verdict("communicates with other ranks" if running.collectives.count else "logs")
+                    verdict = self._compare(whole, parts, [len(cut) for cut in own[1:]])
+                    if verdict.objection:
+                        break
+                return verdict
         except _Objection as objection:
             return Verdict(str(objection))
         except Exception as error:
@@ -99,7 +117,14 @@ class Check:
         finally:
             del self.logs[logged:]
 
-    def _call(self, cut: range) -> Any:
+    def _cuts(self, count: int, ends: bool) -> list[list[int]]:
+        """Rows from all over the batch, then small parts of them. A sorted batch differs most at its `ends`."""
+        rows = sorted(self.chance.sample(range(self.rows.count), count))
+        rows = [0, *rows[1:-1], self.rows.count - 1] if ends else rows
+        pieces = balanced(count, 3, Grain(least=2)) if count > 3 else balanced(count, 1)
+        return [rows, *(rows[piece.start : piece.stop] for piece in pieces)]
+
+    def _call(self, cut: Sequence[int]) -> Any:
         def own(tensor: Tensor) -> Tensor:
             return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
 
@@ -116,7 +141,7 @@ class Check:
             raise _Objection("returns deferred logits")
         return output
 
-    def _leaks(self, cut: range, running: Trial) -> bool:
+    def _leaks(self, cut: Sequence[int], running: Trial) -> bool:
         """Whether a tensor of a call outlives it. The first call may fill a cache, so the second one tells."""
         for repeated in (False, True):
             with Meter(self.device) as meter:
@@ -128,13 +153,11 @@ class Check:
                     return False
         return True
 
-    def _measure(self, cut: range, leaves: Sequence[Tensor], running: Trial) -> _Run:
+    def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial) -> _Run:
         output, sketch = self._call(cut), Sketch()
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
-        live = {
-            path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad and t.ndim
-        }
+        live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
         if live:  # any function of single elements adds up over rows
             with no_autocast(self.device), consumed(leaves, sketch.add):
                 torch.autograd.backward(list(live.values()), [(t.detach() + 1).cos() for t in live.values()])
@@ -154,16 +177,20 @@ class Check:
                 return Verdict(f"updates `{next(iter(whole.state or part.state))}` from its input")
         outputs = [part.output for part in parts]
         axes = growing_axes(whole.output, outputs)
-        # What has no row axis is taken from the first slice, so it must not matter which slice is first.
-        first, last = dict(tree.leaves(outputs[0], True)), dict(tree.leaves(outputs[-1], True))
-        shared = [path for path in first if not any(axes.get(path[:n]) is not None for n in range(len(path) + 1))]
-        if not all(close(first[path], last.get(path), bound) for path in shared):
-            return Verdict("reduces or compares across samples")
+        # A loss has no row axis, and can be the same for a few rows by chance: NaN, zero, or that of an untrained head.
+        shared = shared_outputs(whole.output, axes)
+        floats = [
+            leaf for leaf in shared.values() if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.numel()
+        ]
+        if (
+            whole.differentiable & shared.keys()
+            or any(not t.any() or t.isnan().any() for t in floats)
+            or not all(close(shared, shared_outputs(output, axes), bound) for output in outputs)
+        ):
+            return Verdict(REDUCES)
         if not close(whole.output, Joiner(counts, axes).join(outputs), bound):
             return Verdict("mixes samples")
         summed = torch.stack([part.gradient for part in parts])
-        if not whole.differentiable.intersection(shared) and (
-            (whole.gradient - summed.sum(0)).norm() > 5 * bound * summed.norm(dim=1).sum()
-        ):
+        if (whole.gradient - summed.sum(0)).norm() > 5 * bound * summed.norm(dim=1).sum():
             return Verdict("mixes the gradients of samples")
         return Verdict(None, axes, stateful=bool(whole.state))

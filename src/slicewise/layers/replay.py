@@ -59,6 +59,8 @@ class Replay:
         self._leaves: list[list[Tensor]] = []
         self._generators: list[RandomState] = []
         self._widths: list[int] = []
+        self._means: dict[object, set[frozenset[int]]] = {}
+        self._operations: set[frozenset[object]] = set()
         self._targets: list[Tensor] = []
         self._versions: list[tuple[Tensor, int]] = []
         self._kept: list[Tensor] | None = None
@@ -93,6 +95,11 @@ class Replay:
         attach: Callable[..., tuple[Tensor, ...]] = _Attach.apply
         attached = iter(attach(self, [tensor.detach() for tensor in flat], *inputs))
         return [tree.map_tensors(out, lambda t: next(attached) if t.requires_grad else t, True) for out in outputs]
+
+    @property
+    def branched(self) -> bool:
+        """Whether the slices differ in their operations, their parameters, or the width of a mean."""
+        return len(self._operations) > 1 or any(len(widths) > 1 for widths in self._means.values())
 
     def drop(self) -> None:
         """Free the last slice's graph."""
@@ -149,6 +156,11 @@ class Replay:
                 "function, or returns it. Use `tensor.view_as(tensor)` there."
             )
         self._reentrant |= found.reentrant
+        self._operations.add(
+            found.operations | {id(leaf) for leaf in found.leaves if isinstance(leaf, torch.nn.Parameter)}
+        )
+        shapes = tuple(tensor.shape for tensor in tree.tensors(self._parts[index]))
+        self._means.setdefault(shapes, set()).add(frozenset(found.widths))
         leaves = [*found.leaves, *(t for t in flat if t.is_leaf), *(self._work.hidden() if found.reentrant else ())]
         self._leaves.append(list({id(leaf): leaf for leaf in leaves}.values()))
         self._widths.append(len(flat))

@@ -12,14 +12,19 @@ from slicewise.batch.cuts import Grain, balanced
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Samples
 from slicewise.layers.batchnorm import BatchNorms
-from slicewise.layers.independence import Verdict
+from slicewise.layers.independence import REDUCES, Verdict, shared_outputs
 from slicewise.layers.replay import ReachesOutside, Replay, Work
 from slicewise.layers.rows import Arguments, find_rows, split
+from slicewise.loss.compare import close, tolerance
 from slicewise.state.snapshot import Snapshot
 
 
 class StateChanged(Exception):
     """The submodule changed its state, which it had not done when it was checked. The change is undone."""
+
+
+class SlicesDisagree(Exception):
+    """The slices show what the check of a few rows did not. The message is the objection, and the call is undone."""
 
 
 @dataclass
@@ -72,9 +77,21 @@ class SlicedCall:
         replay = Replay(work, split(self.rows, self._slices), self.device)
         with self.norms.pooled():
             outputs = replay.forward(keep_last and not self.verdict.stateful)
+            if objection := self._disagreement(outputs, replay):
+                self._before.restore()
+                raise SlicesDisagree(objection)
         if len(outputs) == 1:
             return outputs[0], replay
         return Joiner([len(piece) for piece in self._slices], self.verdict.axes).join(outputs), replay
+
+    def _disagreement(self, outputs: list[Any], replay: Replay) -> str | None:
+        if replay.branched:
+            return "does not do the same for every slice"
+        if not self.verdict.axes or len(outputs) == 1:  # it could not be checked
+            return None
+        first, *others = (shared_outputs(output, self.verdict.axes) for output in outputs)
+        bound = tolerance(self.module, self.device) if first else 0
+        return None if all(close(first, other, bound) for other in others) else REDUCES
 
     def _scope(self, enter: Callable[[int | None], AbstractContextManager[Any]], index: int) -> Any:
         return enter(self.per_sample and len(self._slices[index]) // self.per_sample)

@@ -4,6 +4,7 @@ Every submodule with parameters is watched, since a step may call any of them. T
 its check is sliced; for one that does not, its own submodules get their turn.
 """
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,12 +23,12 @@ from slicewise.layers.batchnorm import BatchNorms
 from slicewise.layers.independence import Check, Verdict
 from slicewise.layers.replay import Replay
 from slicewise.layers.rows import Arguments, find_rows
-from slicewise.layers.sliced_call import SlicedCall, StateChanged
+from slicewise.layers.sliced_call import SlicedCall, SlicesDisagree, StateChanged
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.state.patch import patched
 
-_CHECKED_ROWS = 5
+_CHECKED_ROWS = 6
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or frames, which a slice should hold together
 
 
@@ -96,6 +97,7 @@ class Submodules:
         self._verdicts: dict[Any, Verdict] = {}
         self._patches: dict[int, dict[str, tuple[Any, Any]]] = {}  # by module and attribute: (ours, the earlier one)
         self._inside: dict[str, list[nn.Module]] = {}
+        self._chance = random.Random(0)
         self._busy = False
 
     def check_again(self) -> None:
@@ -147,15 +149,19 @@ class Submodules:
                 slicing.failed_inside |= is_out_of_memory(error)
                 raise
 
-        for stale in (False, True):
+        stale = False
+        while True:
             sliced = self._plan(slicing, name, layer, unsliced, (args, kwargs))
             if sliced is None:
                 break
             sliced.verdict.stateful |= stale  # the check sees no change in value, yet the state is written
             try:
                 return self._run(slicing, name, sliced)
+            except SlicesDisagree as objection:
+                sliced.verdict.objection = str(objection)
             except StateChanged:
                 self._verdicts = {key: v for key, v in self._verdicts.items() if v is not sliced.verdict}
+                stale = True
         with self._lifted([layer]):
             return call(*args, **kwargs)
 
@@ -220,7 +226,7 @@ class Submodules:
         if key in self._verdicts:
             return self._verdicts[key]
         slicing.checked = True
-        verdict = self._check(slicing, Check(layer, call, rows, slicing.device, slicing.logs), fits)
+        verdict = self._check(slicing, Check(layer, call, rows, slicing.device, slicing.logs, self._chance), fits)
         if verdict is None:
             verdict = Verdict()
             self._notices.warn(

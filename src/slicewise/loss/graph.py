@@ -3,6 +3,7 @@
 This file and `tail.py` hold every use of autograd's semi-private names.
 """
 
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAF = vars(torch._C._functions)["AccumulateGrad"]
+_LAYOUT = re.compile("View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^T(Backward)")
+_LEAF, _MEAN = (vars(torch._C._functions)[name] for name in ("AccumulateGrad", "MeanBackward1"))
 
 
 def now() -> int:
@@ -32,15 +34,22 @@ class Survey:
         kinds: The types of its nodes. A loop that merely grows adds none.
         leaves: The tensors that get gradients from it.
         foreign: Whether it leads on into an older graph.
+        widths: The sizes, after the first, of the tensors that it takes means of.
     """
 
     kinds: set[type] = field(default_factory=set)
     leaves: list[Tensor] = field(default_factory=list)
     foreign: bool = False
+    widths: set[int] = field(default_factory=set)
 
     def has(self, *prefixes: str) -> bool:
         """Whether the name of some node starts in one of these ways."""
         return any(kind.__name__.startswith(prefixes) for kind in self.kinds)
+
+    @property
+    def operations(self) -> frozenset[str]:
+        """Its kinds of arithmetic. Views and copies come and go with the shape."""
+        return frozenset(name for kind in self.kinds if not _LAYOUT.search(name := kind.__name__))
 
     @property
     def reentrant(self) -> bool:
@@ -61,6 +70,8 @@ def survey(roots: Iterable[Any], since: int) -> Survey:
             found.foreign = True
         else:
             found.kinds.add(type(node))
+            if type(node) is _MEAN:
+                found.widths.update(node._saved_self_sym_sizes[1:])
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
                     seen.add(child)

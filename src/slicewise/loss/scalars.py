@@ -20,11 +20,13 @@ class Scalars(TorchDispatchMode):
     Attributes:
         divisors: In the order of the step's operations. They are the possible weights of a logged mean,
             such as an accuracy over tokens, which has no graph.
+        quotients: What each division gave.
     """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.divisors: list[Scalar] = []
+        self.quotients: list[Scalar] = []
         self._values: dict[int, Scalar] = {}
 
     def value_of(self, term: Term) -> Scalar:
@@ -50,6 +52,7 @@ class Scalars(TorchDispatchMode):
                 self._values.setdefault(graph.now() - 1, scalar(first.clone()))
                 if first.ndim == 0:
                     self._note_divisor(name, args, result)
+                    self.quotients += [scalar(first.clone())] * (len(self.divisors) - len(self.quotients))
         return result
 
     def _note_divisor(self, name: str, args: Any, result: Any) -> None:

@@ -2,8 +2,8 @@
 
 import random
 import types
-from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric, MetricCollection
@@ -86,6 +87,7 @@ class Snapshot:
         copy_batch: Copy the batch's large tensors too. Otherwise an edit to them is noticed, but not undone.
         strict: Count edits to the batch, metric updates and tensors appended to lists as changes.
         exempt: Attributes of the module whose changes do not count. Names may be added later.
+        others: More containers to save, by name.
     """
 
     def __init__(
@@ -95,6 +97,7 @@ class Snapshot:
         copy_batch: bool = False,
         strict: bool = False,
         exempt: Container[str] = (),
+        others: Mapping[str, Any] | None = None,
     ) -> None:
         self._strict, self._exempt = strict, exempt
         self._containers: list[_Container] = []
@@ -103,6 +106,8 @@ class Snapshot:
         self._generators: list[Callable[[], object]] = []
         self._seen: set[int] = set()
         self._visit(module, "", False, False, _DEPTH)
+        for name, other in (others or {}).items():
+            self._visit(other, name, False, False, 2)
         self._visit(batch, "batch", not strict, copy_batch, _DEPTH + 2)
         self._tensors.seal()
 
@@ -125,8 +130,20 @@ class Snapshot:
 
     def new_values(self) -> dict[str, Any]:
         """The present value of everything that has changed."""
-        arrays = {name: live.copy() for name, live, old, quiet in self._arrays if not quiet}
+        arrays = {
+            n: live.copy() for n, live, old, quiet in self._arrays if not quiet and live.tobytes() != old.tobytes()
+        }
         return {**dict(self._changes(values=True)), **self._tensors.new_values(), **arrays}
+
+    def lists(self) -> dict[str, list[Any]]:
+        """The lists of the module by name, with those that its dictionaries have got since."""
+        found = {}
+        for container in self._containers:
+            if isinstance(live := container.live, list) and not container.quiet:
+                found[container.name] = live
+            elif isinstance(live, defaultdict):
+                found.update({f"{container.name}.{k}": v for k, v in live.items() if isinstance(v, list)})
+        return found
 
     def appended(self) -> bool:
         """Whether a list has grown."""
@@ -207,7 +224,10 @@ class Snapshot:
 
 @cache
 def _is_foreign(kind: type) -> bool:
-    return issubclass(kind, _CODE) or any(base.__module__.partition(".")[0] in _FOREIGN for base in kind.__mro__)
+    return issubclass(kind, _CODE) or (
+        not issubclass(kind, LRScheduler)
+        and any(base.__module__.partition(".")[0] in _FOREIGN for base in kind.__mro__)
+    )
 
 
 def _generator_reset(value: Any) -> Callable[[], object] | None:
