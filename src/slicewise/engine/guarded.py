@@ -144,8 +144,8 @@ class GuardedSlices:
         if found.foreign:
             raise Unsliceable("the loss depends on a graph that was made before the step")
         shape = frozenset(found.kinds), frozenset(term.key for term in terms)
+        new = shape not in self._shapes or (shape not in shapes and self.auditor.plan.rules.match(terms) is None)
         shapes.add(shape)
-        new = shape not in self._shapes or self.auditor.plan.rules.match(terms) is None
         # A narrow audit vouches for the first shape of a run alone: a branch may have been taken by other samples.
         if new and not turn.widely and (self._shapes or not turn.audited or len(shapes) > 1):
             raise _Unaudited("the graph has changed")

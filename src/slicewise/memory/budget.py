@@ -10,6 +10,7 @@ from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import Cap
 
 _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one shape
+_NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.2  # of the cap; more than that is not training's doing
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
@@ -49,7 +50,10 @@ class Budget:
                 self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
         left = self.total - held - holdings.optimizer_to_come
-        return left - max(_MARGIN * left, self._growth + _LEAST_MARGIN * left) if self.total == self.cap else left
+        if self.total != self.cap:
+            return left
+        unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
+        return left - max(_MARGIN * left, self._growth + _LEAST_MARGIN * left) - unforeseen
 
     def _note_growth(self, held: float, cap: float) -> None:
         """On a CPU, libraries keep kernels and buffers for each shape that they meet. Make room for those."""
