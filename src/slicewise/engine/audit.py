@@ -1,26 +1,25 @@
 """Compares the step on some samples with the step on their parts: in gradient, term by term, and in all it reports."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
+from slicewise.engine.combination import Combination
 from slicewise.engine.job import Job, Result
+from slicewise.engine.learning import UNAUDITED, Again, RuleLearner, Seen
 from slicewise.engine.metrics import MetricCalls
 from slicewise.engine.numbers import agree
-from slicewise.engine.reader import Reader, lower_floors
-from slicewise.engine.record import Combination, Plan, Record, Unsliceable, name_of, settle
-from slicewise.loss import graph, weights
+from slicewise.engine.reader import Reader
+from slicewise.engine.record import Plan, Record, Unsliceable, name_of, settle
+from slicewise.loss import graph
 from slicewise.loss.compare import Sketch, close, tolerance
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
-from slicewise.loss.weights import Kind, Rule
 from slicewise.state import gradients
 from slicewise.state.trial import Trial, no_autocast
 
@@ -68,16 +67,6 @@ class Findings:
     merged: int = 0
 
 
-@dataclass
-class _Seen:
-    record: Record
-    gradients: list[Tensor]  # a sketch for each group of terms
-
-
-class _Again(Exception):
-    """The plan has learnt of a loop, which changes how runs are read."""
-
-
 class Audit:
     """One comparison, inside a trial. What it learns goes into the plan.
 
@@ -108,20 +97,47 @@ class Audit:
             try:
                 self._compare(whole, parts, joiner)
                 return self.findings
-            except _Again:
+            except Again:
                 self._running.rewind()
         raise Unsliceable("the number of terms in the loss depends on the samples")
 
     def _compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None) -> None:
         metrics = self._fresh_metrics()
+        seen, state = self._run_parts(parts, metrics)
+        scoring = [one for one in seen if one.record.terms]
+        learner = RuleLearner(self._plan.rules, self._groups, self.bound, "time steps" if self._chained else "samples")
+        learns = self._job.learns and not self._trust
+        if whole is None:
+            self.findings.doubt = UNAUDITED
+            if learns:
+                learner.guess(scoring)
+            return
+        after_parts = self._job.snapshot()
+        self._running.rewind()
+        own_metrics = self._fresh_metrics()
+        reference = self.examine(whole, own_metrics)
+        self._compare_state(self._state(), state)
+        metric_states = own_metrics.states()
+        after_parts.restore()
+        fed = reference.record.report["fed"].keys()
+        looped = {key.split("#")[0] for one in seen for key in fed ^ one.record.report["fed"].keys()}
+        if looped - self._plan.by_sample:
+            self._plan.by_sample |= looped
+            raise Again
+        if learns:
+            learner.learn(reference, scoring)
+            self.findings.doubt = learner.doubt
+        self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
+        self.findings.numbers += metrics.differing(metric_states, 10 * self.bound)
+
+    def _run_parts(self, parts: Sequence[Run], metrics: MetricCalls) -> tuple[list[Seen], dict[str, Any]]:
+        """Run the parts one after the other, as training would. Also returns the state that they leave."""
         seen, states = [], []
         for part in parts:
             seen.append(self.examine(part, metrics))
             states.append(self._state())
-            repeatable = all(type(v) in (bool, int, float, str) for v in states[0].values()) and close(
-                states[0], states[-1], 0
-            )
-            if not repeatable:
+            settings = all(type(value) in (bool, int, float, str) for value in states[0].values())
+            if not (settings and close(states[0], states[-1], 0)):
                 self.findings.changed = self.findings.changed or list(states[-1] or states[0])
             if self.findings.changed and not self._chained and self._job.learns and not self._trust:
                 if self._job.weigh is None:
@@ -129,36 +145,16 @@ class Audit:
                 self._running.rewind()  # slices are ruled out, but the ranks still need the loss's denominators
         if self._running.collectives.count:
             raise Unsliceable("the step communicates with other ranks", lasting=True)
-        if whole is None:
-            self._guess([one for one in seen if one.record.terms])
-            return
-        after_parts = self._job.snapshot()
-        self._running.rewind()
-        own_metrics = self._fresh_metrics()
-        reference = self.examine(whole, own_metrics)
-        self.findings.diverged = not close(self._state(), states[-1], self.bound if self.findings.changed else 0)
-        self.findings.changed = self.findings.changed or (
-            list({**states[-1], **self._state()}) if self.findings.diverged else []
-        )
-        self._plan.harmless = (
-            self._plan.harmless - set(self.findings.changed)
-            if self.findings.changed
-            else self._plan.harmless | set(states[-1])
-        )
-        metric_states = own_metrics.states()
-        after_parts.restore()
-        looped = {
-            key.split("#")[0]
-            for one in seen
-            for key in reference.record.report["fed"].keys() ^ one.record.report["fed"].keys()
-        }
-        if looped - self._plan.by_sample:
-            self._plan.by_sample |= looped
-            raise _Again
-        if self._job.learns and not self._trust:
-            self._learn_rules(reference, [one for one in seen if one.record.terms])
-        self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
-        self.findings.numbers += metrics.differing(metric_states, 10 * self.bound)
+        return seen, states[-1]
+
+    def _compare_state(self, whole: dict[str, Any], parts: dict[str, Any]) -> None:
+        """A setting that every call gives the same value is harmless."""
+        findings = self.findings
+        findings.diverged = not close(whole, parts, self.bound if findings.changed else 0)
+        if findings.diverged:
+            findings.changed = findings.changed or list({**parts, **whole})
+        self._plan.harmless -= set(findings.changed)
+        self._plan.harmless |= set() if findings.changed else set(parts)
 
     def _state(self) -> dict[str, Any]:
         """What the step has changed, apart from the attributes that hold a recurrent layer's state."""
@@ -171,12 +167,12 @@ class Audit:
             metric.reset()
         return metrics
 
-    def examine(self, run: Run, metrics: MetricCalls) -> _Seen:
+    def examine(self, run: Run, metrics: MetricCalls) -> Seen:
         """Call the step, and sketch the gradient of the raw sum of each group of terms."""
         with run.around():
             return self._examine(run, metrics)
 
-    def _examine(self, run: Run, metrics: MetricCalls) -> _Seen:
+    def _examine(self, run: Run, metrics: MetricCalls) -> Seen:
         self._running.generators.restore()
         with metrics.watching(), Scalars() as scalars:
             result, denominator = run.call()
@@ -184,7 +180,7 @@ class Audit:
         record = Record.of(result, run.count, terms, metrics, scalars)
         settle([record])
         if not terms or self._trust:
-            return _Seen(record, [])
+            return Seen(record, [])
         found = graph.survey([edge.node for term in terms for edge in term.edges], self._since)
         if found.foreign:
             raise Unsliceable("the loss depends on a graph that was made before the step")
@@ -198,100 +194,7 @@ class Audit:
                     edges, seeds = zip(*roots, strict=True)
                     torch.autograd.backward(edges, seeds, retain_graph=self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._job.leaves)))
-        return _Seen(record, sketches)
-
-    def _learn_rules(self, whole: _Seen, parts: list[_Seen]) -> None:
-        terms, records = whole.record.terms, [part.record for part in parts]
-        if not terms or len(parts) < 2:
-            self.findings.doubt = "the step returned no loss for the audited samples"
-            if not self._plan.rules.by_key:
-                raise Unsliceable(self.findings.doubt)
-            return
-        self._learn_loops([whole.record, *records])
-        rules: dict[int, Rule] = {}
-        for index, group in enumerate(self._groups):
-            unknown = next((terms[at].name for at in group if not terms[at].understood), None)
-            constant = self._is_constant(whole.gradients[index], [part.gradients[index] for part in parts], unknown)
-            for at in group:
-                for _ in range(2):
-                    pieces, sizes = [record.terms[at] for record in records], [record.count for record in records]
-                    rule = weights.learn(terms[at], pieces, sizes, constant, max(self.bound / 100, 1e-6))
-                    if rule is not None:
-                        rules[at] = rule
-                        break
-                    for record in (whole.record, *records):
-                        lower_floors(record, None)
-                else:
-                    raise Unsliceable("a factor of the loss is neither a constant nor a count")
-                if any(
-                    power < 0 and not factor for factor, power in zip(terms[at].factors, terms[at].powers, strict=True)
-                ):
-                    self.findings.doubt = "the audited samples had nothing to score"
-        self._adopt(terms, rules)
-
-    def _adopt(self, terms: list[Term], rules: dict[int, Rule]) -> None:
-        self._plan.rules.by_key = {term.key: [] for term in terms}
-        for at, term in enumerate(terms):
-            self._plan.rules.by_key[term.key].append(rules[at])
-
-    def _learn_loops(self, records: list[Record]) -> None:
-        """A term whose number of copies varies comes from a loop over the samples or the time steps."""
-        counts, loops = [Counter(term.key for term in record.terms) for record in records], self._plan.rules.loops
-        varying = {key for key in counts[0] if len({count[key] for count in counts}) > 1}
-        looping = {key for key in varying if counts[0][key] == sum(count[key] for count in counts[1:])} - loops.keys()
-        if looping and all(count[key] for key in looping for count in counts):
-            loops.update(dict.fromkeys(looping, True))
-            raise _Again
-        if any([term.key for term in record.terms] != [term.key for term in records[0].terms] for record in records):
-            raise Unsliceable("the loss does not have the same terms in every slice")
-        for term in (term for record in records for term in record.terms):
-            key = term.name.removesuffix(" in a loop"), term.powers
-            if loops.get(key) and any(twin != term.factors for twin in term.twins):
-                loops[key] = False
-                raise _Again
-
-    def _is_constant(self, whole: Tensor, parts: list[Tensor], unknown: str | None) -> bool:
-        """Whether a raw sum ignores the batch. Otherwise it must add up over the parts."""
-        norms = [float(part.norm()) for part in parts]
-        if whole.any() and all((part - whole).norm() <= 1e-6 * whole.norm() for part in parts):
-            return True
-        if unknown:
-            reason = f"the loss passes through `{unknown}`, which is not a sum or a mean"
-            raise Unsliceable(reason, lasting=bool(whole.any() and whole.isfinite().all()))
-        difference = float((whole - torch.stack(parts).sum(0)).norm())
-        if difference > self.bound * sum(norms):
-            raise Unsliceable(
-                f"the loss compares or mixes {'time steps' if self._chained else 'samples'}", lasting=True
-            )
-        if difference != difference and whole.isfinite().all():
-            raise Unsliceable("the gradient of a part is not finite")
-        if sum(norm > 0 for norm in norms) < 2 or difference != difference:
-            self.findings.doubt = "a term of the loss had no gradient in the audit"
-        return False
-
-    def _guess(self, parts: list[_Seen]) -> None:
-        """With single samples only, take the first axis of each mean, and divisors that vary, for counts."""
-        self.findings.doubt = "two samples do not fit at once, so the loss could not be audited"
-        if not self._job.learns or self._trust:
-            return
-        if len(parts) < 2 or len({tuple(term.key for term in part.record.terms) for part in parts}) > 1:
-            raise Unsliceable(self.findings.doubt)
-        terms, rules = parts[0].record.terms, {}
-        for index, group in enumerate(self._groups):
-            first = parts[0].gradients[index]
-            constant = bool(first.any()) and all(torch.allclose(part.gradients[index], first) for part in parts)
-            for at in group:
-                term, kinds = terms[at], []
-                for position, power in enumerate(term.powers):
-                    values = {float(part.record.terms[at].factors[position]) for part in parts}
-                    counts = power < 0 and not constant and (position == term.outer or len(values) > 1 or values == {1})
-                    if not constant and (
-                        not first.any() or not term.understood or (power < 0 and not counts and position < term.outer)
-                    ):
-                        raise Unsliceable(self.findings.doubt)
-                    kinds.append(Kind.ADDS if counts else Kind.SAME)
-                rules[at] = Rule(tuple(kinds), (0.0,) * len(kinds), constant)
-        self._adopt(terms, rules)
+        return Seen(record, sketches)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         plan, bound = self._plan, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

@@ -10,11 +10,12 @@ import torch
 
 from slicewise.batch.join import Joiner
 from slicewise.engine.accumulator import Accumulator
+from slicewise.engine.combination import Combination
 from slicewise.engine.cut import Cut
 from slicewise.engine.job import Job, Result, Undo
 from slicewise.engine.metrics import MetricCalls
 from slicewise.engine.reader import Reader, floors, lower_floors
-from slicewise.engine.record import Combination, Plan, Record, Unsliceable, settle
+from slicewise.engine.record import Plan, Record, Unsliceable, settle
 from slicewise.errors import SlicingError
 from slicewise.loss import graph
 from slicewise.loss.scalars import Scalars

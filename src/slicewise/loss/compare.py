@@ -52,6 +52,10 @@ class Sketch:
 
     def add(self, position: int, gradient: Tensor) -> None:
         """Add the gradient of the tensor at some position."""
+        with torch._C._DisableTorchDispatch():  # the trial's modes would cost more than the arithmetic
+            self._add(position, gradient)
+
+    def _add(self, position: int, gradient: Tensor) -> None:
         dense = gradient.to_dense() if gradient.is_sparse else gradient
         flat = (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
         flat = flat if flat.dtype == torch.float64 else flat.float()

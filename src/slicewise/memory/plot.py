@@ -51,7 +51,7 @@ def check_drawable(path: Path) -> None:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
         raise ModuleNotFoundError(
-            '`MemoryMonitor(plot=...)` needs matplotlib. Install it with `pip install matplotlib`.'
+            "`MemoryMonitor(plot=...)` needs matplotlib. Install it with `pip install matplotlib`."
         ) from error
     if path.is_dir() or path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f'`plot` must name a picture file, such as "memory.png" or "memory.svg", not "{path}".')

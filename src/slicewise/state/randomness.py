@@ -1,6 +1,7 @@
 """Random generators: saving them, and taking the randomness out of a step."""
 
 import random
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,9 @@ class NoChance(TorchDispatchMode):
 
     @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, schema = func.overloadpacket.__name__, func._schema
-        if torch.Tag.nondeterministic_seeded not in func.tags and not name.endswith("_backward"):
+        if not _may_draw(func):
             return func(*args, **(kwargs or {}))
+        name, schema = func.overloadpacket.__name__, func._schema
         names = [argument.name for argument in schema.arguments]
         rates = {"dropout_p", "dropout", "p"} if "dropout" in name else {"dropout_p", "dropout"}
         args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
@@ -68,6 +69,13 @@ class NoChance(TorchDispatchMode):
             if pattern is not None:
                 result.copy_(pattern)
         return result
+
+
+@cache
+def _may_draw(func: Any) -> bool:
+    """Whether an operation draws, or is the backward pass of one with a dropout rate."""
+    rates = any(argument.name in ("dropout_p", "dropout") for argument in func._schema.arguments)
+    return rates or torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _pattern(name: str, given: dict[str, Any], result: Tensor) -> Any:
