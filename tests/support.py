@@ -1,20 +1,23 @@
 """Small float64 modules, and runs of them with and without slicewise."""
 
 import copy
+import os
 from dataclasses import dataclass, field
 from functools import partial
 
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
 from slicewise.bridge.interception import Interception
 
 ROUNDING = 1e-9
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")  # of every Trainer here, in child processes too
 QUIET = {
-    "accelerator": "cpu",
+    "accelerator": ACCELERATOR,
     "devices": 1,
     "max_epochs": 1,
     "logger": False,
@@ -29,6 +32,12 @@ def make_trainer(*callbacks, **options):
     return L.Trainer(callbacks=list(callbacks), **{**QUIET, **options})
 
 
+def mixed(precision, scale):
+    """The plugin for mixed precision. A CPU, too, gets a gradient scaler for float16."""
+    scaler = torch.amp.GradScaler(ACCELERATOR, init_scale=scale) if precision == "16-mixed" else None
+    return MixedPrecision(precision, ACCELERATOR, scaler)
+
+
 def unchanged(batch):
     return batch
 
@@ -38,7 +47,7 @@ def serve(batches):
 
 
 def weights(module):
-    return torch.cat([p.detach().flatten() for p in module.parameters() if not nn.parameter.is_lazy(p)])
+    return torch.cat([p.detach().flatten().cpu() for p in module.parameters() if not nn.parameter.is_lazy(p)])
 
 
 def distance(got, want):

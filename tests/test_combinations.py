@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MemoryMonitor, MicroBatch, TruncatedBPTT
-from tests.support import ROUNDING, Gate, Net, distance, fit, make_trainer, points, sequences, serve, weights
+from tests.support import ROUNDING, Gate, Net, distance, fit, make_trainer, mixed, points, sequences, serve, weights
 
 GROUP = 3
 
@@ -66,8 +65,7 @@ def test_any_combination_gives_the_update_of_the_whole_batch(
     data = [{"x": x, "y": y, "mask": y >= 0, "static": x[:, 0] * 2} for x, y in sequences(13, 14, 12, 7, dtype=dtype)]
 
     def run(by_hand, *callbacks, **options):
-        scaler = torch.amp.GradScaler("cpu", init_scale=256.0) if precision == "16-mixed" else None
-        plugins = [] if precision == "64" else [MixedPrecision(precision, "cpu", scaler)]
+        plugins = [] if precision == "64" else [mixed(precision, 256.0)]
         module = Tagger(loss, "ghost" in parts, by_hand, dtype, phase)
         return fit(module, data, *callbacks, plugins=plugins, accumulate_grad_batches=accumulate, **options)
 

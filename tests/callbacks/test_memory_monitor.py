@@ -17,6 +17,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from slicewise import ChunkedCrossEntropy, LeakWarning, MemoryMonitor, MicroBatch, SlicingError
 from slicewise.memory import device as devices
+from tests.support import ACCELERATOR
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::UserWarning:pytorch_lightning")
 
@@ -79,7 +80,7 @@ def fit(model, callbacks=None, sizes=(8,) * 20, package=L, **options):
     rng = torch.Generator().manual_seed(0)
     batches = [(torch.randn(n, 5, generator=rng), torch.randint(7, (n,), generator=rng)) for n in sizes]
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    options = {"accelerator": "cpu", "max_epochs": 1, "enable_model_summary": False, **quiet, **options}
+    options = {"accelerator": ACCELERATOR, "max_epochs": 1, "enable_model_summary": False, **quiet, **options}
     trainer = package.Trainer(callbacks=[MemoryMonitor()] if callbacks is None else callbacks, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LeakWarning)
@@ -268,7 +269,7 @@ def test_running_out_of_memory_on_a_long_batch_prints_the_table_and_blames_the_b
     with pytest.raises(torch.OutOfMemoryError):
         fit(Model(run_out_above(8)), [MemoryMonitor(tmp_path / "memory.png")], sizes=[8, 8, 8, 8, 32])
     table = capsys.readouterr().out
-    assert "memory ran out on cpu in training batch 5" in table
+    assert re.search(rf"memory ran out on {ACCELERATOR}(:0)? in training batch 5", table)
     assert "4.0 times the usual size" in table
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
 

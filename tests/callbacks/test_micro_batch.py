@@ -12,7 +12,6 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
@@ -27,6 +26,7 @@ from tests.support import (
     fit,
     fit_both,
     make_trainer,
+    mixed,
     points,
     sequences,
     serve,
@@ -50,8 +50,7 @@ def test_trainer_options(options):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 def test_a_batch_that_fits_is_bit_identical(precision):
     def run(*callbacks):
-        scaler = torch.amp.GradScaler("cpu", init_scale=512.0) if precision == "16-mixed" else None
-        plugins = [] if precision == "32-true" else [MixedPrecision(precision, "cpu", scaler)]
+        plugins = [] if precision == "32-true" else [mixed(precision, 512.0)]
         module = Net(classify, nn.Dropout(0.2), nn.BatchNorm1d(12), dtype=torch.float32)
         fit(module, points(dtype=torch.float32), *callbacks, plugins=plugins, accumulate_grad_batches=3)
         return module.state_dict()
@@ -65,9 +64,8 @@ def test_the_scaler_does_not_back_off_when_the_first_slice_scores_nothing():
         y[:5] = -100
 
     def run(*callbacks):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15)
-        module = Net(tokens, dtype=torch.float32)
-        return fit(module, data, *callbacks, plugins=MixedPrecision("16-mixed", "cpu", scaler)), scaler.get_scale()
+        plugin = mixed("16-mixed", 2.0**15)
+        return fit(Net(tokens, dtype=torch.float32), data, *callbacks, plugins=plugin), plugin.scaler.get_scale()
 
     (got, scale), (want, stock_scale) = run(MicroBatch(size=5)), run()
     assert distance(got.moved, want.moved) < 0.01

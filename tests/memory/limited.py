@@ -43,7 +43,7 @@ def main(file, *scenarios):
     torch.set_num_threads(1)
     found = {}
     for coupled in (False, True):  # loads the code that the runs use
-        fit(Wide(coupled), batches(64, count=16), MicroBatch(size=4, memory="1GiB"))
+        fit(Wide(coupled), batches(64, count=16), MicroBatch(size=4, memory="1GiB"), accelerator="cpu")
     for scenario in scenarios:
         kind, loss, mib = scenario.split(":")
         module, loader = Wide(loss == "coupled"), torch.utils.data.DataLoader(batches(1024, 256, 1024), None)
@@ -52,7 +52,7 @@ def main(file, *scenarios):
             resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + int(mib) * MIB, resource.RLIM_INFINITY))
         Path("/proc/self/clear_refs").write_text("5")
         start = status("VmRSS")
-        run = fit(module, loader, *callbacks.get(kind, [MicroBatch(size=1000)]))
+        run = fit(module, loader, *callbacks.get(kind, [MicroBatch(size=1000)]), accelerator="cpu")
         grew = (status("VmHWM") - start) / MIB
         resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         found[scenario] = {"moved": run.moved, "grew": grew, "sizes": kind != "stock" and run.sizes}

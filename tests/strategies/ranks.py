@@ -18,7 +18,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torchmetrics.classification import MulticlassAccuracy
 
 from slicewise import MicroBatch, SlicedDDPStrategy, TruncatedBPTT
-from tests.support import Gate, Net, make_trainer, sequences, serve, weights
+from tests.support import ACCELERATOR, Gate, Net, make_trainer, sequences, serve, weights
 
 REDUCED = []
 
@@ -37,7 +37,7 @@ def tokens(m, batch):
 def gathered(m, batch):
     z = m.body(batch[0][:, 0])
     everyone = m.all_gather(z, sync_grads=True).flatten(0, 1)
-    return F.cross_entropy(z @ everyone.T, torch.arange(len(z)))
+    return F.cross_entropy(z @ everyone.T, torch.arange(len(z), device=z.device))
 
 
 def synced_metric(m, batch):
@@ -124,19 +124,21 @@ def main(folder, strategy, *scenarios):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
     kind, _, start = strategy.replace("sliced_", "sliced-").partition("_")
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
     for scenario in scenarios:
         name, phase = scenario.split(":")
         options = {"start_method": start or "popen", "find_unused_parameters": name == "unused"}
+        if ACCELERATOR == "cuda":  # gloo lets the ranks share one card
+            options |= {"process_group_backend": "gloo", "parallel_devices": [torch.device("cuda", 0)] * (2 // nodes)}
         chosen = (DDPStrategy if kind == "ddp" else SlicedDDPStrategy)(ddp_comm_hook=counting_hook, **options)
         callbacks = [] if phase == "stock" else [MicroBatch(size=3 if phase == "fixed" else "auto")]
         if name.startswith("windows"):
             callbacks.append(TruncatedBPTT(3, update="window"))
-        nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
         trainer = make_trainer(
             *callbacks,
             Prepare(str(Path(folder) / scenario), phase),
             strategy=chosen,
-            devices=2 // nodes,
+            devices="auto" if ACCELERATOR == "cuda" else 2 // nodes,
             num_nodes=nodes,
             use_distributed_sampler=False,
             accumulate_grad_batches=1 if name == "manual" or name.startswith("windows") else 2,

@@ -160,7 +160,7 @@ class WindowParts:
             last, size = window is windows[-1], len(window.rows) * (window.size if self.by_time else 1)
             if replay:
                 walk.state = walk.state.detached(differentiable=last)
-                starts.append((walk.state, RandomState(job.device, starts[-1][1] if starts else None)))
+                starts.append((walk.state, RandomState.for_replay(job.device, starts[-1][1] if starts else None)))
             if not (self.by_time or last):  # unscored, so it keeps no graph
                 with torch.no_grad(), job.norms.silent(len(window.rows)):
                     walk.call(window, next_part())

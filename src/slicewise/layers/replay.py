@@ -143,9 +143,7 @@ class Replay:
             return function(index, tree.map_tensors(part, lambda tensor: tensor))  # containers of its own
 
     def _record(self, index: int, keep: bool) -> Any:
-        self._generators.append(RandomState(self._device, self._generators[-1] if index else None))
-        if self._device.type == "cuda":
-            self._generators[-1].restore()  # reseeds cuDNN's recurrent dropout, as the replay will
+        self._generators.append(RandomState.for_replay(self._device, self._generators[-1] if index else None))
         since = graph.now()
         output = self._call(self._work.run, index, self._parts[index])
         flat = _differentiable(output)

@@ -60,19 +60,21 @@ class Sketch:
         flat = (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
         flat = flat if flat.dtype == torch.float64 else flat.float()
         key, rows = (flat.device, flat.dtype), len(flat) // self._WIDTH
-        if key not in self._tables:
-            self._tables[key] = self._table(self._WIDTH, flat)
+        if len(self._tables.get(key, ())) < max(rows, self._WIDTH):
+            self._tables[key] = self._table(max(rows, self._WIDTH), flat)
+        table = self._tables[key]
         body, rest = flat[: rows * self._WIDTH].view(rows, self._WIDTH), flat[rows * self._WIDTH :]
-        row = rest @ self._tables[key][: len(rest)]
+        row = rest @ table[: len(rest)]
         if rows:
-            row = row + (body @ self._tables[key] * self._table(rows, flat)).sum(0)
+            row = row + (body @ table[: self._WIDTH] * table[:rows]).sum(0)
         self._rows[position] = self._rows[position] + row if position in self._rows else row
 
     def take(self, positions: int) -> Tensor:
         """What has been added, as one vector on the host; then start again."""
         vector = torch.zeros(positions, self._PROJECTIONS, dtype=torch.float64)
-        for position, row in self._rows.items():
-            vector[position] = row.cpu()
+        for key in self._tables:  # one copy to the host for each device and dtype
+            if rows := {at: row for at, row in self._rows.items() if (row.device, row.dtype) == key}:
+                vector[list(rows)] = torch.stack(list(rows.values())).cpu().double()
         self._rows.clear()
         return vector.flatten()
 

@@ -19,10 +19,22 @@ class RandomState:
         self._device = device
         self._python, self._host = random.getstate(), torch.get_rng_state()
         self._numpy: Any = np.random.get_state()
-        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         for name in ("_python", "_numpy", "_host", "_accelerator") if earlier else ():
             if _same(getattr(self, name), getattr(earlier, name)):
                 setattr(self, name, getattr(earlier, name))
+
+    @classmethod
+    def for_replay(cls, device: torch.device, earlier: "RandomState | None" = None) -> "RandomState":
+        """The same, before a call whose draws a replay must repeat exactly.
+
+        The dropout of cuDNN's recurrent layers has a state of its own. It cannot be saved, but it is seeded anew
+        from the device's generator whenever that is set.
+        """
+        state = cls(device, earlier)
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(state._accelerator, device)
+        return state
 
     def restore(self) -> None:
         """Make the generators repeat their draws."""
