@@ -45,6 +45,12 @@ def test_every_route_gives_the_weights_of_groups_run_by_hand(name, size, most):
     assert got.module.body[3].num_batches_tracked == len(DATA) * (2 if name == "called twice" else 1)
 
 
+@pytest.mark.parametrize("count", [19, 22, 27])
+def test_slices_with_one_group_and_with_several_are_not_taken_for_a_branch(count, said):
+    fit(Net(classify, nn.BatchNorm1d(12)), points(count), GhostBatchNorm(4), MicroBatch(11, recompute=True))
+    assert any("`body` " in message for message in said), said
+
+
 @pytest.mark.parametrize(
     "step",
     [

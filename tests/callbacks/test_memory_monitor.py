@@ -330,5 +330,5 @@ def test_a_plot_that_cannot_be_made_is_refused_before_training(monkeypatch, tmp_
     with pytest.raises(ValueError, match="picture file"):
         fit(Model(), [MemoryMonitor(tmp_path / "memory.txt")])
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    with pytest.raises(ModuleNotFoundError, match=r"slicewise\[plot\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install matplotlib"):
         fit(Model(), [MemoryMonitor(tmp_path / "memory.png")])

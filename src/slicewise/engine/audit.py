@@ -85,6 +85,7 @@ class Audit:
         self._since = graph.now()
         self._groups: list[list[int]] = []
         self._chained = False
+        self._changes: list[str] = []  # found by an earlier round, so that each part now starts from the same state
 
     def compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None = None) -> Findings:
         """Audit one cut. Without the `whole`, which may not fit, the rules are a guess and the findings say so.
@@ -93,7 +94,7 @@ class Audit:
         """
         self._chained = joiner is not None
         for _ in range(4):
-            self.findings, self._groups = Findings(), []
+            self.findings, self._groups = Findings(self._changes), []
             try:
                 self._compare(whole, parts, joiner)
                 return self.findings
@@ -143,6 +144,9 @@ class Audit:
                 if self._job.weigh is None:
                     raise Unsliceable(f"the step changes `{self.findings.changed[0]}`")
                 self._running.rewind()  # slices are ruled out, but the ranks still need the loss's denominators
+                if not self._changes:
+                    self._changes = self.findings.changed
+                    raise Again
         if self._running.collectives.count:
             raise Unsliceable("the step communicates with other ranks", lasting=True)
         return seen, states[-1]

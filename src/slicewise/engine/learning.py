@@ -24,7 +24,7 @@ class Seen:
 
 
 class Again(Exception):
-    """The plan has learnt of a loop, which changes how runs are read."""
+    """Something was learnt, such as a loop, that changes how runs are made or read."""
 
 
 @dataclass

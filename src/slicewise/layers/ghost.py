@@ -45,14 +45,14 @@ def normalise(
         y, means, variances = _formula(x, weight, bias, eps, rows)
     elif _broadcasts(x):
         dense = x.contiguous(memory_format=_layout(x))
-        y, means, variances = _Broadcast.apply(dense, weight, bias, eps, rows)  # type: ignore[no-untyped-call]
+        y, means, variances = _DenseBatchNorm.apply(dense, weight, bias, eps, rows)  # type: ignore[no-untyped-call]
     else:
         return _folded(x, weight, bias, eps, rows, tracked)
     return y, [] if tracked is None else [Groups(size, means, variances)]
 
 
 def _broadcasts(x: Tensor) -> bool:
-    """Whether `_Broadcast` suits the input. Other devices get `_folded`, which launches fewer kernels."""
+    """Whether `_DenseBatchNorm` suits the input. Other devices get `_folded`, which launches fewer kernels."""
     # It has to widen half precision first, which costs more than folding whole samples but less than folding pixels.
     return x.is_cpu and (x.dtype.itemsize >= 4 or _layout(x) != torch.contiguous_format)
 
@@ -136,7 +136,7 @@ class _Grid:
         return values.unsqueeze(2).expand(-1, -1, self.run).reshape(self.groups, 1, -1)
 
 
-class _Broadcast(torch.autograd.Function):
+class _DenseBatchNorm(torch.autograd.Function):
     """Equal groups by a few passes over the input where it lies. Also returns their means and unbiased variances.
 
     On a CPU this beats both the copies of `_folded` and a call of the stock kernel for each group. The tensor

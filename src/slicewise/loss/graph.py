@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LAYOUT = re.compile("View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^T(Backward)")
+_BY_SHAPE = re.compile(
+    "View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^TBackward|Split|^Cat|BatchNorm"
+)
 _LEAF, _MEAN = (vars(torch._C._functions)[name] for name in ("AccumulateGrad", "MeanBackward1"))
 
 
@@ -48,8 +50,8 @@ class Survey:
 
     @property
     def operations(self) -> frozenset[str]:
-        """Its kinds of arithmetic. Views and copies come and go with the shape."""
-        return frozenset(name for kind in self.kinds if not _LAYOUT.search(name := kind.__name__))
+        """Its kinds of arithmetic. Views, copies and the kernels of ghost groups come and go with the shape."""
+        return frozenset(name for kind in self.kinds if not _BY_SHAPE.search(name := kind.__name__))
 
     @property
     def reentrant(self) -> bool:
