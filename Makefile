@@ -11,7 +11,7 @@ demo: $(VENV)/.installed-examples
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(RUN) -m pytest -n 2 $(ARGS)
+	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(RUN) -m ruff check .

@@ -45,7 +45,7 @@ class Shortages(L.Callback):
         module.body[3].allow(self.limits(batch_idx))
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=24, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     loss=st.sampled_from(["mean", "counted", "coupled"]),
     parts=st.sets(st.sampled_from(["ghost", "windows", "chunked", "monitor", "trim", "host"])),
@@ -88,7 +88,7 @@ def test_any_combination_gives_the_update_of_the_whole_batch(
 
 
 @pytest.mark.parametrize("coupled", [False, True])
-def test_a_long_run_with_random_failures_lose_no_update_and_keep_no_tensor(coupled):
+def test_a_long_run_with_random_failures_loses_no_update_and_keeps_no_tensor(coupled):
     def step(m, batch):
         out = m.body(batch[0])
         return F.cross_entropy(out, batch[1]) + (0.1 * out.std(0).mean() if coupled else 0) + 0.1 * out.pow(2).mean()

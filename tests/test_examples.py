@@ -1,14 +1,19 @@
-"""Runs every config for a few steps, from the command line as a user would."""
+"""Runs every config for a few steps, with the arguments that a user would type."""
 
 import codecs
+import io
+import logging
 import os
 import re
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
+
+from benchmarks.harness import Setup, call
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
@@ -19,10 +24,14 @@ BRIEF += ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="measures and limits memory as Linux does")
 
 
-def fit(config, *overrides, folder, fails=False):
-    """The output of a short run, started outside the repository."""
+def arguments(config, overrides):
     path = config if isinstance(config, Path) else ROOT / "configs" / f"{config}.yaml"
-    command = [sys.executable, ROOT / "examples" / "train.py", "fit", "--config", path, *BRIEF, *overrides]
+    return ["fit", "--config", str(path), *BRIEF, *overrides]
+
+
+def fit_from_the_shell(config, *overrides, folder):
+    """The output of a short run, started outside the repository."""
+    command = [sys.executable, ROOT / "examples" / "train.py", *arguments(config, overrides)]
     env = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "PYTHONIOENCODING": "utf-8"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
     with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **pipes) as process:
@@ -31,8 +40,26 @@ def fit(config, *overrides, folder, fails=False):
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)  # with the other ranks
             raise
-    assert bool(process.returncode) == fails, output
+    assert process.returncode == 0, output
     return output
+
+
+def fit(config, *overrides, folder):
+    """The same in a fork of a process that has imported the libraries, which takes longer than most runs."""
+    return call(Setup(), train, arguments(config, overrides), folder)
+
+
+def train(args, folder):
+    from examples.train import main
+
+    os.chdir(folder)
+    sys.argv[1:] = []
+    with redirect_stdout(io.StringIO()) as output:
+        log = logging.getLogger("lightning.pytorch.slicewise")
+        log.setLevel(logging.INFO)
+        log.addHandler(logging.StreamHandler(output))
+        main(args)
+    return output.getvalue()
 
 
 def numbers(pattern, output):
@@ -74,7 +101,7 @@ def test_every_config_has_a_test():
 
 @linux
 def test_the_demo_keeps_a_budget_that_stock_exceeds_five_times(tmp_path):
-    output = fit("digits", folder=tmp_path)
+    output = fit_from_the_shell("digits", folder=tmp_path)
     assert_sliced(output)
     peak, budget = peak_and_budget(output)
     assert budget / 2 < peak <= budget
@@ -92,7 +119,8 @@ def test_the_demo_keeps_a_budget_that_stock_exceeds_five_times(tmp_path):
     ],
 )
 def test_a_config_trains_in_slices(tmp_path, config, overrides, metric):
-    output = fit(config, *overrides, "--trainer.callbacks.warm_up=false", folder=tmp_path)
+    start = fit_from_the_shell if config == "distributed" else fit  # Lightning runs the command again for each rank
+    output = start(config, *overrides, "--trainer.callbacks.warm_up=false", folder=tmp_path)
     assert_sliced(output)
     assert 0 < numbers(rf"{metric}: ([\d.]+)", output)[0] <= 1
 
@@ -118,7 +146,8 @@ def test_the_character_model_updates_after_each_window(tmp_path):
 @linux
 def test_the_series_trains_under_a_limit_that_stock_fails(tmp_path):
     assert numbers(r"Trained for (\d+) steps", fit("series", folder=tmp_path)) == [2]
-    assert re.search("allocate memory|bad_alloc|MemoryError", fit("series", "--stock", folder=tmp_path, fails=True))
+    with pytest.raises(ChildProcessError, match=r"allocate memory|bad_alloc|MemoryError"):
+        fit("series", "--stock", folder=tmp_path)
 
 
 @pytest.fixture

@@ -104,10 +104,11 @@ def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "reason"), [("tokens:fatal", "One sample does not fit"), ("windows, uneven:auto", "[3, 1] windows")]
+    ("strategy", "scenario", "reason"),
+    [("ddp", "tokens:fatal", "One sample does not fit"), ("ddp_fork", "windows, uneven:auto", "[3, 1] windows")],
 )
-def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason(tmp_path, scenario, reason):
-    codes, text = launch(["-m", MODULE, tmp_path, "ddp", scenario])
+def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason(tmp_path, strategy, scenario, reason):
+    codes, text = launch(["-m", MODULE, tmp_path, strategy, scenario])
     assert codes != [0]
     assert reason in text
 

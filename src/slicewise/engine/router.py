@@ -99,6 +99,7 @@ class Router:
             counted = ", after a counting pass, since its terms have different denominators"
             trimmed = ", sorted by length and without their padding" if cut.padding else ""
             how = f"as {outcome.slices} slices of up to {outcome.size}{trimmed}"
+            how = how if outcome.slices > 1 else "whole, without the padding that all its samples have"
             self._lane.announce(
                 turn.job, cut.samples.count, outcome, how + (counted if outcome.route != "slices" else "")
             )
