@@ -19,3 +19,4 @@ TOPICS = (
     "ddp",
     "monitor",
 )
+CPU_ONLY = ("densenet", "ddp")  # an example with budgets of a few MiB; two ranks, which would need two cards

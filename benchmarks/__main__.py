@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their figures to docs/benchmarks.md."""
+"""Runs the benchmarks, and writes their figures to docs/benchmarks.md, or to docs/benchmarks-cuda.md."""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from benchmarks import TOPICS, page
+from benchmarks import CPU_ONLY, TOPICS, page
 
 
 def parse() -> argparse.Namespace:
@@ -18,6 +18,8 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.topics if name not in TOPICS]:
         parser.error(f"there is no topic {unknown[0]!r}. Choose from: {', '.join(TOPICS)}.")
+    if arguments.device != "cpu" and (sized := [name for name in arguments.topics if name in CPU_ONLY]):
+        parser.error(f"{sized[0]!r} runs on a CPU alone. Drop --device.")
     if arguments.threads is not None and arguments.threads < 1:
         parser.error("--threads must be 1 or more.")
     return arguments
@@ -33,11 +35,13 @@ def main() -> int:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("This build of torch finds no CUDA device. Install one that does, or drop --device cuda.")
     threads = arguments.threads or (1 if arguments.quick else torch.get_num_threads())
-    setup = Setup(arguments.device, threads, arguments.quick)
+    # The largest power of two at which the variants of a race fit on the card together.
+    scale = 1 if arguments.device == "cpu" else min(128, 1 << (torch.cuda.mem_get_info()[1] >> 30).bit_length())
+    setup, path = Setup(arguments.device, threads, arguments.quick, scale), page.PATHS[arguments.device]
     machine = call(setup, hardware, setup)
     print(machine, flush=True)
 
-    topics, failed = arguments.topics or TOPICS, []
+    topics, failed = arguments.topics or [name for name in TOPICS if setup.device == "cpu" or name not in CPU_ONLY], []
     for number, name in enumerate(topics, 1):
         print(f"\n[{number}/{len(topics)}] {name}", flush=True)
         start = time.monotonic()
@@ -53,9 +57,9 @@ def main() -> int:
         print(*section.tables, f"  {seconds:.0f} s", sep="\n", flush=True)
         if not setup.quick:
             command = f"python -m benchmarks {name}" + (" --device cuda" if setup.device == "cuda" else "")
-            page.update(page.PATH, name, section, f"`{command}` took {seconds:.0f} s on {machine}.")
+            page.update(path, name, section, f"`{command}` took {seconds:.0f} s on {machine}.")
 
-    print("\nThese sizes prove nothing, so nothing was written." if setup.quick else f"\nSee {page.PATH}.")
+    print("\nThese sizes prove nothing, so nothing was written." if setup.quick else f"\nSee {path}.")
     if failed:
         print(f"Failed, and left as they were on the page: {', '.join(failed)}.", file=sys.stderr)
     return int(bool(failed))

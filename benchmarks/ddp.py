@@ -26,7 +26,7 @@ _SLICE_COUNTS = (2, 8)
 
 
 def run(setup: Setup) -> Section:
-    setup = replace(setup, device="cpu", threads=max(1, setup.threads // _RANKS))
+    setup = replace(setup, threads=max(1, setup.threads // _RANKS))
     count = setup.pick(16 * setup.threads, 4)
     variants = {way: partial(_build, way, count, 4) for way in (_HAND, _CALLBACK, _STRATEGY)}
     times = compare(setup, variants, rounds=18, ranks=_RANKS)
@@ -45,7 +45,7 @@ def run(setup: Setup) -> Section:
             ),
         ]
     method = f"""
-        Two CPU processes share torch's threads and talk over gloo on loopback, whatever `--device` says. Each trains
+        Two CPU processes share torch's threads and talk over gloo on loopback. Each trains
         the transformer of [microbatch](#microbatch) on {count} samples, in four slices; a step takes as long as its
         slower rank. Bytes are those that one rank passes to `all_reduce` in an update, DDP's buckets included. Across
         a real network the loop would gain more, since its all-reduce overlaps the last backward and slicewise's does

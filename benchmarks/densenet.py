@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from benchmarks import page
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import usage
 from benchmarks.page import Row, Section, duration, mib, table
@@ -50,7 +51,11 @@ def run(setup: Setup) -> Section:
         that of the first two steps. Ghost groups give the same update under any budget up to rounding, which training
         in float32 can amplify.
     """
-    return Section([row], method, [table(["training", "slice size", "peak memory", "step time", "accuracy"], lines)])
+    results = table(["training", "slice size", "peak memory", "step time", "accuracy"], lines)
+    if setup.quick:
+        return Section([row], method, [results])
+    page.embed(page.DOCS / "batch-norm.md", "densenet", results)
+    return Section([row], method, ["The table is in [Batch norm](batch-norm.md#cost)."])
 
 
 class _Summed(DenseNet):

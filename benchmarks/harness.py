@@ -21,7 +21,6 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 _PATIENCE = 600  # seconds for a child to answer
-_GPU_SCALE = 32
 
 # Each child is a fork of a process that has imported the libraries and computed nothing.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -35,13 +34,14 @@ class Setup:
     device: str = "cpu"
     threads: int = 1
     quick: bool = False
+    scale: int = 1  # a GPU needs more samples for a step of the same length
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.quick else full
 
     def samples(self, full: int, quick: int) -> int:
-        """A batch size that no target fixes. A GPU needs more samples for a step of the same length."""
-        return quick if self.quick else full * (_GPU_SCALE if self.device == "cuda" else 1)
+        """A batch size that no target fixes."""
+        return quick if self.quick else full * self.scale
 
 
 @dataclass

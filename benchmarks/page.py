@@ -8,14 +8,21 @@ from textwrap import fill
 
 from benchmarks import TOPICS
 
-PATH = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parents[1] / "docs"
+PATHS = {"cpu": DOCS / "benchmarks.md", "cuda": DOCS / "benchmarks-cuda.md"}
 
 _COLUMNS = ("topic", "benchmark", "baseline", "measured", "target", "result")
 _INTRODUCTION = """\
 # Benchmarks
 
 `make bench` measures everything here and writes this page. `make bench ARGS="tbptt ghost"` replaces those topics
-alone, and `--device cuda` runs them on a GPU. Each topic's section gives its workload and its hardware."""
+alone. Each topic's section gives its workload and its hardware. These are a CPU's figures: `--device cuda` writes
+[those of a GPU](benchmarks-cuda.md)."""
+_CUDA_INTRODUCTION = """\
+# Benchmarks on a GPU
+
+`make bench ARGS="--device cuda"` writes this page, by [the same method](benchmarks.md#method) as on a CPU. Batch sizes
+that no target fixes grow with the card's memory."""
 _METHOD = """\
 ## Method
 
@@ -83,9 +90,17 @@ def update(path: Path, topic: str, section: Section, footer: str) -> None:
     texts[topic] = ["\n\n".join(paragraphs)]
 
     results = "\n".join([table(_COLUMNS, []), *(row for name in TOPICS for row in rows[name])])
-    parts = [_INTRODUCTION, results, _METHOD, *(text for name in TOPICS for text in texts[name])]
+    head = [_CUDA_INTRODUCTION, results] if path.name == PATHS["cuda"].name else [_INTRODUCTION, results, _METHOD]
+    parts = [*head, *(text for name in TOPICS for text in texts[name])]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def embed(path: Path, topic: str, text: str) -> None:
+    """Put a table on a page of the manual, between the topic's two comments."""
+    mark = f"<!-- written by benchmarks/{topic}.py -->"
+    before, _, after = path.read_text(encoding="utf-8").split(mark)
+    path.write_text(f"{before}{mark}\n\n{text}\n\n{mark}{after}", encoding="utf-8")
 
 
 def _cells(row: Row) -> list[str]:

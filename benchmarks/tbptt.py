@@ -22,7 +22,7 @@ _HAND = "hand-written truncated loop"
 
 
 def run(setup: Setup) -> Section:
-    count = setup.samples(32, 2)
+    count = setup.pick(32 * max(1, setup.scale // 8), 2)  # stock must hold ten times the length
     lengths = setup.pick(_LENGTHS, (128, 1280))
     short, long = lengths[0], lengths[-1]
     build = partial(_build, count)
@@ -55,16 +55,17 @@ def run(setup: Setup) -> Section:
             ),
             longer[way].row(f"step time at ten times the length, {label}", f"long {way}", way, 10.5),
         ]
-    if not setup.quick:
+    plotted = setup.device == "cpu" and not setup.quick
+    if plotted:
         _plot(lengths, memory, count)
     method = f"""
         An LSTM of width {_WIDTH} predicts each next symbol of {count} sequences, in windows of {_WINDOW} steps, with
-        one update a batch. Sequences have {short} steps, or {long:,} at ten times the length. The table and the plot
-        give the activation memory of one step, with its audit and the stored states.
+        one update a batch. Sequences have {short} steps, or {long:,} at ten times the length. The table
+        gives the activation memory of one step, with its audit and the stored states.
     """
     lines = [[way, *map(mib, sizes)] for way, sizes in memory.items()]
-    picture = f"![Measured memory against sequence length]({_PICTURE})"
-    return Section(rows, method, [table(["length", *(f"{length:,}" for length in lengths)], lines), picture])
+    picture = [f"![Measured memory against sequence length]({_PICTURE})"] * plotted
+    return Section(rows, method, [table(["length", *(f"{length:,}" for length in lengths)], lines), *picture])
 
 
 class _Recurrent(nn.Module):
@@ -129,6 +130,6 @@ def _plot(lengths: tuple[int, ...], memory: dict[str, list[int]], count: int) ->
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(frameon=False)
-    path = page.PATH.parent / _PICTURE
+    path = page.DOCS / _PICTURE
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)

@@ -34,6 +34,14 @@ def test_a_topic_replaces_its_own_part_alone(tmp_path):
     assert updated.count("| own |") == updated.count("On some machine.") == 2
 
 
+def test_an_embedded_table_replaces_the_last_one(tmp_path):
+    mark, path = "<!-- written by benchmarks/topic.py -->", tmp_path / "page.md"
+    path.write_text(f"Before.\n\n{mark}\n{mark}\n\nAfter.\n")
+    page.embed(path, "topic", "| stale |")
+    page.embed(path, "topic", "| fresh |")
+    assert path.read_text() == f"Before.\n\n{mark}\n\n| fresh |\n\n{mark}\n\nAfter.\n"
+
+
 @pytest.mark.parametrize(("met", "verdict"), [(True, "met"), (np.False_, "**missed**"), (None, "reported")])
 def test_a_row_gives_its_verdict(tmp_path, met, verdict):
     assert rf"| a \| b | stock | 3x | at most 2x | {verdict} |" in write(tmp_path / "page.md", TOPICS[0], "3x", met)
