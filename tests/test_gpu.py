@@ -83,6 +83,21 @@ def test_ghost_groups_match_a_loop_over_them(precision, layout, coupled):
     assert got.routes == ["recompute" if coupled else "slices"] * 3
 
 
+def test_the_workspace_of_autotuning_is_not_held_against_a_budget():
+    def step(m, batch):
+        return F.cross_entropy(m.body(batch[0]), batch[1])
+
+    def wide():
+        layers = [nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 5), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return nn.Sequential(*layers)
+
+    data = [(torch.randn(256, 3, 48, 48), torch.randint(6, (256,)))] * 2
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        got = fit(Model(step, wide), data, MicroBatch(memory="400MiB"), **GPU)
+    assert 16 < got.sizes[-1] < 256
+    assert distance(got.moved, fit(Model(step, wide), data, **GPU).moved) < BOUNDS["32-true"]
+
+
 class Dropping(nn.Module):
     """Dropout inside a fused kernel. Each output of a real pass is noted under its input."""
 

@@ -9,6 +9,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -61,7 +62,8 @@ class Meter(TorchDispatchMode):
         if func.is_view:
             return func(*args, **(kwargs or {}))
         before = self.level
-        result, during = _with_peak(lambda: func(*args, **(kwargs or {})), self.device)
+        operation = partial(func, *args, **(kwargs or {}))
+        result, during = (operation(), 0) if self._autotunes(func) else _with_peak(operation, self.device)
         given = {storage._cdata for storage in self._storages((args, kwargs))}
         for storage in self._storages(result):
             if storage._cdata not in given and storage._cdata not in self._live:
@@ -74,6 +76,10 @@ class Meter(TorchDispatchMode):
         if most > self.limit:
             raise OverBudget("The memory budget is used up.")
         return result
+
+    def _autotunes(self, func: Any) -> bool:
+        """Whether cuDNN may try every algorithm here. It takes what is free for that, which is no measure of need."""
+        return self.device.type == "cuda" and torch.backends.cudnn.benchmark and "convolution" in func.name()
 
     def _storages(self, values: Any) -> Iterator[torch.UntypedStorage]:
         for value in tree_leaves(values):

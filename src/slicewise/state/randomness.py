@@ -86,6 +86,8 @@ class NoChance(TorchDispatchMode):
 @cache
 def _may_draw(func: Any) -> bool:
     """Whether an operation draws, or is the backward pass of one with a dropout rate."""
+    if func is torch.ops.aten._cudnn_init_dropout_state.default:  # it only seeds, and refuses a rate of zero
+        return False
     rates = any(argument.name in ("dropout_p", "dropout") for argument in func._schema.arguments)
     return rates or torch.Tag.nondeterministic_seeded in func.tags
 
