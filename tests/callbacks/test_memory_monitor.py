@@ -30,7 +30,7 @@ class Steps:
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, classes))
         self.keep = keep
-        self.kept, self.table, self.total, self.rows = [], defaultdict(list), 0.0, torch.zeros(0, 7)
+        self.kept, self.table, self.total, self.rows = [], defaultdict(list), 0.0, torch.zeros(0, 7, device=ACCELERATOR)
         self.stats, self.recent = SimpleNamespace(inner=SimpleNamespace(seen=[])), deque(maxlen=1000)
         self.net[1].maps, self.cat, self.mean = [], CatMetric(), MeanMetric()
 
@@ -111,7 +111,7 @@ def run_out_above(rows):
 LEAKS = {
     "self.kept` keeps the autograd graph": keep_loss,
     "self.total` keeps the autograd graph": add_loss,
-    "self.kept` piles up": lambda m, out, loss: m.kept.append({"out": out.detach().numpy()}),
+    "self.kept` piles up": lambda m, out, loss: m.kept.append({"out": out.detach().cpu().numpy()}),
     "self.table` piles up": lambda m, out, loss: m.table.update({f"step {m.global_step}": out.detach()}),
     "self.table['loss']` keeps": lambda m, out, loss: m.table["loss"].append(loss),
     "self.stats.inner.seen` piles up": lambda m, out, loss: m.stats.inner.seen.insert(0, out.detach()),
@@ -153,7 +153,7 @@ def test_a_leak_in_a_callback_is_named():
 
 def test_an_undetached_hidden_state_is_named_with_what_its_graph_saved():
     class Recurrent(Model):
-        hidden = torch.zeros(256, 256)
+        hidden = torch.zeros(256, 256, device=ACCELERATOR)
 
         def training_step(self, batch, batch_idx):
             self.hidden = torch.tanh(self.hidden + self.net(batch[0]).mean())
@@ -175,7 +175,7 @@ def test_a_kept_graph_is_reported_while_the_run_goes_on():
 
 def test_a_list_that_would_fill_memory_before_it_is_cleared_is_reported(monkeypatch):
     monkeypatch.setattr(devices, "available", lambda device: 10 * 2**20)
-    (message,) = fit(ClearsAtEnd(lambda m, out, loss: m.kept.append(torch.zeros(2**18))))
+    (message,) = fit(ClearsAtEnd(lambda m, out, loss: m.kept.append(out.new_zeros(2**18))))
     assert "1.0 MiB a step, and at that rate there are about 10 steps left" in message
 
 
@@ -247,7 +247,7 @@ def test_the_table_gives_each_part_and_the_callback_that_would_help(capsys):
 
 def test_the_table_gives_the_present_size_of_a_leak_that_was_found_early(monkeypatch, capsys):
     monkeypatch.setattr(devices, "available", lambda device: 10 * 2**20)
-    fit(Model(lambda m, out, loss: m.kept.append(torch.zeros(2**18))))
+    fit(Model(lambda m, out, loss: m.kept.append(out.new_zeros(2**18))))
     assert row(capsys.readouterr().out, "leaked by self.kept") == "20.0 MiB"
 
 

@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 from slicewise import MicroBatch, SlicingError
-from tests.support import ROUNDING, Gate, Net, classify, distance, fit, fit_both, points, sequences
+from tests.support import ACCELERATOR, ROUNDING, Gate, Net, classify, distance, fit, fit_both, points, sequences
 
 
 def spread(out):
-    return F.cross_entropy(out @ out.flip(1).T, torch.arange(len(out)))
+    return F.cross_entropy(out @ out.flip(1).T, torch.arange(len(out), device=out.device))
 
 
 def coupled(m, batch):
@@ -55,7 +55,7 @@ def centre(m, batch):
 
 def bank(m, batch):
     out = m.body(batch[0])
-    loss = (out @ torch.cat([torch.ones(1, 6).double(), *m.bank]).T).logsumexp(1).mean()
+    loss = (out @ torch.cat([out.new_ones(1, 6), *m.bank]).T).logsumexp(1).mean()
     m.bank.append(out.detach())
     return loss
 
@@ -68,7 +68,7 @@ def large_teacher(m, batch):
 STATEFUL = {
     "counter": lambda: Net(counter, calls=0),
     "plain object": lambda: Net(in_an_object, average=Average()),
-    "edit through data": lambda: Net(centre, centre=torch.zeros(6).double()),
+    "edit through data": lambda: Net(centre, centre=torch.zeros(6, device=ACCELERATOR).double()),
     "deque": lambda: Net(bank, bank=deque(maxlen=2)),
     "list": lambda: Net(bank, bank=[]),
     "large frozen tensor": lambda: Net(large_teacher, teacher=nn.Parameter(torch.ones(50_000), requires_grad=False)),

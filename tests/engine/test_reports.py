@@ -111,13 +111,13 @@ class Evaluated(Net):
 
     def predict_step(self, batch, batch_idx):
         out = self.limit(self.body(batch[0]))
-        return {"scores": out, "best": out.argmax(-1).numpy(), "names": [str(row) for row in batch[1].tolist()]}
+        return {"scores": out, "best": out.argmax(-1).cpu().numpy(), "names": [str(row) for row in batch[1].tolist()]}
 
 
 def test_evaluation_of_a_coupled_loss_is_exact():
     def step(m, batch):
         out = m.body(batch[0])
-        m.log("info nce", F.cross_entropy(out @ out.T, torch.arange(len(out))))
+        m.log("info nce", F.cross_entropy(out @ out.T, torch.arange(len(out), device=out.device)))
 
     loaders = [serve(points()), serve(points(30, 7))]
     module = Evaluated(step, gate=Gate(6))
@@ -178,7 +178,7 @@ def test_numbers_that_are_appended_to_lists_get_one_entry_a_batch():
 
 def test_a_sparse_weighted_validation_loss_in_slices():
     def step(m, batch):
-        loss = F.cross_entropy(m.body(batch[0]), batch[1], weight=torch.arange(1.0, 7).double())
+        loss = F.cross_entropy(m.body(batch[0]), batch[1], weight=torch.arange(1.0, 7).to(batch[0]))
         m.log("loss", loss)
 
     data = points(19, 19, 19)

@@ -32,7 +32,7 @@ def decay(m):
 
 
 def contrast(out):
-    return F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(out)))
+    return F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(out), device=out.device))
 
 
 def net(loss, *middle, **options):
@@ -41,9 +41,7 @@ def net(loss, *middle, **options):
 
 ONE_PASS = {
     "token mean": lambda m, out, y: tokens(out, y),
-    "smoothed and weighted": lambda m, out, y: tokens(
-        out, y, label_smoothing=0.2, weight=torch.arange(1.0, 7).double()
-    ),
+    "smoothed and weighted": lambda m, out, y: tokens(out, y, label_smoothing=0.2, weight=torch.arange(1.0, 7).to(out)),
     "soft targets": lambda m, out, y: F.cross_entropy(out[:, 0], F.one_hot(y[:, 0], 6).double()),
     "sum": lambda m, out, y: 0.02 * tokens(out, y, reduction="sum"),
     "sum with an offset": lambda m, out, y: 1 + 0.02 * tokens(out, y, reduction="sum"),
@@ -205,7 +203,7 @@ def test_a_head_that_starts_at_zero_does_not_hide_a_coupling():
 
 def test_triplets_that_a_few_samples_lack():
     def loss(m, out, y):
-        z, label = out[:, 0], torch.arange(len(out)) * 0 + y[:, 0]
+        z, label = out[:, 0], y[:, 0]
         return out.pow(2).mean() + ((z[:, None] - z).pow(2).sum(-1) * (label[:, None] == label)).sum() / 100
 
     data = sequences(12, 12, 12)
@@ -226,7 +224,7 @@ def test_a_coupling_that_begins_between_audits_is_reported_with_its_steps():
 
 def test_dropout_and_noise_do_not_fail_the_audit():
     def loss(m, out, y):
-        return tokens(out + torch.randn_like(out), y.masked_fill(torch.rand(y.shape) < 0.3, -100))
+        return tokens(out + torch.randn_like(out), y.masked_fill(torch.rand(y.shape, device=y.device) < 0.3, -100))
 
     assert set(fit(net(loss, nn.Dropout(0.5))(), sequences(), MicroBatch(size=8)).routes) == {"slices"}
 
@@ -282,7 +280,7 @@ def test_a_loss_that_does_not_fit_points_to_map_slices_which_cures_it():
         def per_anchor(anchors, targets):
             return F.cross_entropy(m.limit(anchors @ z.T), targets, reduction="none")
 
-        targets = torch.arange(len(z)).flip(0)
+        targets = torch.arange(len(z), device=z.device).flip(0)
         return (functional.map_slices(per_anchor, z, targets, size=3) if sliced else per_anchor(z, targets)).mean()
 
     with pytest.raises(SlicingError, match="map_slices"):

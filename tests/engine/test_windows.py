@@ -63,13 +63,16 @@ def masked(m, b):
     return ((m.head(m.run(b["x"])) - b["y"]).pow(2).sum(-1) * b["mask"]).sum() / b["mask"].sum().clamp(min=1)
 
 
+def real(b):
+    return torch.arange(b["x"].shape[1], device=b["x"].device) < b["lengths"][:, None]
+
+
 def by_lengths(m, b):
-    real = torch.arange(b["x"].shape[1]) < b["lengths"][:, None]
-    return (m.head(m.run(b["x"])) - b["y"])[real].pow(2).mean()
+    return (m.head(m.run(b["x"])) - b["y"])[real(b)].pow(2).mean()
 
 
 def pack(x, lengths):
-    return pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    return pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
 
 
 def packing(m, b):
@@ -342,10 +345,7 @@ def attending(m, b):
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]))[:, -6:], b["y"][:, -6:]), "where in the sequence"),
         (lambda m, b: every(m, {"x": b["x"][:, :8], "y": b["y"][:, :8]}), "where in the sequence"),
         (
-            lambda m, b: (
-                (m.head(m.run(b["x"]))[..., 0] * (torch.arange(b["x"].shape[1]) < b["lengths"][:, None])).sum(1)
-                / b["lengths"]
-            ).mean(),
+            lambda m, b: ((m.head(m.run(b["x"]))[..., 0] * real(b)).sum(1) / b["lengths"]).mean(),
             "Windows would change",
         ),
     ],
@@ -362,7 +362,7 @@ def test_what_windows_would_change_is_refused(step, reason):
 def test_a_loss_that_compares_samples_runs_in_windows_but_not_in_slices():
     def contrast(m, b):
         z = m.run(b["x"])[:, -1]
-        return F.cross_entropy(z @ z.T, torch.arange(len(z)).flip(0))
+        return F.cross_entropy(z @ z.T, torch.arange(len(z), device=z.device).flip(0))
 
     fit_both(lambda: Recurrent(contrast), series(), TruncatedBPTT(STEPS, gradient="full"), MicroBatch())
     with pytest.raises(SlicingError, match="compares"):

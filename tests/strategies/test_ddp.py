@@ -123,4 +123,4 @@ def test_what_cannot_work_is_refused_in_setup(callback, strategy, name):
 
 
 def test_the_strategy_has_a_name():
-    assert isinstance(make_trainer(strategy="sliced_ddp", devices=2).strategy, SlicedDDPStrategy)
+    assert isinstance(make_trainer(strategy="sliced_ddp", accelerator="cpu", devices=2).strategy, SlicedDDPStrategy)

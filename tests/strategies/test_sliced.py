@@ -57,9 +57,8 @@ def test_it_brings_its_own_micro_batch_and_leaves_no_thread():
 
 def test_predictions_return_to_the_host():
     trainer = make_trainer(MicroBatch(size=4), strategy=SlicedStrategy(outputs_to_host=True))
-    torch.testing.assert_close(
-        trainer.predict(hooked(), serve(points())), make_trainer().predict(hooked(), serve(points()))
-    )
+    want = make_trainer(accelerator="cpu").predict(hooked(), serve(points()))
+    torch.testing.assert_close(trainer.predict(hooked(), serve(points())), want)
 
 
 class Watched(np.memmap):
@@ -137,7 +136,7 @@ def test_an_error_in_a_read_surfaces_in_the_training_loop(tmp_path):
 
 def test_more_than_one_device_is_refused():
     with pytest.raises(SlicingError, match="SlicedDDPStrategy"):
-        make_trainer(strategy="sliced", devices=2)
+        make_trainer(strategy="sliced", accelerator="cpu", devices=2)
 
 
 def test_a_batch_that_fits_trains_as_in_stock():
@@ -151,6 +150,5 @@ def test_real_streams():
     assert got.module.trainer.strategy.root_device.type == "cuda"
     assert distance(got.moved, fit(hooked(), points()).moved) < ROUNDING
     trainer = make_trainer(MicroBatch(size=4), strategy=SlicedStrategy(outputs_to_host=True), accelerator="cuda")
-    torch.testing.assert_close(
-        trainer.predict(hooked(), serve(points())), make_trainer().predict(hooked(), serve(points()))
-    )
+    want = make_trainer(accelerator="cpu").predict(hooked(), serve(points()))
+    torch.testing.assert_close(trainer.predict(hooked(), serve(points())), want)
