@@ -19,6 +19,7 @@ from examples.stdlib import docstrings
 from slicewise import ChunkedCrossEntropy, MicroBatch
 
 _MODEL = "distilbert/distilgpt2"
+_STOCK, _EXACT = "from stock", "from float64"  # the references for a gradient
 _REAL = 0.36  # the share of real tokens that the target is stated for
 
 
@@ -31,11 +32,13 @@ def run(setup: Setup) -> Section:
 
     times = compare(setup, {way: partial(build, way, texts, length) for way in ways}, rounds=2)
     used, error = {}, {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        call(setup, _save_exact, setup, partial(build, "stock", texts, length, dropout=False), folder / _EXACT)
         for way in ways:
             warm_up = partial(build, way, [texts[0][:4], texts[1][:8]], 8)
             exact = partial(build, way, texts, length, dropout=False)
-            used[way], error[way] = call(setup, _measure, setup, exact, warm_up, Path(folder) / "gradient.pt")
+            used[way], error[way] = call(setup, _measure, setup, exact, warm_up, folder)
 
     part = used["slicewise"].growth / used["stock"].growth
     rows = [
@@ -51,9 +54,14 @@ def run(setup: Setup) -> Section:
         Row(
             "gradient error of distilgpt2",
             "stock's gradient",
-            f"**{error['slicewise']:.1e}** of its norm",
+            f"**{error['slicewise'][_STOCK]:.1e}** of its norm",
             "within 1e-5",
-            error["slicewise"] <= 1e-5,
+            error["slicewise"][_STOCK] <= 1e-5,
+        ),
+        Row(
+            "gradient error of distilgpt2, from the gradient in float64",
+            f"stock: {error['stock'][_EXACT]:.1e}",
+            f"**{error['slicewise'][_EXACT]:.1e}** of its norm",
         ),
     ]
     method = f"""
@@ -61,13 +69,16 @@ def run(setup: Setup) -> Section:
         which {real:.0%} are real. slicewise is `ChunkedCrossEntropy()` and `MicroBatch(trim_padding="attention_mask")`,
         with no budget and no size, on the unchanged model. For torch's operator the step is rewritten, with chunks of
         {TORCH_CHUNK} rows. Time is measured with dropout on, over two rounds; memory and the gradient with dropout
-        off. Growth includes {mib(used["stock"].gradients)} of gradients, and the peak as much again of weights.
+        off. Growth includes {mib(used["stock"].gradients)} of gradients, and the peak as much again of weights. Stock's
+        gradient has float32 rounding of its own, so errors are also taken from a float64 loop over the unpadded texts.
     """
     lines = [
-        [way, duration(times.median(way)), mib(used[way].growth), mib(used[way].peak), f"{error[way]:.1e}"]
+        [way, duration(times.median(way)), mib(used[way].growth), mib(used[way].peak)]
+        + [f"{value:.1e}" for value in error[way].values()]
         for way in ways
     ]
-    return Section(rows, method, [table(["training", "step time", "growth", "peak", "gradient error"], lines)])
+    columns = "training", "step time", "growth", "peak", f"gradient error {_STOCK}", _EXACT
+    return Section(rows, method, [table(columns, lines)])
 
 
 class _Unchanged(Supervised):
@@ -115,15 +126,29 @@ def _build(tiny: bool, way: str, texts: list[list[int]], length: int, dropout: b
     return Run((_Rewritten if way == TORCH else _Unchanged)(model), batch, callbacks)
 
 
-def _measure(setup: Setup, build: Build, warm_up: Build, reference: Path) -> tuple[Usage, float]:
-    """The memory of one step, and the error of its gradient. The first call's gradient is the reference."""
+def _gradient(module: nn.Module) -> Tensor:
+    return torch.cat([parameter.grad.flatten().cpu() for parameter in module.parameters()])
+
+
+def _save_exact(setup: Setup, build: Build, file: Path) -> None:
+    run = seeded(build)
+    net, labels = run.module.net.to(setup.device, torch.float64), run.batch["labels"].to(setup.device)
+    for padded in labels:
+        text = padded[padded >= 0]
+        loss = F.cross_entropy(net(text[None]).logits[0, :-1], text[1:], reduction="sum")
+        (loss / (labels[:, 1:] >= 0).sum()).backward()
+    torch.save(_gradient(net), file)
+
+
+def _measure(setup: Setup, build: Build, warm_up: Build, folder: Path) -> tuple[Usage, dict[str, float]]:
+    """The memory of one step, and the errors of its gradient. The first call must be stock's."""
     prepare(setup, warm_up)
     run = seeded(build)
     for parameter in run.module.parameters():
         parameter.data = parameter.data.clone()  # mapped from a file, it would only become resident during the run
     used = measure(setup, run, 1)
-    gradient = torch.cat([parameter.grad.flatten().cpu() for parameter in run.module.parameters()])
-    if not reference.exists():
-        torch.save(gradient, reference)
-    exact = torch.load(reference)
-    return used, float((gradient - exact).double().norm() / exact.double().norm())
+    gradient = _gradient(run.module)
+    if not (folder / _STOCK).exists():
+        torch.save(gradient, folder / _STOCK)
+    references = ((name, torch.load(folder / name).double()) for name in (_STOCK, _EXACT))
+    return used, {name: float((gradient - wanted).norm() / wanted.norm()) for name, wanted in references}
