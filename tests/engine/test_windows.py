@@ -359,6 +359,28 @@ def test_what_windows_would_change_is_refused(step, reason):
         fit(Recurrent(step, **layers), series(), TruncatedBPTT(STEPS))
 
 
+def flattening(m, b):
+    m.rnn.flatten_parameters()
+    for parameter in m.rnn.parameters() if m.device.type == "cpu" else ():  # what that does under cuDNN
+        parameter.data = parameter.data.clone()
+    return every(m, b)
+
+
+@pytest.mark.parametrize("windows", [False, True])
+def test_flattening_the_weights_in_the_step_changes_no_state(windows):
+    callbacks = [MicroBatch(3), *[TruncatedBPTT(STEPS, gradient="full")] * windows]
+    got, _ = fit_both(lambda: Recurrent(flattening), series(), *callbacks)
+    assert "recompute" not in got.routes
+
+
+def test_recurrent_weights_that_the_step_replaces_are_state():
+    def shrinking(m, b):
+        m.rnn.weight_hh_l0.data = m.rnn.weight_hh_l0.data * 0.9
+        return every(m, b)
+
+    assert set(fit_both(lambda: Recurrent(shrinking), series(), MicroBatch(3))[0].routes) == {"recompute"}
+
+
 def test_a_loss_that_compares_samples_runs_in_windows_but_not_in_slices():
     def contrast(m, b):
         z = m.run(b["x"])[:, -1]

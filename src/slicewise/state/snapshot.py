@@ -206,6 +206,9 @@ class Snapshot:
         quiet = quiet or (metric and not self._strict)
         if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
             return  # it changes its class on the first call, which cannot be undone
+        if isinstance(module, nn.RNNBase):  # under cuDNN, each `flatten_parameters()` moves them to a new buffer
+            for key, parameter in module.named_parameters():
+                self._tensors.add(prefix + key, parameter, quiet, copy=False, movable=True)
         attributes = vars(module)
         own = {key: attributes[key] for key in attributes.keys() - _IGNORED}
         self._containers.append(_Container(name, attributes, own, quiet, _IGNORED))

@@ -25,11 +25,17 @@ class _Saved:
     data: Tensor  # the same memory, under a version counter of its own; it outlives `tensor.data = ...`
     version: int
     requires_grad: bool
+    movable: bool = False
     whole: bool = False
     copy: Tensor | None = None
 
     def rebound(self) -> bool:
         return self.tensor.data_ptr() != self.data.data_ptr() or self.tensor.shape != self.data.shape
+
+    def replaced(self, values: bool) -> bool:
+        if self.movable and self.rebound():
+            return values and not identical(self.tensor.data, self.data)
+        return self.rebound()
 
     def flat(self) -> Tensor:
         return self.data.reshape(-1) if self.whole else self.data.view(-1)[:_GLIMPSE]
@@ -46,12 +52,15 @@ class SavedTensors:
         self._saved: dict[int, _Saved] = {}
         self._packs: list[tuple[list[_Saved], Tensor]] = []
 
-    def add(self, name: str, tensor: Tensor, quiet: bool, copy: bool) -> None:
-        """Save a tensor; in full if `copy`. Changes to `quiet` ones are undone, but not reported."""
+    def add(self, name: str, tensor: Tensor, quiet: bool, copy: bool, movable: bool = False) -> None:
+        """Save a tensor; in full if `copy`.
+
+        Changes to `quiet` ones are undone, but not reported. A `movable` one may take its values to other memory.
+        """
         plain = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         if id(tensor) in self._saved or not plain or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
             return
-        saved = _Saved(name, tensor, quiet, tensor.data, _version(tensor), tensor.requires_grad)
+        saved = _Saved(name, tensor, quiet, tensor.data, _version(tensor), tensor.requires_grad, movable)
         self._saved[id(tensor)] = saved
         small = not tensor.requires_grad and not tensor.is_quantized and tensor.nbytes <= _SMALL
         saved.whole = small or copy or tensor in _edited
@@ -76,7 +85,7 @@ class SavedTensors:
     def changed(self, values: bool) -> list[str]:
         """The names of the tensors that have changed. Comparing `values` costs a host-device sync."""
         loud = [saved for saved in self._saved.values() if not saved.quiet]
-        touched = {saved for saved in loud if saved.rebound() or _version(saved.tensor) != saved.version}
+        touched = {saved for saved in loud if saved.replaced(values) or _version(saved.tensor) != saved.version}
         if not values:
             return [saved.name for saved in loud if saved in touched]
         # An edit that left a copied tensor as it was, such as a clamp within its bounds, is no change.
