@@ -376,6 +376,21 @@ def test_a_submodule_that_pools_over_the_padding_of_a_sorted_batch():
     fit_both(seeded(lambda: Net(lambda m, b: m.model(*b).pow(2).mean(), model=Pooling(4, 6))), data, MicroBatch(size=5))
 
 
+def test_slices_of_a_time_major_input_are_contiguous():
+    class Viewing(nn.GRU):
+        def forward(self, x):
+            out = super().forward(x.view(-1).view_as(x))[0]
+            return self.gate(out[-1])
+
+    def build():
+        layer = Viewing(4, 6)
+        layer.gate = Gate()
+        return Net(lambda m, b: spread(m.model(b[0].transpose(0, 1).contiguous())), model=layer)
+
+    got, _ = fit_both(seeded(build), sequences(19, 19), MicroBatch(size=5))
+    assert max(got.module.model.gate.seen()[-6:]) == 5
+
+
 def stepping(m, batch):
     m.lr_schedulers().step()
     return classify(m, batch)

@@ -58,3 +58,10 @@ def split(rows: Samples, slices: Sequence[range]) -> list[Arguments]:
         for column in rows.columns
     }
     return [tree.replace(rows.batch, {path: cut[i] for path, cut in pieces.items()}) for i in range(len(slices))]
+
+
+def laid_out(rows: Samples, part: Arguments) -> Arguments:
+    """A slice's arguments, contiguous where the whole ones are: `view` and cuDNN's recurrent layers rely on it."""
+    strided = (c for c in rows.columns if c.axis and isinstance(c.value, Tensor) and c.value.layout == torch.strided)
+    dense = {c.path: tree.at(part, c.path).contiguous() for c in strided if c.value.is_contiguous()}
+    return tree.replace(part, dense) if dense else part

@@ -14,7 +14,7 @@ from slicewise.batch.samples import Samples
 from slicewise.layers.batchnorm import BatchNorms
 from slicewise.layers.independence import REDUCES, Verdict, shared_outputs
 from slicewise.layers.replay import ReachesOutside, Replay, Work
-from slicewise.layers.rows import Arguments, find_rows, split
+from slicewise.layers.rows import Arguments, find_rows, laid_out, split
 from slicewise.loss.compare import close, tolerance
 from slicewise.state.snapshot import Snapshot
 
@@ -100,7 +100,7 @@ class SlicedCall:
         if index and self.verdict.stateful:
             self._before.restore()
         with self._scope(self.norms.slice, index):
-            output = self.call(*arguments[0], **arguments[1])
+            output = self._call(arguments)
         last = index == len(self._slices) - 1  # values are compared once, since that is a host-device sync
         if (last or not index) and not self.verdict.stateful and self._before.changed(values=last):
             self._before.restore()
@@ -121,11 +121,16 @@ class SlicedCall:
     def _again(self, index: int, arguments: Arguments) -> Any:
         if self._rewinds:
             self._before.restore()
-        rows = find_rows(arguments, self.axis) if len(self._slices[index]) > self._replay_limit else None
+        too_large = len(self._slices[index]) > self._replay_limit
+        rows = find_rows(laid_out(self.rows, arguments), self.axis) if too_large else None
         with self._scope(self.norms.silent, index):
             if rows is None:
-                return self.call(*arguments[0], **arguments[1])
+                return self._call(arguments)
             return replace(self, rows=rows, limit=self._replay_limit).run(keep_last=False)[0]
+
+    def _call(self, arguments: Arguments) -> Any:
+        args, kwargs = laid_out(self.rows, arguments)
+        return self.call(*args, **kwargs)
 
     def _shrink(self) -> bool:
         regroups = self.grain.least > 1 and self.grain.unit == 1  # batch norm would see other statistics
