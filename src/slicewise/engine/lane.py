@@ -23,6 +23,7 @@ from slicewise.engine.settings import SliceSettings
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.submodules import Restart, Slicing, Submodules
 from slicewise.memory.budget import Budget
+from slicewise.memory.device import claim_workspaces
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.state.randomness import RandomState
@@ -132,6 +133,8 @@ class Lane:
         automatic = self.settings.size is None and (self.budget.strict or self.cutter.sizer.shortage.failures > 0)
         if not (automatic or self.budget.cap or self.cutter.must_confirm(job)):
             return None
+        if self._held is None:
+            claim_workspaces(job.device, job.learns)
         held = self._held = job.holdings(self._held if self._batches % _RECOUNT else None)
         self._batches += 1
         self.gradient_set = held.gradient_set if job.learns else 0

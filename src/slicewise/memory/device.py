@@ -51,6 +51,16 @@ def available(device: torch.device) -> float:
     return float(min(free + backend.memory_reserved(device), fraction * total) - live) * _RECOVERABLE_SHARE
 
 
+def claim_workspaces(device: torch.device, backward: bool) -> None:
+    """Have cuBLAS take now what it keeps from its first use on: tens of MiB for each direction."""
+    if device.type == "cuda":
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(8, 8, device=device, requires_grad=True)
+            total = torch.addmm(square[0], square, square @ square).sum()
+            if backward:
+                torch.autograd.grad(total, square)
+
+
 def process_memory() -> int:
     """The host memory that this process uses for its own data, less what the allocator holds unused."""
     info = psutil.Process().memory_info()

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 _CUDA_BLOCK = 512
+_DROPOUT_STATE = torch.ops.aten._cudnn_init_dropout_state.default  # cuDNN keeps one, in place of the last
 
 
 class OverBudget(torch.OutOfMemoryError):
@@ -59,7 +60,7 @@ class Meter(TorchDispatchMode):
 
     @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:
+        if func.is_view or func is _DROPOUT_STATE:
             return func(*args, **(kwargs or {}))
         before = self.level
         operation = partial(func, *args, **(kwargs or {}))
