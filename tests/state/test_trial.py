@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from slicewise.state.bounds import CheckedIndices
-from slicewise.state.randomness import NoChance
+from slicewise.state.bounds import check_indices
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.trial import trial
+from slicewise.state.trial import _Operations, trial
 
 CPU = torch.device("cpu")
 
@@ -85,7 +84,7 @@ def test_an_edit_that_could_not_be_undone_is_reported_and_can_be_the_next_time()
 )
 def test_without_chance_a_sample_gets_the_same_draws_in_any_slice(draw):
     x = torch.randn(5, 3, 8, dtype=torch.float64)
-    with NoChance():
+    with trial(Snapshot(None), torch.device("cpu"), repeatable=True):
         torch.testing.assert_close(draw(x), torch.cat([draw(x[:2]), draw(x[2:])]))
 
 
@@ -102,7 +101,7 @@ def test_without_chance_a_sample_gets_the_same_draws_in_any_slice(draw):
 )
 def test_indices_are_checked_before_the_kernel_runs(use):
     x = torch.ones(3, 3)
-    with CheckedIndices():
+    with _Operations([check_indices], repeatable=False):
         use(x, torch.tensor([0, 2]))
         with pytest.raises(IndexError, match="dimension of size 3 in aten"):
             use(x, torch.tensor([0, 3]))

@@ -5,24 +5,26 @@ an accelerator fails an assertion that makes the device unusable.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from typing_extensions import override
 
 
-class CheckedIndices(TorchDispatchMode):
-    """Raises `IndexError` for an index that is out of range. Each check is a host-device sync."""
-
-    @override
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {**dict(zip((a.name for a in func._schema.arguments), args, strict=False)), **(kwargs or {})}
-        for index, low, stop in _ranges(func.overloadpacket.__name__, given):
+def check_indices(func: Any, args: Any, kwargs: Any) -> None:
+    """Raise `IndexError` if an operation has an index that is out of range. Each check is a host-device sync."""
+    if names := _arguments(func):
+        for index, low, stop in _ranges(func.overloadpacket.__name__, dict(zip(names, args, strict=False), **kwargs)):
             if bool(((index < low) | (index >= stop)).any()):
                 raise IndexError(f"An index is out of range for a dimension of size {stop} in {func}.")
-        return func(*args, **(kwargs or {}))
+
+
+@cache
+def _arguments(func: Any) -> list[str]:
+    """The names of an operation's arguments, if any may hold indices."""
+    names = [argument.name for argument in func._schema.arguments]
+    return names if {"index", "indices", "target"}.intersection(names) else []
 
 
 def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:

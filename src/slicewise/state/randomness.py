@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from typing_extensions import override
 
 
 class RandomState:
@@ -58,29 +56,28 @@ def _same(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-class NoChance(TorchDispatchMode):
-    """Gives every sample the same draws, however the batch is cut.
+def without_chance(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operation so that every sample gets the same draws, however the batch is cut.
 
     Dropout keeps everything. Other draws follow a fixed pattern along their last axis, so that a random mask
     still masks something. Draws without such a form (`randperm`) stay random, and so make cuts disagree.
     """
-
-    @override
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _may_draw(func):
-            return func(*args, **(kwargs or {}))
-        name, schema = func.overloadpacket.__name__, func._schema
-        names = [argument.name for argument in schema.arguments]
-        rates = {"dropout_p", "dropout", "p"} if "dropout" in name else {"dropout_p", "dropout"}
-        args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
-        kwargs = {key: 0.0 if key in rates else value for key, value in (kwargs or {}).items()}
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and not isinstance(result, nn.Parameter):  # a lazy layer is initialising
-            pattern = _pattern(name, given, result)
-            if pattern is not None:
-                result.copy_(pattern)
-        return result
+    if not _may_draw(func):
+        return func(*args, **kwargs)
+    if func is torch.ops.aten.bernoulli_.float:  # a CPU's dropout, whose draws are a good part of a step
+        return args[0].fill_(1)
+    name, schema = func.overloadpacket.__name__, func._schema
+    names = [argument.name for argument in schema.arguments]
+    rates = {"dropout_p", "dropout", "p"} if "dropout" in name else {"dropout_p", "dropout"}
+    args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
+    kwargs = {key: 0.0 if key in rates else value for key, value in kwargs.items()}
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    result = func(*args, **kwargs)
+    if isinstance(result, Tensor) and not isinstance(result, nn.Parameter):  # a lazy layer is initialising
+        pattern = _pattern(name, given, result)
+        if pattern is not None:
+            result.copy_(pattern)
+    return result
 
 
 @cache

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric, MetricCollection
 
-from slicewise.state.tensors import SavedTensors, identical
+from slicewise.state.tensors import Observer, SavedTensors, identical
 
 # torch's own bookkeeping, methods that are patched for the length of a call, and caches.
 _IGNORED = frozenset(vars(nn.Module())) - {"training"} | {
@@ -113,12 +112,12 @@ class Snapshot:
 
     @property
     def partial(self) -> bool:
-        """Whether there are large frozen tensors, whose first edit can be undone only while `watching`."""
+        """Whether there are large frozen tensors, whose first edit can be undone only under a `watcher`."""
         return self._tensors.partial
 
-    def watching(self) -> TorchDispatchMode:
-        """A mode under which every edit to a tensor can be undone."""
-        return self._tensors.watching()
+    def watcher(self) -> Observer:
+        """An observer under which every edit to a tensor can be undone."""
+        return self._tensors.watcher()
 
     def changed(self, values: bool = True) -> list[str]:
         """The names of what has changed, other than batch norm statistics, metrics and appends to lists.

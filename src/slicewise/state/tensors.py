@@ -1,16 +1,18 @@
 """Saves tensors so that edits can be noticed and undone, copying only what can change."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
-from typing_extensions import override
+
+Observer = Callable[[Any, Any, Any], None]
+"""Is shown an operation, with its arguments and keyword arguments, before it runs."""
 
 _SMALL = 64 * 1024  # bytes
 _GLIMPSE = 16  # elements
@@ -114,8 +116,8 @@ class SavedTensors:
         _edited.update((saved.tensor, True) for saved in lost)
         return [saved.name for saved in lost]
 
-    def watching(self) -> TorchDispatchMode:
-        """A mode that copies a large tensor just before an operation first writes to it."""
+    def watcher(self) -> Observer:
+        """An observer that copies a large tensor just before an operation first writes to it."""
         return _Watch([saved for saved in self._saved.values() if not saved.whole])
 
     def _differing(self, quiet: bool) -> Iterator[tuple[_Saved, Tensor]]:
@@ -142,21 +144,22 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class _Watch(TorchDispatchMode):
+@cache
+def _written(func: Any) -> list[tuple[int, str]]:
+    """The position and the name of each argument that an operation writes to."""
+    arguments = enumerate(func._schema.arguments)
+    return [(at, argument.name) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+class _Watch:
     def __init__(self, saved: list[_Saved]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage = defaultdict(list)
         for entry in saved:
             self._by_storage[entry.data.untyped_storage()._cdata].append(entry)
 
-    @override
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for position, argument in enumerate(func._schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    self._copy(args[position] if position < len(args) else kwargs.get(argument.name))
-        return func(*args, **kwargs)
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> None:
+        for position, name in _written(func):
+            self._copy(args[position] if position < len(args) else kwargs.get(name))
 
     def _copy(self, written: Any) -> None:
         for tensor in tree_leaves(written):

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
 
-from slicewise.state.bounds import CheckedIndices
+from slicewise.state.bounds import check_indices
 from slicewise.state.collectives import Collectives
-from slicewise.state.randomness import NoChance, RandomState
+from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.snapshot import Snapshot
+from slicewise.state.tensors import Observer
 
 
 @dataclass
@@ -41,14 +44,27 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False) ->
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
-        stack.enter_context(snapshot.watching())
-        if device.type != "cpu":
-            stack.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
-        if repeatable:
-            stack.enter_context(NoChance())  # type: ignore[no-untyped-call]
+        observers = [snapshot.watcher(), *([] if device.type == "cpu" else [check_indices])]
+        stack.enter_context(_Operations(observers, repeatable))
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
+            _set(stack, torch.backends.cudnn, "benchmark", False)  # tuning takes seconds for each new shape
         yield running
+
+
+class _Operations(TorchDispatchMode):
+    """All that a trial does to each operation, in one mode: every further one slows a trial noticeably."""
+
+    def __init__(self, observers: list[Observer], repeatable: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observers, self._repeatable = observers, repeatable
+
+    @override
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for observe in self._observers:
+            observe(func, args, kwargs)
+        return without_chance(func, args, kwargs) if self._repeatable else func(*args, **kwargs)
 
 
 @contextmanager
