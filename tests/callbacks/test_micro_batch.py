@@ -325,7 +325,7 @@ def test_an_object_that_cannot_be_cut_is_refused_only_when_it_must_be():
             self.x = x
 
     def step(m, batch):
-        return classify(m, (batch["box"].x, batch["y"]))
+        return classify(m, (batch["box"].x.to(m.device), batch["y"]))
 
     data = [{"box": Box(x), "y": y} for x, y in points()]
     fit_both(lambda: Net(step), data, MicroBatch())

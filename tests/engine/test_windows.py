@@ -318,7 +318,7 @@ def test_only_windows_reach_the_device():
     class Noting(Recurrent):
         def transfer_batch_to_device(self, batch, device, dataloader_idx):
             shapes.append(batch["x"].shape[1])
-            return batch
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     got = fit(Noting(every), series(), TruncatedBPTT(STEPS, gradient="full"), strategy=SlicedStrategy(2))
     assert max(shapes) == STEPS

@@ -27,7 +27,8 @@ def free_port():
 def launch(*commands):
     """Run commands side by side, and return their exit codes and all that they wrote."""
     root = str(Path(__file__).parents[2])
-    env = {**os.environ, "PYTHONPATH": root, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [root, env.get("PYTHONPATH")]))
     env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     options = {"env": env, "cwd": root, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = [subprocess.Popen([sys.executable, *map(str, c)], start_new_session=True, **options) for c in commands]
