@@ -25,7 +25,7 @@ def run(setup: Setup) -> Section:
             "ghost": partial(stock, workload, count, partial(GhostBatchNorm, _GROUP)),
             "loop": partial(_looped, workload, count),
         }
-        times = compare(setup, variants, rounds=18)
+        times = compare(setup, variants, rounds=45)
         rows.append(times.row(f"step time with `GhostBatchNorm({_GROUP})`, {name}", "ghost", _PLAIN, 1.1))
         rows.append(times.row(f"step time of a loop with `cat`, {name}", "loop", _PLAIN))
     method = f"""
