@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def own_seed():
+    """No test may depend on the draws of the one before it."""
+    torch.manual_seed(12345)
+
+
 @pytest.fixture
 def said():
     """The messages that slicewise logs during the test."""

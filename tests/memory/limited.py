@@ -23,6 +23,7 @@ class Wide(Net):
     """About 1.6 MiB of activations for a sample of 1,024 positions."""
 
     def __init__(self, coupled):
+        torch.manual_seed(1)  # the layers below are built before `Net` seeds
         super().__init__(
             None, nn.Linear(12, 64), *[nn.GELU() for _ in range(4)], nn.Linear(64, 12), dtype=torch.float32
         )
