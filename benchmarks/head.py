@@ -51,9 +51,11 @@ def run(setup: Setup) -> Section:
         lines += [[f"{share:.0%}", name, duration(times.median(name)), mib(memory[name])] for name in functions]
     method = f"""
         {tokens:,} tokens of width {width} are scored against {classes:,} classes. A step computes the gradients of
-        the features, the weight and the bias, and updates them. Memory is that beyond weights and gradients. torch's
-        operator is given chunks of {TORCH_CHUNK} rows, since without `options` it does not chunk at all.
+        the features, the weight and the bias, and updates them. Memory is that beyond weights and gradients.
     """
+    if HAS_TORCH:
+        method += f"torch's operator is given chunks of {TORCH_CHUNK} rows, "
+        method += "since without `options` it does not chunk at all."
     return Section(rows, method, [table(["scored", "loss", "step time", "activation memory"], lines)])
 
 
