@@ -1,5 +1,6 @@
 """Slice sizes under caps, real limits and injected failures."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -12,7 +13,9 @@ import torch
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
+from slicewise.memory import budget as budgets
 from slicewise.memory import device
+from slicewise.memory.budget import Budget
 from slicewise.memory.cost import Curve
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter
@@ -80,6 +83,33 @@ def test_a_lasting_shortage_is_rarely_tried_again():
     module = Net(gate=Gate(10))
     fit(module, points(*[40] * 100), MicroBatch())
     assert sum(rows > 10 for rows in module.gate.seen()) <= 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_that_are_mapped_from_a_file_are_not_taken_for_growth(tmp_path):
+    torch.save(nn.Linear(4096, 4096).state_dict(), tmp_path / "weights")
+    layer = nn.Linear(4096, 4096, device="meta")
+    layer.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    budget, held = Budget(Cap(400 * 2**20, relative=False), CPU), Holdings.of(layer, [], None, CPU)
+    budget.prepare(layer, learns=True)
+    before = budget.room(held)
+    layer.weight.data.add_(1)
+    budget.refresh()
+    assert budget.room(held) == before
+
+
+def test_the_growth_of_the_process_shrinks_slices_but_never_ends_a_run(monkeypatch):
+    grown, data = itertools.count(0, 2**30), batches(1024, 1024, 1024, count=30)
+    monkeypatch.setattr(device, "process_memory", lambda: next(grown))
+    monkeypatch.setattr(budgets, "_REFRESH", -1)
+
+    def run(memory):
+        return fit(Wide(False), data, MicroBatch(memory=memory), accelerator="cpu")
+
+    roomy, tight = run("20MiB"), run("2.2MiB")
+    assert roomy.sizes[-1] < roomy.sizes[0]
+    assert tight.sizes == [1] * 3
+    assert distance(tight.moved, fit(Wide(False), data).moved) < 1e-4
 
 
 def test_one_sample_over_the_cap_says_what_takes_the_memory():

@@ -23,7 +23,6 @@ from slicewise.engine.settings import SliceSettings
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.submodules import Restart, Slicing, Submodules
 from slicewise.memory.budget import Budget
-from slicewise.memory.device import claim_workspaces
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.state.randomness import RandomState
@@ -107,6 +106,8 @@ class Lane:
         grain = Grain(job.norms.ghost or 1 if normed else 1, max(2 if normed else 1, samples.least))
         cut = self.cutter.cut(job, samples, grain, room, padding)
         if cut.limit < min(grain.smallest, samples.count) and room is not None and self.budget.total == self.budget.cap:
+            if self.budget.give_up_reserve():
+                raise Restart
             raise messages.smallest_slice(job, samples, min(grain.smallest, samples.count), self.budget, room)
         cut.limit = max(cut.limit, grain.smallest)
         if len(cut.slices) > 1 and normed:
@@ -134,7 +135,7 @@ class Lane:
         if not (automatic or self.budget.cap or self.cutter.must_confirm(job)):
             return None
         if self._held is None:
-            claim_workspaces(job.device, job.learns)
+            self.budget.prepare(job.module, job.learns)
         held = self._held = job.holdings(self._held if self._batches % _RECOUNT else None)
         self._batches += 1
         self.gradient_set = held.gradient_set if job.learns else 0

@@ -4,6 +4,7 @@ import math
 import time
 
 import torch
+from torch import nn
 
 from slicewise.memory import device as devices
 from slicewise.memory.holdings import Holdings
@@ -28,13 +29,20 @@ class Budget:
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.cap or math.inf
         self._has = self._other = math.inf
-        self._growth = 0.0
+        self._growth, self._most_growth = 0.0, _MOST_GROWTH
+        self._mapped = 0
         self._looked = -math.inf
 
     @property
     def strict(self) -> bool:
         """Whether going over must be foreseen: no allocator enforces a cap, and Linux kills rather than raises."""
         return self.cap is not None or self.device.type == "cpu"
+
+    def prepare(self, module: nn.Module, learns: bool) -> None:
+        """Account for memory that will appear once work begins, and that is no slice's."""
+        devices.claim_workspaces(self.device, backward=learns)
+        if self.cap and self.device.type == "cpu":  # pretrained weights are often mapped from their file
+            self._mapped = devices.file_backed(p for p in module.parameters() if p.requires_grad)
 
     def room(self, holdings: Holdings) -> float:
         """The bytes left beside what is held now and what the optimizer will add."""
@@ -60,7 +68,13 @@ class Budget:
         other = devices.process_memory() - held
         self._other = min(self._other, other)
         step = _LEAST_MARGIN * cap  # in steps, and never back, so that the slices keep their shapes
-        self._growth = max(self._growth, min((other - self._other) // step * step, _MOST_GROWTH * cap))
+        grown = (other - self._other - self._mapped) // step * step
+        self._growth = max(self._growth, min(grown, self._most_growth * cap))
+
+    def give_up_reserve(self) -> bool:
+        """Stop making room for the libraries, since training cannot do without it. False if there was none."""
+        had, self._growth, self._most_growth = self._growth, 0.0, 0.0
+        return had > 0
 
     def refresh(self) -> None:
         """Look at the system again before the next batch."""

@@ -5,11 +5,13 @@ import ctypes
 import math
 import os
 import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 # Past the system's or a cgroup's limit Linux kills the process, and the heap fragments, so keep well clear.
 _FATAL_SHARE = 0.8
@@ -65,6 +67,19 @@ def process_memory() -> int:
     """The host memory that this process uses for its own data, less what the allocator holds unused."""
     info = psutil.Process().memory_info()
     return int(info.rss - getattr(info, "shared", 0)) - unused_heap()
+
+
+def file_backed(tensors: Iterable[Tensor]) -> int:
+    """The bytes of the tensors that are mapped from files. They join `process_memory` when they are first written."""
+    spans = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            addresses, _, _, _, inode, *_ = line.split()
+            if inode != b"0":
+                spans.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
+    plain = (t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided)
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in plain}
+    return sum(size for start, size in sizes.items() if any(start in span for span in spans))
 
 
 def _rlimit() -> tuple[float, float]:
