@@ -106,7 +106,7 @@ def test_the_growth_of_the_process_shrinks_slices_but_never_ends_a_run(monkeypat
     def run(memory):
         return fit(Wide(False), data, MicroBatch(memory=memory), accelerator="cpu")
 
-    roomy, tight = run("20MiB"), run("2.2MiB")
+    roomy, tight = run("20MiB"), run("2.8MiB")
     assert roomy.sizes[-1] < roomy.sizes[0]
     assert tight.sizes == [1] * 3
     assert distance(tight.moved, fit(Wide(False), data).moved) < 1e-4

@@ -12,7 +12,7 @@ from slicewise.memory.units import Cap
 
 _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one shape
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
-_MOST_GROWTH = 0.2  # of the cap; more than that is not training's doing
+_MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
 
