@@ -22,7 +22,7 @@ class DenseLayer(nn.Module):
 
 
 class DenseNet(Classifier):
-    def __init__(self, blocks: int = 3, layers: int = 3, growth: int = 12, lr: float = 1e-2):
+    def __init__(self, blocks: int = 3, layers: int = 3, growth: int = 12, lr: float = 4e-3):
         width = 2 * growth
         net = nn.Sequential(nn.Conv2d(1, width, 3, padding=1, bias=False))
         for block in range(blocks):
