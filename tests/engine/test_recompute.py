@@ -391,6 +391,33 @@ def test_slices_of_a_time_major_input_are_contiguous():
     assert max(got.module.model.gate.seen()[-6:]) == 5
 
 
+def test_a_rare_branch_that_only_rearranges_is_not_taken_slice_by_slice():
+    class Rearranging(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            return torch.cat(out.chunk(2, 1)[::-1], 1) if x.max() > 20 else out
+
+    data = points(200, 200)
+    data[1][0][101, 0] = 21
+    fit_both(
+        seeded(lambda: Net(lambda m, b: m.model(b[0]).std(0) @ m.body[-1].bias, model=Rearranging(4, 6))),
+        data,
+        MicroBatch(size=50),
+    )
+
+
+def test_a_replay_finds_the_recurrent_weights_of_its_forward_pass():
+    def step(m, batch):
+        loss = spread(m.rnn(batch[0])[0][:, -1])
+        m.rnn.weight_hh_l0.data = m.rnn.weight_hh_l0.data * 0.5
+        return loss
+
+    def build():  # cuDNN's backward would read the new weights
+        return Net(step, rnn=nn.GRU(4, 6, batch_first=True))
+
+    fit_both(seeded(build), sequences(), MicroBatch(size=5), accelerator="cpu")
+
+
 def stepping(m, batch):
     m.lr_schedulers().step()
     return classify(m, batch)

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BY_SHAPE = re.compile(
-    "View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^TBackward|Split|^Cat|BatchNorm"
-)
+_LAYOUT = re.compile("View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^TBackward")
+_GROUPING = re.compile("Split|^Cat|BatchNorm")
 _LEAF, _MEAN = (vars(torch._C._functions)[name] for name in ("AccumulateGrad", "MeanBackward1"))
 
 
@@ -51,7 +50,10 @@ class Survey:
     @property
     def operations(self) -> frozenset[str]:
         """Its kinds of arithmetic. Views, copies and the kernels of ghost groups come and go with the shape."""
-        return frozenset(name for kind in self.kinds if not _BY_SHAPE.search(name := kind.__name__))
+        names = {name for kind in self.kinds if not _LAYOUT.search(name := kind.__name__)}
+        if any("BatchNorm" in name for name in names):
+            names = {"BatchNorm" if _GROUPING.search(name) else name for name in names}
+        return frozenset(names)
 
     @property
     def reentrant(self) -> bool:

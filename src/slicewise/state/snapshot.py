@@ -122,7 +122,7 @@ class Snapshot:
     def changed(self, values: bool = True) -> list[str]:
         """The names of what has changed, other than batch norm statistics, metrics and appends to lists.
 
-        Without `values` there is no host-device sync, and edits through `.data` go unseen.
+        Without `values`, edits through `.data` go unseen, and only recurrent weights that have moved cost a sync.
         """
         arrays = [name for name, live, old, quiet in self._arrays if not quiet and live.tobytes() != old.tobytes()]
         return sorted(name for name, _ in self._changes(values)) + self._tensors.changed(values) + arrays

@@ -34,10 +34,8 @@ class _Saved:
     def rebound(self) -> bool:
         return self.tensor.data_ptr() != self.data.data_ptr() or self.tensor.shape != self.data.shape
 
-    def replaced(self, values: bool) -> bool:
-        if self.movable and self.rebound():
-            return values and not identical(self.tensor.data, self.data)
-        return self.rebound()
+    def replaced(self) -> bool:
+        return self.rebound() and not (self.movable and identical(self.tensor.data, self.data))
 
     def flat(self) -> Tensor:
         return self.data.reshape(-1) if self.whole else self.data.view(-1)[:_GLIMPSE]
@@ -87,7 +85,7 @@ class SavedTensors:
     def changed(self, values: bool) -> list[str]:
         """The names of the tensors that have changed. Comparing `values` costs a host-device sync."""
         loud = [saved for saved in self._saved.values() if not saved.quiet]
-        touched = {saved for saved in loud if saved.replaced(values) or _version(saved.tensor) != saved.version}
+        touched = {saved for saved in loud if saved.replaced() or _version(saved.tensor) != saved.version}
         if not values:
             return [saved.name for saved in loud if saved in touched]
         # An edit that left a copied tensor as it was, such as a clamp within its bounds, is no change.
