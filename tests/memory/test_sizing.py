@@ -112,6 +112,17 @@ def test_the_growth_of_the_process_shrinks_slices_but_never_ends_a_run(monkeypat
     assert distance(tight.moved, fit(Wide(False), data).moved) < 1e-4
 
 
+def test_the_growth_of_the_process_does_not_end_a_run_on_the_recompute_route(monkeypatch):
+    def step(m, batch):
+        return m.body(batch[0]).repeat(1, 4096).std(0).mean()
+
+    grown, data = itertools.count(0, 2**30), points(32, 32, 32)
+    monkeypatch.setattr(device, "process_memory", lambda: next(grown))
+    monkeypatch.setattr(budgets, "_REFRESH", -1)
+    got = fit(Net(step), data, MicroBatch(8, memory="28MiB"), accelerator="cpu")
+    assert distance(got.moved, fit(Net(step), data).moved) < ROUNDING
+
+
 def test_one_sample_over_the_cap_says_what_takes_the_memory():
     head = nn.Linear(6, 50_000)
     module = Net(lambda m, batch: m.head(m.body(batch[0])).mean(), head=head, dtype=torch.float32)

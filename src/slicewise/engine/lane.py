@@ -75,7 +75,9 @@ class Lane:
             try:
                 outcome = route(turn, samples, attempt)
                 break
-            except Restart:
+            except (Restart, messages.DoesNotFit) as error:
+                if isinstance(error, messages.DoesNotFit) and not self.budget.give_up_reserve():
+                    raise
                 failure = None
                 if job.updates:
                     job.updates.undo()
@@ -106,8 +108,6 @@ class Lane:
         grain = Grain(job.norms.ghost or 1 if normed else 1, max(2 if normed else 1, samples.least))
         cut = self.cutter.cut(job, samples, grain, room, padding)
         if cut.limit < min(grain.smallest, samples.count) and room is not None and self.budget.total == self.budget.cap:
-            if self.budget.give_up_reserve():
-                raise Restart
             raise messages.smallest_slice(job, samples, min(grain.smallest, samples.count), self.budget, room)
         cut.limit = max(cut.limit, grain.smallest)
         if len(cut.slices) > 1 and normed:
