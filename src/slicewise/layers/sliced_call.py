@@ -99,8 +99,9 @@ class SlicedCall:
     def _first(self, index: int, arguments: Arguments) -> Any:
         if index and self.verdict.stateful:
             self._before.restore()
+        args, kwargs = laid_out(self.rows, arguments)
         with self._scope(self.norms.slice, index):
-            output = self._call(arguments)
+            output = self.call(*args, **kwargs)
         last = index == len(self._slices) - 1  # values are compared once, since that is a host-device sync
         if (last or not index) and not self.verdict.stateful and self._before.changed(values=last):
             self._before.restore()
@@ -121,16 +122,12 @@ class SlicedCall:
     def _again(self, index: int, arguments: Arguments) -> Any:
         if self._rewinds:
             self._before.restore()
-        too_large = len(self._slices[index]) > self._replay_limit
-        rows = find_rows(laid_out(self.rows, arguments), self.axis) if too_large else None
+        args, kwargs = arguments = laid_out(self.rows, arguments)
+        rows = find_rows(arguments, self.axis) if len(self._slices[index]) > self._replay_limit else None
         with self._scope(self.norms.silent, index):
             if rows is None:
-                return self._call(arguments)
+                return self.call(*args, **kwargs)
             return replace(self, rows=rows, limit=self._replay_limit).run(keep_last=False)[0]
-
-    def _call(self, arguments: Arguments) -> Any:
-        args, kwargs = laid_out(self.rows, arguments)
-        return self.call(*args, **kwargs)
 
     def _shrink(self) -> bool:
         regroups = self.grain.least > 1 and self.grain.unit == 1  # batch norm would see other statistics
