@@ -45,7 +45,7 @@ class Shortages(L.Callback):
         module.body[3].allow(self.limits(batch_idx))
 
 
-@settings(max_examples=24, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     loss=st.sampled_from(["mean", "counted", "coupled"]),
     parts=st.sets(st.sampled_from(["ghost", "windows", "chunked", "monitor", "trim", "host"])),

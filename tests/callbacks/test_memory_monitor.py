@@ -160,7 +160,8 @@ def test_an_undetached_hidden_state_is_named_with_what_its_graph_saved():
             return self.net(batch[0]).mean()
 
     (message,) = fit(Recurrent())
-    assert re.search(r"`self.hidden` keeps the autograd graph.* about 2[56]\d\.\d KiB a step.*detach", message)
+    tens = 26 if ACCELERATOR == "cpu" else 25
+    assert re.search(rf"`self.hidden` keeps the autograd graph.* about {tens}\d\.\d KiB a step.*detach", message)
 
 
 def test_a_kept_graph_is_reported_while_the_run_goes_on():
