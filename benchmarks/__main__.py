@@ -35,7 +35,7 @@ def main() -> int:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("This build of torch finds no CUDA device. Install one that does, or drop --device cuda.")
     threads = arguments.threads or (1 if arguments.quick else torch.get_num_threads())
-    # The largest power of two at which the variants of a race fit on the card together.
+    # Batches grow with the card's GiB, rounded up to a power of two.
     scale = 1 if arguments.device == "cpu" else min(128, 1 << (torch.cuda.mem_get_info()[1] >> 30).bit_length())
     setup, path = Setup(arguments.device, threads, arguments.quick, scale), page.PATHS[arguments.device]
     machine = call(setup, hardware, setup)
