@@ -3,15 +3,29 @@ VENV ?= .venv
 PYTHON ?= python3
 ARGS ?=
 
+# The two ends of the supported range, each in an environment of its own. CI runs neither.
+OLDEST_VENV ?= .venv-oldest
+NEWEST_VENV ?= .venv-newest
+OLDEST_PYTHON ?= python3.10
+OLDEST := torch==2.9.1 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.6.0 numpy==1.24.4
+NEWEST := torch==2.14.1 lightning==2.6.6 pytorch-lightning==2.6.6 torchmetrics==1.9.0
+
 RUN := "$(VENV)/bin/python"
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest lint bench
 
 demo: $(VENV)/.installed-examples
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+
+# PYTHONPATH lets one environment serve several checkouts.
+test-oldest:
+	PYTHONPATH="$(CURDIR)/src" $(MAKE) test VENV="$(OLDEST_VENV)" PINS="$(OLDEST)" PYTHON="$(OLDEST_PYTHON)"
+
+test-newest:
+	PYTHONPATH="$(CURDIR)/src" $(MAKE) test VENV="$(NEWEST_VENV)" PINS="$(NEWEST)"
 
 lint: $(VENV)/.installed-dev
 	$(RUN) -m ruff check .
@@ -26,6 +40,8 @@ $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or newer is needed: set PYTHON.")'
 	$(PYTHON) -m venv "$(VENV)"
 
-$(VENV)/.installed-%: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	$(RUN) -m pip install --constraint constraints.txt --editable ".[$*]"
+# PINS, such as "torch==2.12.1 lightning==2.5.6", take the place of their lines in constraints.txt.
+$(VENV)/.installed-%: pyproject.toml constraints.txt Makefile | $(VENV)/bin/pip
+	sed -e '' $(foreach pin,$(PINS),-e '/^$(firstword $(subst ==, ,$(pin)))==/d') constraints.txt > "$(VENV)/constraints.txt"
+	$(RUN) -m pip install --constraint "$(VENV)/constraints.txt" $(PINS) --editable ".[$*]"
 	@touch "$@"
