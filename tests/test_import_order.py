@@ -49,6 +49,11 @@ def test_no_files_import_each_other():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)  # a cycle raises
 
 
+def test_one_file_imports_lightning():
+    users = [module for module, targets in FILES.items() if any("lightning" in target for target in targets)]
+    assert users == ["slicewise.bridge.packages"]
+
+
 def test_lightning_is_known_to_the_top_parts_alone():
-    users = {part(module) for module, targets in FILES.items() if any("lightning" in target for target in targets)}
+    users = {part(module) for module, targets in FILES.items() if "slicewise.bridge.packages" in targets}
     assert users == {"strategies", "callbacks", "bridge"}

@@ -4,7 +4,7 @@ import logging
 import warnings
 
 # Below Lightning's logger, so that its handler and its level apply.
-_log = logging.getLogger("lightning.pytorch.slicewise")
+LOG = logging.getLogger("lightning.pytorch.slicewise")
 
 
 class SlicingError(RuntimeError):
@@ -54,7 +54,7 @@ class Notices:
     def info(self, message: str, key: str | None = None) -> None:
         """Log a message that needs no action."""
         if self._is_new(key or message) and not self._quiet:
-            _log.info("slicewise: %s", message)
+            LOG.info("slicewise: %s", message)
 
     def warn(self, message: str, key: str | None = None) -> None:
         """Warn that a result differs from that of stock Lightning."""

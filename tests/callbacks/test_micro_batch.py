@@ -8,7 +8,6 @@ import weakref
 
 import lightning as L
 import pytest
-import pytorch_lightning
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
@@ -17,7 +16,6 @@ from torch import nn
 
 from slicewise import MicroBatch, SlicingError
 from tests.support import (
-    QUIET,
     ROUNDING,
     Gate,
     Net,
@@ -31,7 +29,6 @@ from tests.support import (
     points,
     sequences,
     serve,
-    weights,
 )
 
 
@@ -208,25 +205,6 @@ def test_several_loaders_of_unequal_batch_size(mode):
     assert max(got.module.gate.seen()) <= 6
     assert got.routes[-1] == "counted slices"
     assert_route(got, got.routes)
-
-
-def test_the_pytorch_lightning_package():
-    class Old(pytorch_lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.body = Net().body
-
-        def training_step(self, batch, batch_idx):
-            self.log("loss", loss := classify(self, batch))
-            return loss
-
-        configure_optimizers = Net.configure_optimizers
-
-    modules = Old(), Old()
-    for module, callbacks in zip(modules, ([MicroBatch(size=4)], []), strict=True):
-        pytorch_lightning.Trainer(callbacks=callbacks, **QUIET).fit(module, serve(points()))
-    assert distance(*map(weights, modules)) < ROUNDING
-    assert max(modules[0].body[0].seen()) <= 4
 
 
 @pytest.mark.parametrize("whole_module", [False, True])

@@ -13,9 +13,8 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from slicewise.bridge import loop
+from slicewise.bridge.packages import Trainer
 
 _GRAPH_WORDS = frozenset({"backward", "autograd", "grad_fn", "register_hook", "retain_grad", "create_graph"})
 _VALUE_READERS = frozenset(

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from lightning.pytorch import Trainer
 from torch import nn
 
 from slicewise.bridge import loop
+from slicewise.bridge.packages import Trainer
 from slicewise.errors import SlicingError
 
 _WHY = (

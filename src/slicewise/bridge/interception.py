@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +18,7 @@ from slicewise.bridge.backward_hooks import BackwardHooks
 from slicewise.bridge.logs import HeldLogs
 from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
+from slicewise.bridge.packages import Trainer, refuse_old
 from slicewise.bridge.replacement import wrapped
 from slicewise.engine.core import Engine
 from slicewise.errors import Notices, SlicingError
@@ -79,6 +79,7 @@ class Interception:
     @classmethod
     def of(cls, trainer: Trainer, user: str) -> "Interception":
         """The same, made if need be, for the callback named `user`."""
+        refuse_old(trainer)
         lineage = loop.lineage(trainer.strategy)
         if (sharded := lineage.intersection(_SHARDED)) and "SlicedFSDPStrategy" not in lineage:
             raise SlicingError(

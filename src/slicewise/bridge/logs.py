@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from slicewise.bridge.packages import Trainer
 from slicewise.state.patch import patched
 from slicewise.step.result import Log
 

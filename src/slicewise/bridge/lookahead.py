@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from slicewise.bridge import loop
+from slicewise.bridge.packages import Trainer
 from slicewise.state.randomness import RandomState
 
 

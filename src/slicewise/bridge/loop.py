@@ -7,13 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
+from slicewise.bridge.packages import DummyLogger, Trainer
 from slicewise.bridge.replacement import wrapped
 from slicewise.state.patch import patched
 
@@ -132,11 +131,11 @@ def logger_step(trainer: Trainer) -> int:
 def before_each_training_batch(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
     """A block in which `call` precedes the first collective that Lightning itself makes for a training batch."""
 
-    def after_call(broadcast: Callable[[], None]) -> None:
+    def after_call(advance: Callable[..., None], *args: Any) -> None:
         call()
-        broadcast()
+        advance(*args)
 
-    return wrapped(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", after_call)
+    return wrapped(trainer.fit_loop.epoch_loop, "advance", after_call)
 
 
 def muted(trainer: Trainer) -> AbstractContextManager[None]:

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
+from slicewise.bridge.packages import Trainer
 from slicewise.state.patch import patched
 
 

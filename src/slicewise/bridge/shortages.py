@@ -3,9 +3,8 @@
 import traceback
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from slicewise.batch import tree
+from slicewise.bridge.packages import Trainer
 from slicewise.errors import DoesNotFit, Notices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of

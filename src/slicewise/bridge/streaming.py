@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
@@ -14,6 +13,7 @@ from slicewise.batch import tree
 from slicewise.batch.prefetch import Part, Prefetcher, link_to
 from slicewise.bridge import loop
 from slicewise.bridge.lookahead import Lookahead
+from slicewise.bridge.packages import Trainer
 from slicewise.errors import SlicingError
 from slicewise.step.transfer import PrefetchHint, Transfer
 

@@ -7,9 +7,8 @@ DDP. So the whole optimization runs once for each window.
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from slicewise.bridge import shortages
+from slicewise.bridge.packages import Trainer
 from slicewise.engine.core import Engine
 from slicewise.memory.oom import is_out_of_memory
 

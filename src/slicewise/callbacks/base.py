@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import Callback, LightningModule, Trainer
 from slicewise.errors import SlicingError
 
 STATE_VERSION = 1

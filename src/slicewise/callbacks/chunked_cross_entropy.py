@@ -1,9 +1,9 @@
 """The callback that keeps a language model's logits from ever existing in full."""
 
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import EngineCallback
 

@@ -1,10 +1,10 @@
 """The callback that gives batch norm groups of a fixed size."""
 
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import EngineCallback
 from slicewise.errors import SlicingError

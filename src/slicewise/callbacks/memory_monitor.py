@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn, optim
 from typing_extensions import override
 
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import Callback, LightningModule, Trainer, refuse_old
 from slicewise.callbacks import arguments
 from slicewise.errors import DoesNotFit
 from slicewise.memory.oom import is_out_of_memory
@@ -52,6 +52,7 @@ class MemoryMonitor(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_old(trainer)
         if self._plot and stage == "fit":
             check_drawable(self._plot)
 

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from slicewise.activations.manager import Activations
 from slicewise.activations.settings import ActivationSettings
 from slicewise.bridge import fp8
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import STATE_VERSION, EngineCallback, check_version
 from slicewise.engine.report import Report

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from slicewise.bridge import fp8, loop
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import STATE_VERSION, EngineCallback, check_version
 from slicewise.errors import SlicingError

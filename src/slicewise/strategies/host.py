@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import Strategy
 from typing_extensions import override
 
 from slicewise.bridge import loop
@@ -11,9 +10,10 @@ from slicewise.bridge.interception import Interception
 from slicewise.bridge.streaming import HostTransfer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.micro_batch import MicroBatch
+from slicewise.strategies.either_package import EitherPackage
 
 
-class HostBatches(Strategy):
+class HostBatches(EitherPackage):
     """Leaves the transfer of each batch to the engine, which sends it part by part."""
 
     def _keep_on_host(self, prefetch: int, outputs_to_host: bool) -> None:

@@ -1,11 +1,10 @@
 """The strategy for one device."""
 
 import torch
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import CheckpointIO, Precision
-from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
 
+from slicewise.bridge.packages import Accelerator, CheckpointIO, Precision, SingleDeviceStrategy
 from slicewise.errors import SlicingError
+from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
 
 
@@ -57,4 +56,4 @@ class SlicedStrategy(HostBatches, SingleDeviceStrategy):
         self._root_device = devices[0]
 
 
-StrategyRegistry.register("sliced", SlicedStrategy, "One device, with batches kept on the host", override=True)
+register("sliced", SlicedStrategy, "One device, with batches kept on the host")

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from typing_extensions import override
 
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import DDPStrategy
 from slicewise.errors import Notices
 from slicewise.loss.weights import rank_shares
+from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
 
 _MOST_TERMS = 64  # the exchange has a fixed size, so that ranks on different routes cannot mismatch
@@ -60,4 +61,4 @@ class SlicedDDPStrategy(HostBatches, DDPStrategy):
         return 1.0
 
 
-StrategyRegistry.register("sliced_ddp", SlicedDDPStrategy, "DDP with means over all ranks", override=True)
+register("sliced_ddp", SlicedDDPStrategy, "DDP with means over all ranks")

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
@@ -15,12 +13,14 @@ from typing_extensions import override
 from slicewise.bridge import loop
 from slicewise.bridge.backward_hooks import BackwardHooks
 from slicewise.bridge.interception import Interception
+from slicewise.bridge.packages import Callback, LightningModule, ModelParallelStrategy, Trainer
 from slicewise.errors import SlicingError
 from slicewise.layers.logits.head import DeferredHeads, has_wide_head
 from slicewise.settings import Settings
 from slicewise.sharding.ranks import Ranks
 from slicewise.sharding.wrapping import keep_heads_whole, shard
 from slicewise.state.patch import patched
+from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
 
 
@@ -183,4 +183,4 @@ def _refuse_unsupported(trainer: Trainer, settings: Settings) -> None:
     )
 
 
-StrategyRegistry.register("sliced_fsdp", SlicedFSDPStrategy, "FSDP2 with slices on every rank", override=True)
+register("sliced_fsdp", SlicedFSDPStrategy, "FSDP2 with slices on every rank")
