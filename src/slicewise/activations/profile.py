@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -21,7 +22,7 @@ from typing_extensions import override
 from slicewise.activations.arguments import Arguments
 from slicewise.activations.blocks import possible_layers
 from slicewise.activations.checkpointer import intercepted, is_ours_to_save
-from slicewise.activations.saved import Saved, View, is_wrapper, storage_of, version_of
+from slicewise.activations.saved import Saved, View, bytes_of, is_wrapper, storage_of, version_of
 from slicewise.activations.speeds import Speeds
 from slicewise.batch import tree
 from slicewise.loss import graph
@@ -151,7 +152,8 @@ class Recorder(Interceptor):
         self.profile.saves.append(save)
         if storage is not None:
             storage.saves += 1
-            stand_in = self._stand_ins.setdefault(storage.number, _StandIn(tensor.untyped_storage()))
+            stand_in = self._stand_ins.get(storage.number) or _StandIn(tensor)
+            self._stand_ins[storage.number] = stand_in
             saved.release(partial(self._unpack, save, stand_in, View.of(tensor)))
             weakref.finalize(saved, self._done, save, storage)
         return saved
@@ -202,16 +204,28 @@ class Recorder(Interceptor):
 
 
 class _StandIn:
-    """Zeros in place of a storage, from their first use until autograd lets go of it."""
+    """Zeros in place of a storage, from their first use until autograd lets go of it.
 
-    def __init__(self, original: torch.UntypedStorage) -> None:
+    A mask keeps its values, as bits on the host: in the backward pass of `x[mask]`, shapes depend on them.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        original = tensor.untyped_storage()
         self._original = weakref.ref(original)
         self._size, self._device = original.nbytes(), original.device
         self._held: torch.UntypedStorage | None = None
+        self._bits: np.ndarray | None = None
+        if tensor.dtype is torch.bool:
+            with torch._C._DisableTorchDispatch():
+                self._bits = np.packbits(bytes_of(original).cpu().numpy())
 
     def storage(self) -> torch.UntypedStorage:
         storage = self._original() if self._held is None else self._held
         if storage is None:
-            storage = torch.zeros(self._size, dtype=torch.uint8, device=self._device).untyped_storage()
+            data = torch.zeros(self._size, dtype=torch.uint8, device=self._device)
+            if self._bits is not None:
+                with torch._C._DisableTorchDispatch():
+                    data.copy_(torch.from_numpy(np.unpackbits(self._bits, count=self._size)))
+            storage = data.untyped_storage()
         self._held = None if graph.keeps_graph() else storage
         return storage
