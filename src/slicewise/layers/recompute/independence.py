@@ -49,7 +49,8 @@ class Verdict:
         stateful: It changes its state, in the same way for any slice.
         leaks: It leaves tensors outside the module, so the check itself has left a trace.
         tolerance: The relative difference between two calls that rounding can explain.
-        cleared: The autograd functions, hooks and graphs of its slices that have been checked.
+        cleared: The autograd functions, hooks and sets of operations of its slices that have been checked.
+        graphs: The same for graphs that differ only in their views, or in how often a loop ran.
         arithmetic: The sets of operations that it may choose between, since they gave the same results.
         row_bytes: The memory that a call takes for each row, if that was asked for.
         checked: False if there was no memory for the check of two rows.
@@ -61,6 +62,7 @@ class Verdict:
     leaks: bool = False
     tolerance: float = 0.0
     cleared: set[Hashable] = field(default_factory=set)
+    graphs: set[Hashable] = field(default_factory=set)
     arithmetic: set[frozenset[str]] = field(default_factory=set)
     row_bytes: float | None = None
     checked: bool = True

@@ -36,11 +36,13 @@ class Unforeseen(Exception):
         traits: What to accept from now on, if the check passes.
         suspects: Two slices whose graphs differ.
         stateful: The submodule wrote to its state.
+        graphs: Those of the suspects, if they have the same operations.
     """
 
     traits: frozenset[Hashable] = frozenset()
     suspects: tuple[range, range] | None = None
     stateful: bool = False
+    graphs: frozenset[Hashable] = frozenset()
 
 
 class SlicesDisagree(Exception):
@@ -150,8 +152,9 @@ class SlicedCall:
             raise Unforeseen(frozenset({arithmetic[pair[0]]}), (self.slices[pair[0]], self.slices[pair[1]]))
 
         graphs = [trace.survey.fingerprint for trace in traces]
-        if len(cleared) < _MOST_CLEARED and (pair := _differing(graphs, cleared)):
-            raise Unforeseen(frozenset(graphs[at] for at in pair), (self.slices[pair[0]], self.slices[pair[1]]))
+        if len(self.verdict.graphs) < _MOST_CLEARED and (pair := _differing(graphs, self.verdict.graphs)):
+            suspects = self.slices[pair[0]], self.slices[pair[1]]
+            raise Unforeseen(suspects=suspects, graphs=frozenset(graphs[at] for at in pair))
 
     def _scope(self, enter: Callable[[int | None], AbstractContextManager[Any]], index: int) -> Any:
         return enter(self.per_sample and len(self.slices[index]) // self.per_sample)

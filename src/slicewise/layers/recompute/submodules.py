@@ -5,7 +5,7 @@ Each call is cut by its own rows, which need not be the samples of the batch.
 """
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -82,6 +82,7 @@ class Submodules:
             _Submodule(name or "forward", layer, norms) for name, layer in found.items() if id(layer) not in skipped
         ]
         self._verdicts: dict[Any, Verdict] = {}
+        self._graphs: dict[Any, set[Hashable]] = {}  # they outlast a verdict: a loop's are many, and dear to check
         self._passed: set[tuple[type, ...]] = set()  # the layers of each submodule that has passed a check
         self._patches = candidates.Patches()
         self._chance = random.Random(0)
@@ -91,6 +92,8 @@ class Submodules:
         """Forget the checks that passed. Weights that start at zero can hide a mixing of samples."""
         self._verdicts = {key: verdict for key, verdict in self._verdicts.items() if verdict.lasting}
         self._passed.clear()
+        for graphs in filter(None, self._graphs.values()):  # so a loop's graphs are checked too, a pair at a time
+            graphs.pop()
 
     def warn_of_unchecked(self, slicing: Slicing) -> None:
         """After a real run, name the submodules that were sliced on trust."""
@@ -141,6 +144,8 @@ class Submodules:
             sliced.verdict.objection = found.objection
             sliced.verdict.stateful |= found.stateful or news.stateful
             sliced.verdict.cleared |= news.traits
+            if found.objection is None:
+                sliced.verdict.graphs |= news.graphs
             sliced.verdict.arithmetic |= found.arithmetic
             if found.leaks and slicing.can_restart():
                 raise Restart
@@ -228,6 +233,7 @@ class Submodules:
         key = sub.name, sub.module.training, torch.is_grad_enabled(), signature(rows)
         if key not in self._verdicts:
             self._verdicts[key] = self._check(slicing, sub, call, rows)
+            self._verdicts[key].graphs = self._graphs.setdefault(key, set())
             if self._verdicts[key].leaks and slicing.can_restart():
                 raise Restart
         return self._verdicts[key]
