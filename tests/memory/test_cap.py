@@ -1,14 +1,21 @@
 """What takes memory outside the step: the optimizer, sums in float32, predictions, and what no probe saw."""
 
+import mmap
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn, optim
 
 from slicewise import MicroBatch
 from slicewise.memory import device as devices
-from slicewise.memory.holdings import size_of
+from slicewise.memory.budget import Budget
+from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
-from tests.support import Net, fit, make_trainer, points, serve
+from slicewise.memory.units import Cap
+from tests.support import Net, classify, fit, make_trainer, points, serve
 
 CPU = torch.device("cpu")
 
@@ -57,19 +64,30 @@ def test_slices_in_half_precision_leave_room_for_their_sums():
     assert whole["activations"] - sliced["activations"] == pytest.approx(whole["weights"], rel=0.2)
 
 
-def test_a_real_peak_above_the_cap_is_warned_of_and_takes_room(monkeypatch):
-    peak = [0]
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be read")
+def test_a_real_peak_above_the_cap_is_warned_of_and_takes_room():
+    def step(module, batch):
+        if module.global_step == 1 and len(batch[0]) == 8:
+            mmap.mmap(-1, 140 * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()  # no meter sees this
+        return classify(module, batch)
 
-    class Overshooting(Net):
-        def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx == 1:  # as the allocator counts it before and after the batch
-                peak[:] = [0, 110 * 2**20]
-
-    monkeypatch.setattr(devices, "peak", lambda _: peak.pop(0) if len(peak) > 1 else peak[0])
-    with pytest.warns(UserWarning, match=r"A batch took 110\.0 MiB"):
-        run = fit(Overshooting(), points(8, 8, 8, 8), MicroBatch(memory="100MiB"), route="whole")
+    lower = LambdaCallback(on_train_batch_start=lambda *_: Path("/proc/self/clear_refs").write_text("5"))
+    with pytest.warns(UserWarning, match=r"A batch took 1[34]\d\.\d MiB"):
+        run = fit(Net(step), points(8, 8, 8, 8), MicroBatch(memory="100MiB"), lower, route="whole", accelerator="cpu")
     rooms = [report.memory["activations"] / 2**20 for report in run.reports]
-    assert rooms[2:] == pytest.approx([rooms[1] - 10] * 2, abs=2)
+    assert rooms[2:] == pytest.approx([rooms[1] - 40] * 2, abs=8)
+
+
+def test_an_allocators_peak_above_the_cap_takes_room(monkeypatch):
+    peaks = iter([0, 110 * 2**20, 110 * 2**20])
+    monkeypatch.setattr(devices, "peak", lambda _: next(peaks))
+    monkeypatch.setattr(devices, "allocated", lambda _: 0)
+    monkeypatch.setattr(devices, "available", lambda _: 2**30)
+    budget, nothing = Budget(Cap(100 * 2**20, relative=False), torch.device("cuda")), Holdings(0, 0, 0, 0, 0, 0)
+    before = budget.room(nothing)
+    budget.check_peak()
+    assert budget.peak == 110 * 2**20
+    assert budget.room(nothing) == before - 10 * 2**20
 
 
 def test_kept_predictions_that_pass_the_cap_are_warned_of():

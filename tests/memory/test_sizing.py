@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from slicewise import MicroBatch, SlicingError
 from slicewise.memory import budget as budgets
@@ -18,7 +19,7 @@ from slicewise.memory import device
 from slicewise.memory.budget import Budget
 from slicewise.memory.cost import Curve
 from slicewise.memory.holdings import Holdings, size_of
-from slicewise.memory.meter import Meter
+from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.memory.units import Cap
 from tests.memory.limited import Wide, batches
@@ -201,3 +202,21 @@ def test_the_tightest_cgroup_counts_less_its_file_cache(tmp_path):
         for name, text in {"max": limit, "current": "700", "stat": "anon 400\ninactive_file 300"}.items():
             (tmp_path / group / f"memory.{name}").write_text(text)
     assert device._cgroup(tmp_path, tmp_path / "own") == (1000, 400)
+
+
+@pytest.mark.parametrize("operation", [torch.matmul, torch.mul], ids=["product", "broadcast"])
+def test_the_meter_stops_before_a_result_that_would_pass_its_limit(operation):
+    column, row, ran = torch.ones(512, 1), torch.ones(1, 256), []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args, kwargs=None):
+            ran.append(func)
+            return func(*args, **kwargs or {})
+
+    with Noting(), pytest.raises(OverBudget), Meter(column.device, limit=512 * 256 * 4 - 1) as meter:
+        operation(column, row)
+    assert not ran
+    assert meter.peak == 512 * 256 * 4
+    with Noting(), Meter(column.device, limit=512 * 256 * 4 + 64):
+        operation(column, row)
+    assert len(ran) == 1

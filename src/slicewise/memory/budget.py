@@ -13,6 +13,7 @@ from slicewise.memory.units import Cap
 _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one shape
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
+_PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
 
@@ -23,7 +24,7 @@ class Budget:
         cap: The user's cap in bytes, if there is one.
         total: The budget as of the last batch.
         update: All that is held at the peak of the optimizer's update, if that was measured.
-        peak: The real peak of the last batch that went over the cap, where the allocator counts it.
+        peak: The real peak of the last batch that went over the cap.
     """
 
     def __init__(self, cap: Cap | None, device: torch.device) -> None:
@@ -32,6 +33,7 @@ class Budget:
         self.total = self.cap or math.inf
         self.update = self.peak = 0
         self._earlier_peak: int | None = None
+        self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
         self._growth, self._most_growth = 0.0, _MOST_GROWTH
@@ -55,6 +57,7 @@ class Budget:
         held = devices.allocated(self.device)
         if held is None:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
+        self._lasting = held
         if time.monotonic() - self._looked > _REFRESH:
             self._looked = time.monotonic()
             has = held + spare + devices.available(self.device)
@@ -75,10 +78,16 @@ class Budget:
         )
 
     def check_peak(self) -> None:
-        """A batch has run. If it raised the allocator's peak above the cap, leave that much less room from now on."""
+        """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
         earlier, self._earlier_peak = self._earlier_peak, None
         peak = None if earlier is None else devices.peak(self.device)
-        if self.cap and earlier is not None and peak is not None and peak > max(earlier, self.cap):
+        if self.cap is None or earlier is None or peak is None or peak <= earlier:
+            return
+        tolerated = self.cap
+        if self.device.type == "cpu":  # what the process still has may be code or caches, so count what came and went
+            peak = self._lasting + peak - devices.resident()
+            tolerated += _PROCESS_NOISE + _PROCESS_SLACK * self.cap
+        if peak > tolerated:
             self.peak = peak
             self._unseen += peak - self.cap
 

@@ -37,9 +37,22 @@ def allocated(device: torch.device) -> int | None:
 
 
 def peak(device: torch.device) -> int | None:
-    """The most bytes that were in live tensors since the user last reset that count, where the allocator keeps it."""
+    """The high-water mark of the allocator's live tensors, or on a CPU that of the process. None if there is none."""
+    if device.type == "cpu":
+        return _status("VmHWM")
     count = getattr(torch.get_device_module(device), "max_memory_allocated", None)
     return None if count is None else int(count(device))
+
+
+def resident() -> int:
+    """The host memory that this process has now, as `peak` counts it."""
+    return _status("VmRSS") or 0
+
+
+def _status(field: str) -> int | None:
+    with contextlib.suppress(OSError, IndexError):  # only Linux has it
+        return int(Path("/proc/self/status").read_bytes().split(f"{field}:".encode())[1].split()[0]) * 1024
+    return None
 
 
 def available(device: torch.device) -> float:
