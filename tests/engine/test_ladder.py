@@ -2,6 +2,7 @@
 
 import re
 import threading
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -11,8 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
-from tests.capped import Residual, clips, deep, fit_capped, pooled
-from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points
+from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled
+from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points, weights
 
 
 def test_one_sample_is_checkpointed_and_gets_the_bits_of_stock(said):
@@ -22,6 +23,30 @@ def test_one_sample_is_checkpointed_and_gets_the_bits_of_stock(said):
     assert len(said) == 1
     assert "checkpointed" in said[0]
     assert "checkpointed" in str(got.reports[-1])
+
+
+def test_activations_use_the_room_of_gradients_that_do_not_exist_yet():
+    def build():
+        torch.manual_seed(0)
+        layers = (nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), Centre()) for _ in range(8))
+        return Net(pooled, nn.Linear(12, 256), *layers, nn.Linear(256, 12))
+
+    want = fit(build(), batches := clips(1, 256), accelerator="cpu")
+    size = weights(want.module).nbytes  # 8 MiB, and as much again in activations
+    with mock.patch("slicewise.memory.budget._MOST_GROWTH", 0):
+        got = fit(build(), batches, MicroBatch(memory=int(3.45 * size)), peak := Peak(), accelerator="cpu")
+    assert torch.equal(got.moved, want.moved)
+    assert got.reports[-1].memory["activations"] < 0.45 * size
+    assert peak.bytes <= 1.45 * size  # weights and momentum were there before
+
+
+def test_a_loss_that_selects_by_a_mask_has_its_blocks_chosen():
+    def step(module, batch):
+        scores = module.body(batch[0])
+        return scores[scores > 0].square().mean()
+
+    got, _ = fit_capped(deep(step=step), clips(1, 4096), 0.85, route="whole")
+    assert 0 < len(got.reports[-1].checkpointed) < 5  # without a profile, all ten would be
 
 
 def test_a_looser_cap_recomputes_less():

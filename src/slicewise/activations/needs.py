@@ -24,12 +24,17 @@ class Needs:
     largest: str | None
 
 
-def needs(activations: Activations, probe: Probe, limit: float) -> Needs:
-    """Find them from one run, which itself takes the least memory possible and at most `limit`."""
+def needs(activations: Activations, probe: Probe, limit: float, gradients: int = 0) -> Needs:
+    """Find them from one run, which itself takes the least memory possible and at most `limit`.
+
+    If the probe counts gradients, `gradients` is their bytes, and the needs are those beyond them.
+    """
     recorder = Recorder(activations.module, activations.device)
     recorder.profile.floor = list(probe(recorder.recording(), limit).trace)
     forecast = Forecast(recorder.profile)
     chooser = Chooser(forecast, None, activations.guards.allows)
     savings, checkpointed = chooser.lowest(0)
     largest = forecast.largest(forecast.spans(savings.blocks))
-    return Needs(chooser.plain.peak, checkpointed, chooser.lowest(math.inf)[1], name_of(largest) if largest else None)
+    peaks = chooser.plain.peak, checkpointed, chooser.lowest(math.inf)[1]
+    plain, checkpointed, offloaded = (max(peak - gradients, 0) for peak in peaks)
+    return Needs(plain, checkpointed, offloaded, name_of(largest) if largest else None)

@@ -97,7 +97,9 @@ def _needs(situation: Situation, samples: Samples, sizer: SliceSizer) -> Needs |
         return None
     with suppress(Exception):  # the step's own error, or a real shortage, is already in the report
         limit = devices.available(step.device) / 2 if step.device.type == "cpu" else math.inf
-        return needs(situation.remedies.activations, partial(sizer.measure, step, samples), limit)
+        gradients = sizer.room.shared_with_gradients(step) if samples.count == situation.samples.count else 0
+        probe = partial(sizer.measure, step, samples, gradients=gradients > 0)
+        return needs(situation.remedies.activations, probe, limit, gradients)
     return None
 
 

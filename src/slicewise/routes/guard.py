@@ -161,8 +161,8 @@ class SliceGuard:
     def _audit(self, step: Step, cut: Cut, wide: bool) -> None:
         scheduled, self._schedule.unsure = self._schedule.due and not self._audited, True
         met, room = self._met(), self._room.bytes
-        if room is not None and self._room.held and step.learns:  # an audit keeps no gradients
-            room += self._room.held.gradient_set
+        if room is not None:  # an audit keeps no gradients
+            room += self._room.before_gradients(step)
         try:
             audit = partial(self._auditor.audit, step, cut, room, self._room.budget.cap is not None, wide)
             self._result = AuditResult(doubt=UNAUDITED) if self._frugal else audit()

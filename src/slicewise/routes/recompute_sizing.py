@@ -77,10 +77,10 @@ class RecomputeSizer:
         self._fits = plain.limit if isinstance(plain, Cut) else 0
         most = self._sizer.size or (math.ceil(samples.count / 2) if samples.count > 1 else 0.5)
         most = max(least, min(most, self._inside.allowed(samples)))
-        if room.bytes is None or room.held is None or self.unmeasured:
+        if room.bytes is None or self.unmeasured:
             return max(least, min(most, self._fits or most))
         # Gradients are summed inside the replays, so here they are part of what is measured.
-        space = room.bytes + (room.held.gradient_set if step.learns else 0)
+        space = room.bytes + room.before_gradients(step)
         size: float | None = None
         on_parts = bool(known_count(samples)) and not samples.shared
         if predict and self._fits and on_parts:

@@ -70,16 +70,27 @@ class Remedies:
         """Whether a level can do anything at all."""
         return any(self.adds(lower) for lower in (Saving.CHECKPOINT, Saving.OFFLOAD) if lower <= level)
 
-    def fewest(self, step: Step, key: str, level: Saving, samples: Samples, probe: Probe) -> Savings | Rejection:
-        """The cheapest savings under which all of some samples fit at once. `key` names the kind of run."""
-        room = self._room.measured(step)
-        found = self._planner(key, level).plan(samples.shape, samples.count, room, probe)
+    def fewest(
+        self, key: str, level: Saving, samples: Samples, probe: Probe, room: float, gradients: int = 0
+    ) -> Savings | Rejection:
+        """The cheapest savings under which all of some samples fit at once.
+
+        Args:
+            key: Names the kind of run.
+            level: How far to go.
+            samples: The samples.
+            probe: Measures them.
+            room: The room for activations.
+            gradients: The bytes of gradients that the probe counts too, and that have room of their own.
+        """
+        found = self._planner(key, level).plan(samples.shape, samples.count, room + gradients, probe)
         if not isinstance(found, Shortfall):
             return found
         if room <= 0:
             return Rejection(Cause.TOO_LARGE, "the budget leaves nothing for activations")
         where = f", most of it in `{found.largest}`" if found.largest else ""
-        return Rejection(Cause.TOO_LARGE, f"activations would still need at least {readable(found.needed)}{where}")
+        needed = readable(found.needed - gradients)
+        return Rejection(Cause.TOO_LARGE, f"activations would still need at least {needed}{where}")
 
     def floor(self, measure: Callable[[AbstractContextManager[None]], Meter]) -> list[int]:
         """The memory of a run that saves nothing for backward, below which no savings can go."""

@@ -82,6 +82,14 @@ class Room:
         assert self.bytes is not None
         return self.bytes
 
+    def before_gradients(self, step: Step) -> int:
+        """What a batch may use on top of the room, until its first backward pass has made the gradients."""
+        return self.held.gradient_set if self.held and step.learns else 0
+
+    def shared_with_gradients(self, step: Step) -> int:
+        """The same, if a measurement of one backward pass shows when the gradients come. That of shards does not."""
+        return self.before_gradients(step) if step.recomputes else 0
+
     def stretch(self) -> bool:
         """When no route fits, give up a safety margin. False if none is left; the user's cap is never passed."""
         if self.budget.give_up_reserve():

@@ -138,7 +138,8 @@ class SliceSizer:
         if finest is None or not step.trains or not self._remedies.offers(level):
             return cut
         heaviest = samples.subset(max(finest.slices, key=samples.load)) if len(finest.slices) > 1 else samples
-        savings = self._remedies.fewest(step, "slices", level, heaviest, partial(self.measure, step, heaviest))
+        probe = partial(self.measure, step, heaviest)
+        savings = self._remedies.fewest("slices", level, heaviest, probe, self.room.measured(step))
         return savings if isinstance(savings, Rejection) else (finest, savings)
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
@@ -182,14 +183,23 @@ class SliceSizer:
         return [held + waiting for held in meter.trace]
 
     def measure(
-        self, step: Step, samples: Samples, around: AbstractContextManager[Any], limit: float, count: int | None = None
+        self,
+        step: Step,
+        samples: Samples,
+        around: AbstractContextManager[Any],
+        limit: float,
+        count: int | None = None,
+        gradients: bool = False,
     ) -> Meter:
-        """Run forward and backward on the first samples, or on all, in a trial and under a meter."""
+        """Run forward and backward on the first samples, or on all, in a trial and under a meter.
+
+        Each gradient is dropped at once, as it is when a slice adds to earlier ones, unless `gradients` are to count.
+        """
         count = count or samples.count
         with (
             step.trial(samples) as running,
             step.norms.silent(known_count(samples, count)),
-            consumed(step.gradients.leaves, lambda *_: None) if step.learns else nullcontext(),
+            consumed(step.gradients.leaves, lambda *_: None) if step.learns and not gradients else nullcontext(),
             Meter(step.device, limit) as meter,
         ):
             part = step.part(samples, range(count))

@@ -1,15 +1,18 @@
 """The route that calls the step once, on the whole batch, as stock Lightning does."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from slicewise.activations.savings import Savings
 from slicewise.batch import tree
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.loss import weights
 from slicewise.memory.holdings import size_of
+from slicewise.memory.meter import Meter
 from slicewise.memory.sizer import Sizer
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.outputs.reader import Reader, lower_floors
@@ -17,7 +20,7 @@ from slicewise.outputs.record import Record, settle
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
 from slicewise.routes.guard import SliceGuard
-from slicewise.routes.remedies import Remedies
+from slicewise.routes.remedies import Remedies, Saving
 from slicewise.routes.sizing import SliceSizer
 from slicewise.state.gradients import take
 from slicewise.state.trial import no_autocast
@@ -48,10 +51,7 @@ class WholeRoute(Route):
         if not options.measure:
             return plan
         if options.saving:
-            if not self._floor_fits(step, samples):
-                return Rejection(Cause.TOO_LARGE, "even single operations on the whole batch need too much")
-            probe = partial(self._sizer.measure, step, samples)
-            savings = self._remedies.fewest(step, "whole", options.saving, samples, probe)
+            savings = self._savings(step, samples, options.saving)
             return savings if isinstance(savings, Rejection) else replace(plan, savings=savings)
         cut = self._sizer.cut(step, samples)
         if isinstance(cut, Cut) and cut.is_whole:
@@ -71,15 +71,23 @@ class WholeRoute(Route):
         else:
             self._remedies.update("whole", plan.options.saving, failure)
 
-    def _floor_fits(self, step: Step, samples: Samples) -> bool:
-        """Judge by a few samples. A measurement of them all could pass the cap by the output of one operation."""
-        room = self._sizer.room.measured(step)
+    def _savings(self, step: Step, samples: Samples, level: Saving) -> Savings | Rejection:
+        """In a single backward pass gradients come as activations go, so the two share their room."""
+        room, gradients = self._sizer.room.measured(step), self._sizer.room.shared_with_gradients(step)
+        step.gradients.free_stale()
+        probe = partial(self._sizer.measure, step, samples, gradients=gradients > 0)
+        if not self._floor_fits(step, samples, probe, room + gradients):
+            return Rejection(Cause.TOO_LARGE, "even single operations on the whole batch need too much")
+        return self._remedies.fewest("whole", level, samples, probe, room, gradients)
+
+    def _floor_fits(self, step: Step, samples: Samples, measure: Callable[..., Meter], room: float) -> bool:
+        """Judge by a few samples. A measurement of them all could pass the cap by the workspace of one operation."""
         request = replace(self._sizer.request(step, samples), most=samples.count, room=room, confirm=False)
         if samples.count < 4 * request.smallest or self._sizer.sizer.broken:
             return True
 
         def probe(count: int) -> list[int]:
-            return self._remedies.floor(partial(self._sizer.measure, step, samples, limit=room, count=count))
+            return self._remedies.floor(partial(measure, limit=room, count=count))
 
         return self._floor.limit(replace(request, probe=probe)) >= samples.count or self._floor.broken is not None
 
