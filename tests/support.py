@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from slicewise.bridge.interception import Interception
+from slicewise.torch_names import SINCE
 
 ROUNDING = 1e-9
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")  # of every Trainer here, in child processes too
@@ -27,6 +29,11 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+
+
+def needs(feature):
+    """Skips a test on a torch that is older than the manual asks for a feature."""
+    return pytest.mark.skipif(torch.__version__ < SINCE[feature], reason=f"needs torch {SINCE[feature]}")
 
 
 def make_trainer(*callbacks, **options):

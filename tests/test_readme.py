@@ -15,7 +15,21 @@ from torch import nn
 import slicewise
 from slicewise import MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
 from slicewise.rejection import Cause
-from tests.support import QUIET, ROUNDING, Gate, Net, distance, fit, make_trainer, points, sequences, serve, weights
+from slicewise.torch_names import Feature
+from tests.support import (
+    QUIET,
+    ROUNDING,
+    Gate,
+    Net,
+    distance,
+    fit,
+    make_trainer,
+    needs,
+    points,
+    sequences,
+    serve,
+    weights,
+)
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -175,6 +189,7 @@ def test_the_splitter(run):
     assert (callback.report.route, callback.report.size) == ("slices", 5)
 
 
+@needs(Feature.SHARDING)
 def test_the_sharded_trainer_is_built(run):
     """Its four processes are not started: tests/sharding trains."""
     names = run(block_with("fsdp.md", "SlicedFSDPStrategy("), Trainer=partial(make_trainer, accelerator="cpu"))

@@ -3,17 +3,17 @@
 import pytest
 import torch
 from filelock import FileLock
-from torch.distributed.fsdp import FSDPModule
 
 from slicewise import GhostBatchNorm
+from slicewise.torch_names import Feature
 from tests.sharding import ranks
 from tests.sharding.ranks import CASES
 from tests.strategies.test_ddp import free_port, launch
-from tests.support import ROUNDING, distance, fit
+from tests.support import ROUNDING, distance, fit, needs
 
 MODULE = "tests.sharding.ranks"
 pytestmark = [
-    pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="needs torch 2.13"),
+    needs(Feature.SHARDING),
     pytest.mark.timeout(540),
 ]
 

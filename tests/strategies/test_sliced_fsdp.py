@@ -10,11 +10,12 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from slicewise import MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
+from slicewise.torch_names import Feature
 from tests.sharding import ranks
 from tests.strategies.test_ddp import free_port
-from tests.support import ROUNDING, Net, distance, fit, make_trainer, points, serve
+from tests.support import ROUNDING, Net, distance, fit, make_trainer, needs, points, serve
 
-pytestmark = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="needs torch 2.13")
+pytestmark = needs(Feature.SHARDING)
 
 
 @pytest.fixture(autouse=True)

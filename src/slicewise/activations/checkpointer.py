@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdRef
 
 from slicewise.activations.arguments import Arguments
 from slicewise.activations.block_state import BlockState
@@ -151,6 +152,6 @@ class Checkpointer:
         frame.calls.append(call)
         self._count, self._outputs = len(frame.saved), {storage_of(tensor)[0] for tensor in outputs}
         if len(frame.calls) < len(frame.block) and isinstance(output, Tensor):
-            self._last = weakref.ref(output), version_of(output)
+            self._last = WeakIdRef(output), version_of(output)
         else:
             self.finish()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from slicewise import torch_names
 from slicewise.activations.blocks import all_blocks, is_compiled, named_blocks
 from slicewise.activations.checkpointer import Checkpointer, intercepted
 from slicewise.activations.guards import Guards
@@ -19,6 +20,7 @@ from slicewise.activations.stores import FileStore, PinnedStore, open_scratch_fi
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.state.patch import patched
+from slicewise.torch_names import Feature
 
 _IN_FLIGHT = 32 * 2**20  # bytes, where no budget says how many
 
@@ -44,6 +46,8 @@ class Activations:
     def __init__(
         self, module: nn.Module, device: torch.device, settings: ActivationSettings, norms: BatchNorms
     ) -> None:
+        if not torch_names.has(Feature.ACTIVATIONS):
+            settings = ActivationSettings(checkpoint=False, offload=False)
         self.module, self.device = module, device
         self.guards = Guards(module)
         self._norms = norms

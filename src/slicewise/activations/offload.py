@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from slicewise.activations.saved import Saved, View, bytes_of, version_of
 from slicewise.activations.stores import Store, Wait
@@ -28,7 +29,7 @@ class _Parcel:
     """One storage that has left. It lives as long as a saved tensor lies in it."""
 
     def __init__(self, storage: torch.UntypedStorage, version: int, number: int, place: Any, sent: Wait) -> None:
-        self.original = weakref.ref(storage)
+        self.original = WeakIdRef(storage)
         self.size, self.device = storage.nbytes(), storage.device
         self.version, self.number, self.place, self.sent = version, number, place, sent
         self.back: Tensor | None = None

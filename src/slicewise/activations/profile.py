@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.activations.arguments import Arguments
@@ -181,7 +182,7 @@ class Recorder(Interceptor):
         call.end, call.next_save, call.next_call = self._now(), len(self.profile.saves), len(self.profile.calls)
         call.outputs = [storage for tensor in outputs if (storage := self._storage(tensor))]
         call.repeatable = plain and collectives == self._collectives.count and not any(map(is_wrapper, outputs))
-        self._last = (call, weakref.ref(output), version_of(output)) if isinstance(output, Tensor) else None
+        self._last = (call, WeakIdRef(output), version_of(output)) if isinstance(output, Tensor) else None
         return output
 
     def _begin(self, name: str, given: Any) -> tuple[ModuleCall, bool]:
@@ -211,7 +212,7 @@ class _StandIn:
 
     def __init__(self, tensor: Tensor) -> None:
         original = tensor.untyped_storage()
-        self._original = weakref.ref(original)
+        self._original = WeakIdRef(original)
         self._size, self._device = original.nbytes(), original.device
         self._held: torch.UntypedStorage | None = None
         self._bits: np.ndarray | None = None

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from slicewise.state.patch import patched
+from slicewise.torch_names import _get_current_function_mode
 
 
 class Preamble:

@@ -1,12 +1,12 @@
 """The updates that a step makes itself, under manual optimization."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from slicewise.bridge.packages import Trainer
 from slicewise.state.patch import patched
@@ -19,7 +19,7 @@ class WatchedUpdates:
         self._trainer, self._leaves = trainer, leaves
         self._made = False
         # Weak, so that `zero_grad` frees them. A step that drops them will do so again if it is repeated.
-        self._found = [(leaf, weakref.ref(leaf.grad), leaf.grad._version) for leaf in leaves if leaf.grad is not None]
+        self._found = [(leaf, WeakIdRef(leaf.grad), leaf.grad._version) for leaf in leaves if leaf.grad is not None]
         self._copies: dict[int, Tensor] | None = None
 
     @property
@@ -80,5 +80,5 @@ class WatchedUpdates:
         restored = {id(leaf): (self._copies or {}).get(id(leaf), ref()) for leaf, ref, _ in self._found}
         for leaf in self._leaves:
             leaf.grad = restored.get(id(leaf))
-        self._found = [(leaf, weakref.ref(g), g._version) for leaf in self._leaves if (g := leaf.grad) is not None]
+        self._found = [(leaf, WeakIdRef(g), g._version) for leaf in self._leaves if (g := leaf.grad) is not None]
         self._copies = None

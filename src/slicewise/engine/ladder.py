@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from slicewise import torch_names
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.rejection import Cause, Rejection
@@ -10,6 +11,7 @@ from slicewise.routes.base import Options
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
+from slicewise.torch_names import Feature
 
 
 @dataclass
@@ -26,6 +28,10 @@ class Situation:
     remedies: Remedies
     rejected: list[Rejection] = field(default_factory=list)
     failed_guard: Rejection | None = None
+
+    def __post_init__(self) -> None:
+        if not torch_names.has(Feature.SLICES):
+            self.failed_guard = Rejection(Cause.UNREADABLE_LOSS, torch_names.why_not(Feature.SLICES), lasting=True)
 
     def reject(self, rung: "Rung", rejection: Rejection) -> None:
         """Note why a rung was not taken. A repeat of the same reason adds nothing."""

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from slicewise.state.gradients import backward_into
+from slicewise.torch_names import find
 
 _LAYOUT = re.compile("View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^TBackward")
 _GROUPING = re.compile("Split|^Cat|BatchNorm")
-_LEAF, _MEAN = (vars(torch._C._functions)[name] for name in ("AccumulateGrad", "MeanBackward1"))
+_LEAF, _MEAN = find("torch._C._functions.AccumulateGrad"), find("torch._C._functions.MeanBackward1")
 
 
 def now() -> int:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _pop_mode, _push_mode
 from typing_extensions import override
 
 from slicewise.loss import graph
 from slicewise.loss.tail import Scalar, Term, scalar
 from slicewise.state.operations import Interceptor, Operation, is_plain
+from slicewise.torch_names import _pop_mode, _push_mode
 
 _OPENED = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d", "l1_loss")  # whole under inference mode
 _MEANS = ("mean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slicewise.state.operations import Operation
+from slicewise.torch_names import tree_leaves, tree_map_only
 
 
 def result_bytes(operation: Operation, args: Any, kwargs: Any) -> int:

@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from slicewise import torch_names
 from slicewise.memory.foresight import result_bytes
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
+from slicewise.torch_names import Feature
 
 _CUDA_BLOCK = 512
 _MOST_EXPANSION = 256  # how many times larger than its inputs a result is expected to be, at most
@@ -198,7 +200,8 @@ def _with_peak(operation: Callable[[], Any], device: torch.device) -> tuple[Any,
     without that one, workspaces go uncounted.
     """
     autograd: Any = torch.autograd
-    if device.type not in ("cpu", "cuda") or autograd._profiler_enabled() or _PROFILE_MEMORY is None:
+    available = _PROFILE_MEMORY is not None and torch_names.has(Feature.WORKSPACES)
+    if device.type not in ("cpu", "cuda") or not available or autograd._profiler_enabled():
         return operation(), None
     collecting = gc.isenabled()
     try:  # Ctrl-C can come between any two lines
@@ -219,7 +222,6 @@ def _with_peak(operation: Callable[[], Any], device: torch.device) -> tuple[Any,
 def _profiler_config() -> Any:
     autograd: Any = torch.autograd
     try:
-        autograd._enable_profiler_legacy  # noqa: B018
         experimental = torch._C._profiler._ExperimentalConfig()
         return autograd.ProfilerConfig(autograd.ProfilerState.CPU, False, True, False, False, False, experimental)
     except (AttributeError, TypeError):

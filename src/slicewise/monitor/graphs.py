@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from slicewise import torch_names
 from slicewise.loss.graph import number
 from slicewise.monitor.holders import Block, block_of
+from slicewise.torch_names import Feature
 
 _NODE = 600  # about the bytes that a node takes on the host
 _MOST_NODES = 20_000
@@ -49,6 +51,8 @@ def _nodes(root: Any, since: int) -> Iterator[Any]:
 def _saved(node: Any) -> list[Any]:
     # The `_saved_` attributes would unpack, which under activation checkpointing reruns the forward pass.
     found = [leaf for leaf in [getattr(node, "variable", None)] if not isinstance(leaf, nn.Parameter)]
+    if not torch_names.has(Feature.SAVED_SIZES):
+        return found
     for name in _raw_names(node.__class__):
         with contextlib.suppress(RuntimeError, AttributeError):  # freed
             raw = getattr(node, name)

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from torch.utils.weak import WeakIdRef
+
 from slicewise.loss import graph
 from slicewise.memory.units import readable
 from slicewise.monitor import graphs
@@ -236,7 +238,7 @@ def _aged(leak: Leak, holdings: dict[str, Holding], batches: int) -> Leak:
 def _witnesses(holding: Holding) -> list[weakref.ref[Any]]:
     """The blocks at both ends: whichever end a pile grows at, they are still there at the next census."""
     blocks = list(holding.blocks.values())
-    return [weakref.ref(block.owner) for block in blocks[:1] + blocks[-1:]]
+    return [WeakIdRef(block.owner) for block in blocks[:1] + blocks[-1:]]
 
 
 def _inside(inner: str, outer: str) -> bool:

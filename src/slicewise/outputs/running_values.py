@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from typing_extensions import override
+
+from slicewise.torch_names import tree_leaves
 
 _COPIES = frozenset({"detach", "clone", "reshape", "float", "cpu", "to"})
 _LOOKS = frozenset({"__get__", "numel", "dim", "size", "is_floating_point"})

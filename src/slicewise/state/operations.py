@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import (
+from typing_extensions import Self, override
+
+from slicewise.torch_names import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
     _pop_mode,
     _push_mode,
 )
-from typing_extensions import Self, override
 
 
 class Operation:

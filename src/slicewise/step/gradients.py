@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
@@ -127,7 +128,7 @@ class Gradients:
         stack, met = self._trial
         known = {*map(id, self.leaves), *met}
         if new := [leaf for leaf in graph.survey([loss.grad_fn], 0).leaves if id(leaf) not in known]:
-            met.update((id(leaf), weakref.ref(leaf)) for leaf in new)
+            met.update((id(leaf), WeakIdRef(leaf)) for leaf in new)
             stack.enter_context(set_aside(new))
 
     def expect(self, denominators: Callable[[], list[float] | None]) -> None:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from slicewise import torch_names
 from slicewise.bridge import loop
 from slicewise.bridge.backward_hooks import BackwardHooks
 from slicewise.bridge.interception import Interception
@@ -22,6 +22,7 @@ from slicewise.sharding.wrapping import keep_heads_whole, shard
 from slicewise.state.patch import patched
 from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
+from slicewise.torch_names import Feature
 
 
 class SlicedFSDPStrategy(HostBatches, ModelParallelStrategy):
@@ -59,11 +60,7 @@ class SlicedFSDPStrategy(HostBatches, ModelParallelStrategy):
         prefetch: int = 1,
         outputs_to_host: bool = False,
     ) -> None:
-        if not hasattr(FSDPModule, "reset_iter_state"):
-            raise SlicingError(
-                f"SlicedFSDPStrategy needs torch 2.13 or later, whose FSDP can recover from a failed pass. This is "
-                f"{torch.__version__}. Upgrade torch, or use `SlicedDDPStrategy`."
-            )
+        torch_names.require("SlicedFSDPStrategy", Feature.SHARDING)
         if tensor_parallel_size not in ("auto", 1):
             raise SlicingError(
                 "SlicedFSDPStrategy does not support tensor parallelism, whose ranks must run the same slices. Leave "

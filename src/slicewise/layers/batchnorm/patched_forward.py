@@ -11,9 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import _StopRecomputationError
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
@@ -23,6 +21,7 @@ from slicewise.layers.batchnorm.relay import address_of, relay
 from slicewise.layers.batchnorm.running import Move
 from slicewise.layers.batchnorm.table import Table
 from slicewise.state.patch import patched
+from slicewise.torch_names import _BatchNorm, _StopRecomputationError
 
 
 @dataclass(frozen=True)

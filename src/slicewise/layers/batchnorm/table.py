@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from slicewise.layers.batchnorm.moments import Groups, pool_columns
 from slicewise.layers.batchnorm.running import HELD_SLICES, Move
+from slicewise.torch_names import _BatchNorm
 
 
 class Table:

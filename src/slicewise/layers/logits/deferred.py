@@ -16,8 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slicewise.errors import SlicingError
 from slicewise.layers.logits import losses, reductions
@@ -26,6 +24,7 @@ from slicewise.layers.logits.cross_entropy import autocast
 from slicewise.layers.logits.expression import Operand, Projection, projections_in
 from slicewise.layers.logits.operators import rule_for
 from slicewise.layers.logits.saving import saved_as_they_are
+from slicewise.torch_names import TorchDispatchMode, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -225,6 +224,6 @@ _EDITS_GRAPH = {
     Tensor.requires_grad_,
     Tensor.detach_,
     torch.detach_,
-    vars(torch._C.TensorBase)["requires_grad"].__set__,
+    inspect.getattr_static(Tensor, "requires_grad").__set__,
 }
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__

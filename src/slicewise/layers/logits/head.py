@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from slicewise import torch_names
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.chunks import Workspaces
 from slicewise.layers.logits.cross_entropy import product_dtype
@@ -19,6 +20,7 @@ from slicewise.layers.logits.deferred import defer, projections_of
 from slicewise.layers.logits.expression import Projection
 from slicewise.state.patch import patched
 from slicewise.state.shards import is_fleeting
+from slicewise.torch_names import Feature
 
 _WIDE = 1000  # classes
 
@@ -100,6 +102,8 @@ class DeferredHeads:
 
 def has_wide_head(module: nn.Module) -> bool:
     """Whether the module has an output layer with so many classes that deferring its logits may save memory."""
+    if not torch_names.has(Feature.LOGITS):
+        return False
     return any(layer.out_features >= _WIDE for layer in _outputs(_linears(module)).values())
 
 
