@@ -58,7 +58,7 @@ NEEDS: dict[Feature, list[str]] = {
         *_under("torch._C._dynamo.eval_frame", "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy"),
         *_under(_NODES, "AccumulateGrad MeanBackward1._saved_self_sym_sizes MeanBackward1._sequence_nr"),
         *_under("torch.nn.modules.batchnorm", "_BatchNorm _BatchNorm._check_input_dim"),
-        *_under("torch.ops.aten", "_local_scalar_dense.default add.Tensor._schema"),
+        *_under("torch.ops.aten", "_local_scalar_dense.default add.Tensor._schema add.Tensor._op"),
         *_under("torch.utils._python_dispatch", "TorchDispatchMode _pop_mode _push_mode _get_current_dispatch_mode"),
         "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
         *_under("torch.utils._pytree", "tree_leaves tree_map_only tree_unflatten"),

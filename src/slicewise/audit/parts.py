@@ -22,6 +22,8 @@ from slicewise.outputs.reader import Reader
 from slicewise.outputs.record import LearntRules, Record, name_of, settle
 from slicewise.rejection import Cause, Rejected
 from slicewise.state import gradients
+from slicewise.state.hooks import new_hooks
+from slicewise.state.operations import plain_backward
 from slicewise.state.trial import Trial, no_autocast
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step, users_code
@@ -208,7 +210,8 @@ class Audit:
 
     def _examine(self, run: Run, metrics: MetricCalls) -> Seen:
         self._running.generators.restore()
-        with metrics.watching(), Scalars() as scalars:
+        hooks: list[object] = []
+        with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
             result, denominator = run.call()
         terms = self._reader.terms(result, denominator, self._learnt.rules)
         record = Record.of(result, run.count, terms, metrics, scalars)
@@ -231,12 +234,13 @@ class Audit:
                     raise Rejected(Cause.UNREADABLE_LOSS, reason, lasting=True)
         self._groups = self._groups or _grouped(terms)
         sketch, sketches = Sketch(), []
+        plain = not (hooks or found.runs_python or self._chained)  # a window's graph goes on into the last one's
         gradients.take(self._step.gradients.leaves)
         with no_autocast(self._step.device), gradients.consumed(self._step.gradients.leaves, sketch.add):
             for group in self._groups:
                 if roots := [root for at in group if at < len(terms) for root in terms[at].gradients(1.0)]:
                     edges, seeds = zip(*roots, strict=True)
-                    with users_code():
+                    with users_code(), plain_backward() if plain else nullcontext():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
         return Seen(record, sketches)

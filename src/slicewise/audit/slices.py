@@ -5,6 +5,7 @@ submodules sliced so that no graph is larger than a slice's.
 """
 
 import math
+import operator
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import nn
 
 from slicewise.audit.observation import audit_trial
 from slicewise.audit.parts import Audit, AuditResult, Run
@@ -31,6 +33,9 @@ from slicewise.step.step import Step
 
 _NARROW = 5  # samples at least: parts of two and three
 _SPARE = 32 * 2**20  # bytes that a wide audit may always use
+_SPARE_IF_NARROW = 4 * 2**20
+_MANY_SUBMODULES = 50
+_MOST_UNSLICED = 128  # samples; a meter would stop a loss over all pairs of many only after it has taken their memory
 
 
 @dataclass
@@ -44,6 +49,7 @@ class _Attempt:
     plain: int  # samples that should fit in one call
     autocast: bool = False
     reference: bool = True
+    unsliced: bool = False  # the reference takes all its samples at once, however many they are
     wide_call: Slicing | None = None  # set while the reference runs
 
     def shrink(self, autocast_available: bool) -> bool:
@@ -70,6 +76,26 @@ class _Attempt:
         return True
 
 
+@dataclass(frozen=True)
+class _Probed:
+    """The bytes that the step took on `count` samples of some shape."""
+
+    peak: float
+    count: int
+    shape: tuple[float, ...]
+
+    def covers(self, samples: Samples) -> bool:
+        """Whether these samples are no larger."""
+        return len(samples.shape) == len(self.shape) and all(map(operator.le, samples.shape, self.shape))
+
+    def widest(self, room: float) -> int:
+        """The most samples for a wide audit, if all of the peak is held outside sliced submodules.
+
+        Backward needs about as much again, and half the room is for the slices. A loss may compare all pairs.
+        """
+        return int(self.count * math.sqrt(room / 4 / max(self.peak, 1)))
+
+
 class SliceAuditor:
     """Audits the slices of one loader's batches.
 
@@ -92,6 +118,8 @@ class SliceAuditor:
         self.covered = False
         self._last_wide, self._repeats = -1, 0  # the step of the last wide audit, and how many it had before that
         self.reader, self.submodules, self._probe = reader, submodules, probe
+        self._probed: _Probed | None = None
+        self._must_slice = False
 
     def audit(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool) -> AuditResult:
         """Audit a batch, widely if a narrow audit proves too little.
@@ -119,11 +147,9 @@ class SliceAuditor:
         share = (0.6 if room else 1) * (0.5 if autocast else 1)
         size = max(constraints.smallest, int(min(cut.limit, samples.count) * share))
         width = min(samples.count, max(min(size, samples.count // 2), _NARROW, 2 * constraints.smallest))
-        if wide and width < samples.count:
-            width = max(width, self._widest(step, samples, constraints, size, room))
         attempt = _Attempt(width, size, constraints, room if room and capped else math.inf, plain=cut.limit)
 
-        def run() -> AuditResult:
+        def run(attempt: _Attempt) -> AuditResult:
             while True:
                 attempt.wide_call = None
                 try:
@@ -139,7 +165,44 @@ class SliceAuditor:
                         raise
                     attempt.autocast = True  # inputs in half precision need it
 
-        return retry_smaller(run, lambda _: attempt.shrink(autocast), step.device)
+        if room is None:
+            if wide and width < samples.count and not self._is_small(samples):
+                self._measure(step, samples, constraints, size)
+            if unsliced := self._unsliced(step, samples, attempt, wide):
+                try:
+                    return repeatable_errors(partial(run, unsliced))
+                except Exception as error:
+                    if not _may_be_too_many(error):
+                        raise
+                    self._must_slice = True
+        if wide and width < samples.count:
+            attempt.width = max(width, self._widest(step, samples, constraints, size, room))
+        return retry_smaller(partial(run, attempt), lambda _: attempt.shrink(autocast), step.device)
+
+    def _measure(self, step: Step, samples: Samples, constraints: SliceConstraints, size: int) -> None:
+        count, self._probed = min(size, _fewest(samples, constraints)), None
+        try:
+            peak = max(repeatable_errors(partial(self._probe, step, samples, count)))
+            self._probed = _Probed(peak, count, samples.shape)
+        except Exception as error:
+            if not (isinstance(error, Rejected) or is_out_of_memory(error)):  # the audit itself will meet those
+                raise
+
+    def _is_small(self, samples: Samples) -> bool:
+        """Whether a wide audit can take all samples, whatever share of the step's memory lies outside submodules."""
+        probed = self._probed
+        return probed is not None and probed.covers(samples) and probed.widest(_SPARE) >= samples.count
+
+    def _unsliced(self, step: Step, samples: Samples, attempt: _Attempt, wide: bool) -> _Attempt | None:
+        """An attempt without sliced submodules, if it takes little memory and spares many checks and replays."""
+        width, probed = samples.count if wide else attempt.width, self._probed
+        if self._must_slice or not probed or not probed.covers(samples) or width <= attempt.size:
+            return None
+        spare, growth = _SPARE if wide else _SPARE_IF_NARROW, width / probed.count
+        if probed.peak * growth > spare or width > _MOST_UNSLICED or _layers(step.module) < _MANY_SUBMODULES:
+            return None
+        limit = math.inf if probed.peak * growth**2 <= spare else spare  # a loss may compare all pairs
+        return replace(attempt, width=width, limit=limit, unsliced=True)
 
     def _run(self, step: Step, running: Trial, samples: Samples, attempt: _Attempt) -> AuditResult:
         constraints, whole = attempt.constraints, attempt.width >= samples.count
@@ -160,7 +223,7 @@ class SliceAuditor:
                 with self.preamble.learning(step.module):
                     return step.call_on_part(part), denominator
 
-            sliced = reference and len(indices) > attempt.size
+            sliced = reference and len(indices) > attempt.size and not attempt.unsliced
             return Run(
                 len(indices), call, partial(self._scopes, step, len(indices), slicing if sliced else None), reference
             )
@@ -178,18 +241,20 @@ class SliceAuditor:
         self, step: Step, samples: Samples, constraints: SliceConstraints, size: int, room: float | None
     ) -> int:
         """The most samples whose outputs and loss fit in a part of the room, or of what a training slice takes."""
-        count = min(samples.count, SliceConstraints(constraints.multiple_of, max(2, samples.least)).smallest)
+        if room is None:
+            if self._probed is None:
+                return 0
+            if self._is_small(samples):
+                return samples.count
+            room = max(self._probed.peak * size / self._probed.count, _SPARE)
+        count = _fewest(samples, constraints)
         try:
-            if room is None:
-                probed = min(size, count)
-                room = max(max(repeatable_errors(partial(self._probe, step, samples, probed))) * size / probed, _SPARE)
             held = repeatable_errors(partial(self._held_outside, step, samples, count, size, room))
         except Exception as error:
             if isinstance(error, Rejected) or is_out_of_memory(error):  # the audit itself will meet it
                 return 0
             raise
-        # Backward needs about as much again, and half the room is for the slices. A loss may compare all pairs.
-        return int(count * math.sqrt(room / 4 / max(held, 1)))
+        return _Probed(held, count, samples.shape).widest(room)
 
     def _held_outside(self, step: Step, samples: Samples, count: int, size: int, room: float) -> int:
         while True:
@@ -199,3 +264,19 @@ class SliceAuditor:
                 step.call_on_part(step.part(samples, range(count)))
             if not slicing.checked:  # a check's own memory is not the step's
                 return meter.peak
+
+
+def _fewest(samples: Samples, constraints: SliceConstraints) -> int:
+    """The fewest samples to measure the step on."""
+    return min(samples.count, SliceConstraints(constraints.multiple_of, max(2, samples.least)).smallest)
+
+
+def _layers(module: nn.Module) -> int:
+    """How many submodules a step may call one after the other."""
+    containers = nn.ModuleList | nn.ModuleDict | nn.Sequential
+    return sum(_layers(child) if isinstance(child, containers) else 1 for child in module.children())
+
+
+def _may_be_too_many(error: Exception) -> bool:
+    """Whether an error may only mean that the model cannot take more than `size` samples."""
+    return is_out_of_memory(error) or (isinstance(error, Rejected) and error.rejection.cause is Cause.STEP_ERROR)

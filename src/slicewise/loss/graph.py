@@ -3,6 +3,7 @@
 This file and `tail.py` hold every use of autograd's semi-private names.
 """
 
+import gc
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -88,6 +89,11 @@ class Survey:
         return bool(self.functions)
 
     @property
+    def runs_python(self) -> bool:
+        """Whether it has any autograd function that is written in Python."""
+        return any(hasattr(kind, "_forward_cls") for kind in self.kinds)
+
+    @property
     def reentrant(self) -> bool:
         """Whether a reentrant checkpoint hides a part of it."""
         return self.has("CheckpointFunctionBackward")
@@ -95,6 +101,18 @@ class Survey:
 
 def survey(roots: Iterable[Any], since: int) -> Survey:
     """Walk from some nodes down to the leaves, or to the nodes that are older than `since`."""
+    # The walk holds an object for each node. Collections would move them all to the oldest generation, and so bring
+    # on full ones, each of which takes as long as many steps of a large model on a GPU.
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return _survey(roots, since)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _survey(roots: Iterable[Any], since: int) -> Survey:
     found, until, order = Survey(), now(), []
     stack = list(dict.fromkeys(root for root in roots if root is not None))
     seen = set(stack)

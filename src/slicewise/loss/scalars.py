@@ -24,6 +24,8 @@ class Scalars(Interceptor):
         quotients: What each division gave.
     """
 
+    needed_in_backward = False
+
     def __init__(self) -> None:
         super().__init__()
         self.divisors: list[Scalar] = []
@@ -42,6 +44,8 @@ class Scalars(Interceptor):
         if operation.name in _OPENED and (result := self._decomposed(operation, args, kwargs)) is not NotImplemented:
             return result
         result = self.proceed(operation, args, kwargs)
+        if type(result) is Tensor and result.numel() != 1:  # by far the most
+            return result
         first = result[0] if isinstance(result, tuple) and result else result
         if is_plain(first) and first.numel() == 1 and first.is_floating_point() and not first.is_meta:
             with torch.no_grad(), torch._C.DisableTorchFunction():

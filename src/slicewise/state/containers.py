@@ -3,7 +3,7 @@
 import enum
 import operator
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, MutableMapping
 from itertools import chain
 from pathlib import PurePath
@@ -227,10 +227,15 @@ class SavedFrame(Saved):
 
 
 class SavedTogether:
-    """Many saved dictionaries, lists and sets that seldom change, which one pass at the speed of C can confirm."""
+    """Many saved dictionaries, lists and sets that seldom change, which one pass at the speed of C can confirm.
+
+    Attributes:
+        growing: Those that a step may append to: lists, and dictionaries that make lists on demand.
+    """
 
     def __init__(self, saved: list[Saved]) -> None:
         self.saved = saved
+        self.growing = [one for one in saved if isinstance(one.live, list | defaultdict)]
         self._containers = [one.live for one in saved]
         self._dictionaries = [live for live in self._containers if isinstance(live, dict)]
         self._sizes, self._contents = list(map(len, self._containers)), list(self._read())

@@ -4,13 +4,15 @@ Every dispatch mode on torch's stack costs a trip from C++ to Python for each op
 entered one inside the other share one place on that stack, and call each other directly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, override
 
+from slicewise.state.patch import never_compiled
 from slicewise.torch_names import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
@@ -25,6 +27,7 @@ class Operation:
 
     Attributes:
         func: The operator.
+        run: Calls it.
         name: Its name, without namespace and overload.
         arguments: The names of its arguments. A higher-order operator, such as `flex_attention`, declares none.
         written: The position and the name of each argument that it writes to.
@@ -37,6 +40,7 @@ class Operation:
         declared = isinstance(func, torch._ops.OpOverload)
         arguments = func._schema.arguments if declared else []
         self.func = func
+        self.run: Callable[..., Any] = func._op if type(func) is torch._ops.OpOverload else func  # saves a frame
         self.name: str = func.overloadpacket.__name__ if declared else func.name()
         self.arguments: list[str] = [argument.name for argument in arguments]
         self.written = [(at, a.name) for at, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
@@ -53,9 +57,14 @@ _operations: dict[int, Operation] = {}  # by id, since an operator's hash is com
 
 
 class Interceptor(TorchDispatchMode):
-    """A dispatch mode. Subclasses override `intercept`, and run the operation with `proceed`."""
+    """A dispatch mode. Subclasses override `intercept`, and run the operation with `proceed`.
+
+    Attributes:
+        needed_in_backward: It must see a backward pass even if that runs no Python of the user's.
+    """
 
     supports_higher_order_operators = True
+    needed_in_backward = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -68,8 +77,14 @@ class Interceptor(TorchDispatchMode):
     def proceed(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         """Run an operation, through the interceptors that were entered before this one."""
         if self.outer is None:
-            return operation.func(*args, **kwargs)
+            return operation.run(*args, **kwargs)
         return self.outer.intercept(operation, args, kwargs)
+
+    @classmethod
+    @override
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would do that with a wrapper that costs as much as a small operation. `never_compiled` is free."""
+        return False
 
     @override
     def __enter__(self) -> Self:
@@ -90,6 +105,7 @@ class Interceptor(TorchDispatchMode):
             self.outer = None
 
     @override
+    @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(getattr(kind, "computes_lazily", False) for kind in types):
             return NotImplemented  # the subclass goes first, and the operations that it really runs come back here
@@ -106,6 +122,23 @@ def active_interceptors() -> list[Interceptor]:
             found.append(interceptor)
             interceptor = interceptor.outer
     return found
+
+
+@contextmanager
+def plain_backward() -> Iterator[None]:
+    """Surrounds a backward pass through no hook and no autograd function, and spares it needless interceptors.
+
+    The trips to Python take twice as long as the operations of a small model, or of any model on a fast device.
+    """
+    top = _get_current_dispatch_mode()
+    if not isinstance(top, Interceptor) or any(active.needed_in_backward for active in active_interceptors()):
+        yield
+        return
+    _pop_mode()
+    try:
+        yield
+    finally:
+        _push_mode(top)
 
 
 def is_plain(value: Any) -> bool:

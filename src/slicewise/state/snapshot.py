@@ -186,7 +186,7 @@ class Snapshot:
     def lists(self) -> dict[str, list[Any]]:
         """The lists of the module by name, with those that its dictionaries have got since."""
         found = {}
-        for saved in self._settled() + self._saved():
+        for saved in self._growing():
             if isinstance(live := saved.live, list) and not saved.quiet:
                 found[saved.name] = live
             elif isinstance(live, defaultdict):
@@ -195,7 +195,7 @@ class Snapshot:
 
     def appended(self) -> bool:
         """Whether a list has grown."""
-        lists = (saved for saved in self._settled() + self._saved() if isinstance(saved, SavedList) and not saved.quiet)
+        lists = (saved for saved in self._growing() if isinstance(saved, SavedList) and not saved.quiet)
         return any(isinstance(saved.live, list) and len(saved.live) > saved.length for saved in lists)
 
     def left_graph(self) -> bool:
@@ -231,8 +231,8 @@ class Snapshot:
         found = [history.found for _, history in self._left_out if history.found is not None]
         return self._own + [part for part in found if part not in self._own]
 
-    def _settled(self) -> list[Saved]:
-        return self._skeleton.settled.saved if self._skeleton else []
+    def _growing(self) -> list[Saved]:
+        return (self._skeleton.settled.growing if self._skeleton else []) + self._saved()
 
     def _saved(self) -> list[Saved]:
         return [saved for part in self._parts() for saved in part.saved]

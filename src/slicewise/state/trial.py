@@ -15,6 +15,7 @@ from slicewise.state.operations import Interceptor, Observer, Operation
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
 from slicewise.state.snapshot import Snapshot
+from slicewise.torch_names import Feature, has
 
 _UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
 
@@ -57,27 +58,41 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
 
 
 class _Operations(Interceptor):
-    """All that a trial does to each operation."""
+    """All that a trial does to each operation.
+
+    torch's own backward formulas write to no state, and use indices that forward has checked. So backward needs
+    none of this, unless it runs a checkpoint's operations again, or is given a dropout rate.
+    """
 
     def __init__(self, before_write: Observer, bounded: bool, repeatable: bool, variant: int = 0) -> None:
         super().__init__()
+        self.needed_in_backward = not has(Feature.RECOMPUTE)  # without its names, a checkpoint would go unseen
         self._variant = variant
         self._before_write, self._bounded, self._repeatable = before_write, bounded, repeatable
         self._distributed = is_distributed()
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if not self.needed_in_backward and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            self.needed_in_backward = True
         if operation.written:
             with torch._C.DisableTorchFunction():
                 self._before_write(operation, args, kwargs)
         if self._bounded:
             check_indices(operation, args, kwargs)
         if self._repeatable and operation.draws:
+            self.needed_in_backward |= _has_rate(operation, args, kwargs)
             return without_chance(self.proceed, operation, args, kwargs, self._variant)
         result = self.proceed(operation, args, kwargs)
         if self._distributed and operation.name in _UNINITIALIZED:  # it may await a broadcast that will not come
             result.zero_()
         return result
+
+
+def _has_rate(operation: Operation, args: Any, kwargs: Any) -> bool:
+    """Whether a kernel with dropout inside, such as attention, was asked to drop anything."""
+    given = dict(zip(operation.arguments, args, strict=False), **kwargs)
+    return bool(given.get("dropout_p") or given.get("dropout"))
 
 
 @contextmanager

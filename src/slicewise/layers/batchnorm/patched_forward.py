@@ -20,7 +20,7 @@ from slicewise.layers.batchnorm.moments import Groups
 from slicewise.layers.batchnorm.relay import address_of, relay
 from slicewise.layers.batchnorm.running import Move
 from slicewise.layers.batchnorm.table import Table
-from slicewise.state.patch import patched
+from slicewise.state.patch import never_compiled, patched
 from slicewise.torch_names import _BatchNorm, _StopRecomputationError
 
 
@@ -103,10 +103,7 @@ class PatchedForward:
 
         # Like torch's own layers, it is traced as part of a caller but never alone. After a graph break, Dynamo
         # would otherwise compile it for each width of layer, up to its limit.
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(forward.__code__, frames._FrameExecStrategy(skip, skip))
-        self._forward = MethodType(forward, layer)
+        self._forward = MethodType(never_compiled(forward), layer)
 
     @property
     def mode(self) -> NormMode:

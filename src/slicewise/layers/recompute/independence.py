@@ -24,7 +24,7 @@ from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import backward_into, consumed, set_aside
 from slicewise.state.hooks import remove_module_hooks
-from slicewise.state.operations import Interceptor, Operation
+from slicewise.state.operations import Interceptor, Operation, plain_backward
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
@@ -231,7 +231,7 @@ class Check:
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
         live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
         if live:
-            self._backward(list(live.values()), since, leaves, sketch)
+            self._backward(list(live.values()), since, leaves, sketch, hooked)
             if hooked:
                 raise _Objection(HOOKS)
         run = _Run(
@@ -243,7 +243,9 @@ class Check:
         running.rewind()
         return run
 
-    def _backward(self, outputs: list[Tensor], since: int, leaves: Sequence[Tensor], sketch: Sketch) -> None:
+    def _backward(
+        self, outputs: list[Tensor], since: int, leaves: Sequence[Tensor], sketch: Sketch, hooked: bool
+    ) -> None:
         found = graph.survey([output.grad_fn for output in outputs], since)
         self._graphs.append(replace(found, leaves=[]))
         with no_autocast(self.device):
@@ -251,7 +253,7 @@ class Check:
                 raise _Objection("adds a gradient of its own in backward")
             seeds = [(output.detach() + 1).cos() for output in outputs]  # any function of single elements adds up
             if not found.foreign:
-                with consumed(leaves, sketch.add):
+                with consumed(leaves, sketch.add), nullcontext() if hooked or found.runs_python else plain_backward():
                     torch.autograd.backward(outputs, seeds)
             elif leaves:  # the older graph is the step's own: it must stay, and its leaves must get nothing
                 backward_into(sketch.add, outputs, seeds, leaves, retain_graph=True)

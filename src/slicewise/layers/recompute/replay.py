@@ -20,6 +20,7 @@ from slicewise.loss import graph
 from slicewise.memory import meter
 from slicewise.memory.oom import retry_smaller
 from slicewise.state.gradients import GradientSums
+from slicewise.state.operations import plain_backward
 from slicewise.state.randomness import RandomState
 
 
@@ -61,6 +62,7 @@ class Trace:
         closed_over: The ids of the computed tensors that it used besides its arguments.
         shapes: Those of its arguments.
         outputs: The number of its differentiable outputs.
+        plain: Its backward pass runs no hook and no autograd function.
     """
 
     generators: RandomState
@@ -69,6 +71,7 @@ class Trace:
     closed_over: set[int]
     shapes: tuple[torch.Size, ...]
     outputs: int
+    plain: bool
 
 
 class Replay:
@@ -149,7 +152,7 @@ class Replay:
 
     def _record(self, index: int, keep: bool) -> Any:
         generators = RandomState.for_replay(self._device, self.traces[-1].generators if index else None)
-        since = graph.now()
+        since, hooks = graph.now(), graph.hooks_registered()
         output, closed_over = self._call(self._work.run, index)
         flat = _differentiable(output)
         found = graph.survey([t.grad_fn for t in flat], since)
@@ -160,7 +163,8 @@ class Replay:
             )
         leaves = [*found.leaves, *(t for t in flat if t.is_leaf), *(self._work.hidden() if found.reentrant else ())]
         shapes = tuple(tensor.shape for tensor in tree.tensors(self._parts[index]))
-        self.traces.append(Trace(generators, found, _distinct(leaves), closed_over, shapes, len(flat)))
+        plain = graph.hooks_registered() == hooks and not found.runs_python
+        self.traces.append(Trace(generators, found, _distinct(leaves), closed_over, shapes, len(flat), plain))
         self._kept = flat if keep else None
         return _copied(output)
 
@@ -202,7 +206,7 @@ class Replay:
                 continue
             roots, seeds = _seeded(kept or self._again(index), incoming)
             del kept
-            with self._work.differentiating(index):
+            with self._work.differentiating(index), plain_backward() if self.traces[index].plain else nullcontext():
                 sums.add(roots, seeds, leaves, self._reentrant)
             del roots
         return [sums.pop(target) for target in self._targets]
