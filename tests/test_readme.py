@@ -1,7 +1,9 @@
-"""The code and the configs in the README and the manual run, and their links lead somewhere."""
+"""The code and the configs in the README, the manual and the public docstrings run, and their links lead somewhere."""
 
+import doctest
 import re
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 import slicewise
-from slicewise import MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
+from slicewise import MicroBatch, SlicedDDPStrategy, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
+from slicewise.functional import linear_cross_entropy, map_slices
 from slicewise.rejection import Cause
 from slicewise.torch_names import Feature
 from tests.support import (
@@ -162,7 +165,7 @@ def test_the_step_with_hiddens(run):
 def test_the_loss_in_slices(run):
     queries, keys = torch.randn(2, 600, 4, dtype=torch.float64)
     code = block_with("losses.md", "map_slices(")
-    loss = run(code, queries=queries, keys=keys, map_slices=slicewise.functional.map_slices)["loss"]
+    loss = run(code, queries=queries, keys=keys, map_slices=map_slices)["loss"]
     torch.testing.assert_close(loss, F.cross_entropy(queries @ keys.T / 0.05, torch.arange(600)))
 
 
@@ -175,7 +178,8 @@ def test_the_named_axes(run):
     assert_trains_like_stock(make_trainer(callback), Net(step, gate=Gate(8)), Net(step), batches)
 
 
-def test_the_splitter(run):
+@pytest.mark.parametrize("source", ["manual", "docstring"])
+def test_the_splitter(run, source):
     class Images:
         def __init__(self, pixels):
             self.pixels = pixels
@@ -183,7 +187,8 @@ def test_the_splitter(run):
     def step(module, batch):
         return module.body(batch.pixels.to(module.device)).square().mean()
 
-    run(block_with("micro-batch.md", "register_splitter("), Images=Images)
+    in_manual = block_with("micro-batch.md", "register_splitter(")
+    run(in_manual if source == "manual" else example_of(slicewise.register_splitter), Images=Images)
     callback, batches = MicroBatch(5), [Images(x) for x, _ in points(19)]
     assert_trains_like_stock(make_trainer(callback), Net(step), Net(step), batches)
     assert (callback.report.route, callback.report.size) == ("slices", 5)
@@ -221,9 +226,58 @@ def rows(batch):
     return len(batch[0])
 
 
-@pytest.mark.parametrize("name", [name for name in slicewise.__all__ if isinstance(getattr(slicewise, name), type)])
-def test_a_public_class_has_an_example(name):
-    assert ">>> " in getattr(slicewise, name).__doc__
+def example_of(public):
+    """The code in a docstring."""
+    examples = doctest.DocTestParser().get_examples(public.__doc__)
+    assert examples, f"{public.__name__} has no example"
+    return "".join(example.source for example in examples)
+
+
+# Their examples make no Trainer for one device. Each has a test of its own.
+OWN_EXAMPLE_TEST = ("SlicedDDPStrategy", "SlicedFSDPStrategy", "SlicingError", "LeakWarning", "register_splitter")
+
+
+@pytest.mark.parametrize("name", sorted({*slicewise.__all__} - {*OWN_EXAMPLE_TEST, "functional"}))
+def test_a_docstring_makes_a_trainer_that_trains_like_stock(run, name):
+    code = example_of(getattr(slicewise, name))
+    assert name in code
+    assert_trains_like_stock(run(code)["trainer"], *job_for(code))
+
+
+@pytest.mark.parametrize("kind", [SlicedDDPStrategy, pytest.param(SlicedFSDPStrategy, marks=needs(Feature.SHARDING))])
+def test_a_docstring_builds_a_trainer_for_several_ranks(run, kind):
+    """Its processes are not started: tests/strategies and tests/sharding train."""
+    trainer = run(example_of(kind), Trainer=partial(make_trainer, accelerator="cpu"))["trainer"]
+    assert isinstance(trainer.strategy, kind)
+    assert trainer.world_size > 1
+
+
+def test_the_docstring_of_the_error(run, capsys):
+    given = {"micro_batch": (callback := MicroBatch()), "trainer": make_trainer(callback), "loader": serve(points())}
+    with pytest.raises(SlicingError):
+        run(example_of(SlicingError), model=Net(gate=Gate(0)), **given)
+    assert "refused" in capsys.readouterr().out
+
+
+def test_the_docstring_of_the_warning(run):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run(example_of(slicewise.LeakWarning), warnings=warnings)
+        with pytest.raises(slicewise.LeakWarning):
+            warnings.warn("a leak", slicewise.LeakWarning, stacklevel=1)
+
+
+def test_the_docstring_of_map_slices(run):
+    queries, keys = torch.randn(2, 600, 4, dtype=torch.float64)
+    loss = run(example_of(map_slices), queries=queries, keys=keys, map_slices=map_slices)["loss"]
+    torch.testing.assert_close(loss, F.cross_entropy(queries @ keys.T, torch.arange(600)))
+
+
+def test_the_docstring_of_linear_cross_entropy(run):
+    encoder, head, (ids, labels) = nn.Embedding(9, 4), nn.Linear(4, 9), torch.randint(9, (2, 3, 5))
+    given = {"encoder": encoder, "head": head, "ids": ids, "labels": labels}
+    loss = run(example_of(linear_cross_entropy), linear_cross_entropy=linear_cross_entropy, **given)["loss"]
+    torch.testing.assert_close(loss, F.cross_entropy(head(encoder(ids)).flatten(0, 1), labels.flatten()))
 
 
 @pytest.mark.parametrize("page", PAGES)
