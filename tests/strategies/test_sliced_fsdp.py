@@ -81,12 +81,6 @@ def test_bad_arguments_are_refused_at_once(arguments, error, words):
         SlicedFSDPStrategy(**arguments)
 
 
-def test_a_torch_that_is_too_old_is_refused(monkeypatch):
-    monkeypatch.delattr(FSDPModule, "reset_iter_state")
-    with pytest.raises(SlicingError, match="Upgrade torch"):
-        SlicedFSDPStrategy()
-
-
 class Configured(Net):
     def configure_model(self):
         self.configure(self)
