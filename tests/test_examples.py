@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import Setup, call
+from slicewise.torch_names import Feature
+from tests.support import needs
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
@@ -138,6 +140,7 @@ def test_a_language_model_trains_in_trimmed_slices(tmp_path, config):
     assert numbers(r"val_loss: ([\d.]+)", output)[0] > 0
 
 
+@needs(Feature.SHARDING)
 def test_a_language_model_trains_on_two_ranks_with_sharded_weights(tmp_path):
     tiny_model("distilgpt2", tmp_path)
     smaller = tmp_path / "smaller.yaml"

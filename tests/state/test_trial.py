@@ -1,8 +1,6 @@
 """A trial leaves no trace."""
 
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
+from benchmarks.harness import Setup, call
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.trial import _Operations, trial
+from slicewise.state.trial import _Operations, _without_tf32, trial
 
 CPU = torch.device("cpu")
 
@@ -106,18 +105,21 @@ def test_indices_are_checked_before_the_kernel_runs(use):
             use(x, torch.tensor([0, 3]))
 
 
-@pytest.mark.parametrize(
-    "switch_on", ["torch.set_float32_matmul_precision('high')", "torch.backends.fp32_precision = 'tf32'"]
-)
-def test_reduced_precision_is_switched_off_and_back_on_by_either_of_its_switches(switch_on):
-    code = f"""
-import torch
-from slicewise.state.trial import _without_tf32
-def now(): return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
-{switch_on}
-with _without_tf32():
-    assert "tf32" not in now(), now()
-assert now() == ("tf32", "tf32"), now()
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)  # the switches are global
-    assert done.returncode == 0, done.stderr
+def precisions_in_and_after_a_trial(switch):
+    def now():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    if switch == "older":
+        torch.set_float32_matmul_precision("high")
+    else:
+        torch.backends.fp32_precision = "tf32"
+    with _without_tf32():
+        inside = now()
+    return inside, now()
+
+
+@pytest.mark.parametrize("switch", ["older", "newer"])
+def test_reduced_precision_is_switched_off_and_back_on_by_either_of_its_switches(switch):
+    inside, after = call(Setup(), precisions_in_and_after_a_trial, switch)  # in a fork: the switches are global
+    assert "tf32" not in inside
+    assert after == ("tf32", "tf32")
