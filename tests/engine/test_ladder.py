@@ -250,3 +250,26 @@ def test_arguments_that_cannot_be_met_are_refused_before_training(arguments):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         MicroBatch(**arguments)
+
+
+class Greedy(nn.Module):
+    """Needs 32 times its input for a moment, and saves nothing."""
+
+    def forward(self, x):
+        return x + x.detach().repeat(32, 1, 1).mean(0)
+
+
+@pytest.mark.parametrize(
+    ("middle", "step", "part"),
+    [
+        (Greedy, pooled, r"`body\.\d+\.path\.1`"),
+        (
+            nn.Identity,
+            lambda m, b: m.body(b[0]).repeat(8, 1, 1).sin().sin().sin().sin().sin().sum(),
+            "the step's own code",
+        ),
+    ],
+)
+def test_a_refusal_names_what_takes_the_memory(middle, step, part):
+    with pytest.raises(SlicingError, match=f"the largest part in {part}"):
+        fit(deep(middle, step, depth=3)(), clips(1, 1024), MicroBatch(memory="1MiB"))

@@ -1,5 +1,7 @@
 """The cap is kept for steps that cannot run on any few samples, and for work that changes."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 from slicewise import MicroBatch
 from tests.capped import Peak, clips, deep, fit_capped, pooled
-from tests.support import Net, fit, fit_both
+from tests.support import Net, distance, fit, fit_both, points
 
 SLICES_ONLY = {"checkpoint_activations": False}
 
@@ -110,3 +112,16 @@ def test_an_audit_defers_logits_that_training_has_room_for():
 
     got, _ = fit_capped(build, [(torch.randint(2000, (32, 32)),)] * 2, 0.19, route=None)
     assert (got.reports[-1].sizes, got.reports[-1].deferred) == ((4,) * 8, ())
+
+
+def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
+    def build():  # alone, a small volume is unfolded into 27 copies of itself
+        layers = [layer for _ in range(4) for layer in (nn.Conv3d(12, 12, 3, padding=1), nn.Tanh())]
+        shapes = nn.Unflatten(1, (12, 1, 1, 1)), nn.Upsample(16), *layers, nn.AdaptiveAvgPool3d(1), nn.Flatten()
+        return Net(None, *shapes, dtype=torch.float32)
+
+    torch.manual_seed(0)
+    want = fit(copy.deepcopy(module := build()), batches := points(8, dtype=torch.float32), accelerator="cpu")
+    got = fit(module, batches, MicroBatch(memory="5MiB"), route="slices", accelerator="cpu")
+    assert min(got.reports[-1].sizes) >= 2
+    assert distance(got.moved, want.moved) < 1e-4

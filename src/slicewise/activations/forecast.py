@@ -124,7 +124,7 @@ class Forecast:
             changes[span.calls[0].start] += span.bookkeeping
             changes[max(span.done, span.calls[0].start)] -= span.bookkeeping
         added = np.cumsum(changes)[:-1]
-        replays = (span.level + added[span.replay] - span.size + self._transient(span) for span in spans)
+        replays = (span.level + added[span.replay] - span.size + self.transient(span) for span in spans)
         return float(max((self.floor + added).max(), max(replays, default=0)))
 
     def offloadable(self, spans: Sequence[Span]) -> np.ndarray:
@@ -133,9 +133,9 @@ class Forecast:
         sizes: np.ndarray = self.sizes[(saves > 0) | (held_until > 0)]
         return sizes
 
-    def largest(self, spans: Sequence[Span]) -> Block | None:
-        """The block whose replay needs most."""
-        return max(spans, key=self._transient).block if spans else None
+    def kept(self, spans: Sequence[Span]) -> np.ndarray:
+        """For each storage, whether autograd still holds it."""
+        return self._holders(spans)[0] > 0
 
     def _holders(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each storage: how often autograd still holds it, until when a block does, and when one needs it."""
@@ -183,7 +183,7 @@ class Forecast:
             done=done,
         )
 
-    def _transient(self, span: Span) -> float:
+    def transient(self, span: Span) -> float:
         """The most that a replay holds: what the first run did, if neither its inputs nor its saves were freed."""
         if span not in self._transients:
             start, end = span.calls[0].start, span.calls[-1].end

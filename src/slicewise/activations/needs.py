@@ -3,19 +3,19 @@
 import math
 from dataclasses import dataclass
 
+from slicewise.activations.blame import largest_part
 from slicewise.activations.choice import Chooser
 from slicewise.activations.forecast import Forecast
 from slicewise.activations.manager import Activations
 from slicewise.activations.planner import Probe
 from slicewise.activations.profile import Recorder
-from slicewise.activations.savings import name_of
 
 
 @dataclass(frozen=True)
 class Needs:
     """The peak bytes of activations: as they are, with the best checkpointing, and with offloading too.
 
-    `largest` names the block that needs most.
+    `largest` names the submodule that needs most; None stands for the step's own code.
     """
 
     plain: float
@@ -34,7 +34,7 @@ def needs(activations: Activations, probe: Probe, limit: float, gradients: int =
     forecast = Forecast(recorder.profile)
     chooser = Chooser(forecast, None, activations.guards.allows)
     savings, checkpointed = chooser.lowest(0)
-    largest = forecast.largest(forecast.spans(savings.blocks))
+    largest = largest_part(forecast, forecast.spans(savings.blocks))
     peaks = chooser.plain.peak, checkpointed, chooser.lowest(math.inf)[1]
     plain, checkpointed, offloaded = (max(peak - gradients, 0) for peak in peaks)
-    return Needs(plain, checkpointed, offloaded, name_of(largest) if largest else None)
+    return Needs(plain, checkpointed, offloaded, largest)

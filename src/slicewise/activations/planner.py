@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from slicewise.activations.blame import largest_part
 from slicewise.activations.blocks import all_blocks
 from slicewise.activations.choice import Chooser
 from slicewise.activations.forecast import Forecast
 from slicewise.activations.guards import ReplayFailed
 from slicewise.activations.manager import Activations
 from slicewise.activations.profile import Recorder
-from slicewise.activations.savings import Savings, Shortfall, name_of
+from slicewise.activations.savings import Savings, Shortfall
 from slicewise.errors import SlicingError
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
@@ -271,8 +272,8 @@ class Planner:
     def _shortfall(self, measurement: _Measurement, room: float) -> Shortfall:
         lowest, largest = self._lowest(measurement), None
         if measurement.forecast is not None:
-            largest = measurement.forecast.largest(measurement.forecast.spans(lowest.savings.blocks))
-        return Shortfall(_beyond(room, lowest.peak), None if largest is None else name_of(largest))
+            largest = largest_part(measurement.forecast, measurement.forecast.spans(lowest.savings.blocks))
+        return Shortfall(_beyond(room, lowest.peak), largest)
 
     def _most_offloaded(self) -> float:
         if self._activations.forced.offload_all:

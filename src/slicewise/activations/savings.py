@@ -60,7 +60,7 @@ class Shortfall:
 
     Attributes:
         needed: The least room that would do, or a lower bound on it.
-        largest: The block that needs most, if one is known.
+        largest: The submodule or block that needs most, if one is known.
     """
 
     needed: float

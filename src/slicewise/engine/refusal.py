@@ -104,7 +104,7 @@ def _needs(situation: Situation, samples: Samples, sizer: SliceSizer) -> Needs |
 
 
 def _what_is_needed(situation: Situation, need: Needs, room: float) -> str:
-    where = f", most of it in `{need.largest}`" if need.largest else ""
+    where = ", the largest part in " + (f"`{need.largest}`" if need.largest else "the step's own code")
     if need.plain <= room:
         return f"They need {readable(need.plain)}, yet memory ran out: something else may be using the device."
     if situation.remedies.activations.can_checkpoint and need.checkpointed < 0.95 * need.plain:

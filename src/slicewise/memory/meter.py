@@ -32,6 +32,8 @@ _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_d
 class OverBudget(torch.OutOfMemoryError):
     """A meter's limit was passed. The device itself may have memory left."""
 
+    by_workspace = False  # the tensors alone would have fitted
+
 
 class _Followed(weakref.ref[torch.UntypedStorage]):
     """A storage that a meter counts."""
@@ -107,16 +109,19 @@ class Meter(Interceptor):
             and _DEPENDS_ON_VALUES.isdisjoint(operation.tags)
         ):
             self._without_workspace.add(call)
-        self._record(max(self.level, before + (made if during is None else during)))
+        self._record(self.level, before + (made if during is None else during))
         return result
 
-    def _record(self, most: int) -> None:
+    def _record(self, tensors: int, with_workspace: int = 0) -> None:
+        most = max(tensors, with_workspace)
         if self._base is None:
             self.trace.append(most)
         else:
             self.inner.append(most - self._base)
         if most > self.limit:
-            raise OverBudget("The memory budget is used up.")
+            error = OverBudget("The memory budget is used up.")
+            error.by_workspace = tensors <= self.limit
+            raise error
 
     def _is_near_limit(self, level: int, given: list[Tensor]) -> bool:
         """Whether an operation on these tensors could pass the limit. Finding out for sure takes time."""

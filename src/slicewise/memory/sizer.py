@@ -62,11 +62,13 @@ class Sizer:
     Attributes:
         backoff: What failures have shown.
         broken: The step's error, if it fails on the samples that a measurement needs.
+        least: 2 if two samples fit and one does not. A CPU convolves a single sample with a far larger workspace.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.backoff = OomBackoff()
         self.broken: Rejection | None = None
+        self.least = 1
         self._device = device
         self._curves: dict[Shape, Curve] = {}
         self._first = 1
@@ -75,6 +77,7 @@ class Sizer:
     def forget(self) -> None:
         """Measure anew."""
         self.broken, self._error, self._curves, self._first = None, None, {}, 1
+        self.least = 1
         self.backoff.reset()
 
     @property
@@ -147,7 +150,7 @@ class Sizer:
 
     def _next(self, request: SizeRequest, size: int, curve: Curve, room: float) -> tuple[int, int | None]:
         """The size that is predicted to fit, and the size to measure before relying on that."""
-        first = min(max(request.smallest, self._first), size)
+        first = min(max(request.smallest, self._first, self.least), size)
         if not curve.traces:
             return (0, None) if any(budget >= room for budget in curve.over.values()) else (first, first)
         fitting = curve.limit(room, size)
@@ -179,7 +182,11 @@ class Sizer:
         try:
             curve.add(load, np.asarray(repeatable_errors(partial(request.probe, count)), dtype=float))
             return True
-        except OverBudget:
+        except OverBudget as error:
+            if not curve.traces:
+                self.least = 2 if error.by_workspace and count == 1 < self._allowed(request) else 1
+                if self.least > count:
+                    return True
             known, curve.over[count] = count in curve.over, (request.room or 0) / scale
             if not curve.traces and count > 2 * request.smallest:  # it has failed on all that might fit
                 self.broken = self._error

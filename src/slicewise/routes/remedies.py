@@ -88,7 +88,7 @@ class Remedies:
             return found
         if room <= 0:
             return Rejection(Cause.TOO_LARGE, "the budget leaves nothing for activations")
-        where = f", most of it in `{found.largest}`" if found.largest else ""
+        where = f", the largest part in `{found.largest}`" if found.largest else ""
         needed = readable(found.needed - gradients)
         return Rejection(Cause.TOO_LARGE, f"activations would still need at least {needed}{where}")
 

@@ -115,9 +115,9 @@ class SliceSizer:
         self.refused = self._cut = None
 
     def constraints(self, step: Step, samples: Samples) -> SliceConstraints:
-        """What batch norm, `multiple_of` and the shortest of several loaders allow."""
+        """What batch norm, `multiple_of`, the shortest of several loaders and the kernels allow."""
         if not step.norms.any_active():
-            return SliceConstraints(self._multiple_of, samples.least, self._multiple_of)
+            return SliceConstraints(self._multiple_of, max(samples.least, self.sizer.least), self._multiple_of)
         unit = math.lcm(step.norms.ghost or 1, self._multiple_of)
         return SliceConstraints(unit, max(2, samples.least), self._multiple_of)
 
