@@ -1,5 +1,6 @@
 """Steps that change state or couple samples, with submodules of every temper."""
 
+import contextvars
 import copy
 from collections import deque
 
@@ -214,6 +215,31 @@ def test_features_that_a_hook_collects():
 
         module = Net(step)
         module.body[1].register_forward_hook(lambda layer, inputs, output: features.append(output))
+        return module
+
+    fit_both(build, points(), MicroBatch(size=5), route="recompute")
+
+
+@pytest.mark.parametrize(("kept", "wanted"), [("closure", 0), ("context", 0), ("context", 5)])
+def test_a_hook_that_picks_one_hidden_state_by_its_position(kept, wanted):
+    context, states = contextvars.ContextVar("states"), []
+
+    def collect(layer, inputs, output):
+        states.append(output if len(states) == wanted else None)
+
+    def step(m, batch):
+        states.clear()
+        token = context.set({"states": states} if kept == "context" else None)
+        try:
+            return coupled(m, batch) + states[wanted].std(0).mean()
+        finally:
+            context.reset(token)
+
+    def build():
+        torch.manual_seed(0)
+        module = Net(step, *(nn.Sequential(nn.Sequential(nn.Linear(12, 12), nn.Tanh())) for _ in range(6)))
+        for stage in module.body[3:-1]:
+            stage[0].register_forward_hook(collect)
         return module
 
     fit_both(build, points(), MicroBatch(size=5), route="recompute")

@@ -1,7 +1,8 @@
 """Hooks that a model registers while it runs."""
 
+import contextvars
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,6 +39,16 @@ class ForwardHooks:
     def _present(self) -> dict[nn.Module, dict[str, dict[int, Any]]]:
         hooked = (layer for layer in self._layers if layer._forward_hooks or layer._forward_pre_hooks)
         return {layer: {name: dict(vars(layer)[name]) for name in _FORWARD_TABLES} for layer in hooked}
+
+
+def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:
+    """Whether the output of any of these layers goes to a hook."""
+    return any(layer._forward_hooks for layer in layers)
+
+
+def is_collecting() -> bool:
+    """Whether a context variable holds something that hooks could add to, as with Hugging Face's hidden states."""
+    return any(isinstance(value, dict | list) and value for value in contextvars.copy_context().values())
 
 
 def remove_module_hooks(module: nn.Module, since: int) -> bool:

@@ -23,7 +23,7 @@ from slicewise.loss.compare import Sketch, adds_up, close, tolerance
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import backward_into, consumed, set_aside
-from slicewise.state.hooks import remove_module_hooks
+from slicewise.state.hooks import has_forward_hooks, remove_module_hooks
 from slicewise.state.operations import Interceptor, Operation, plain_backward
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
@@ -210,15 +210,19 @@ class Check:
         return output
 
     def _leaks(self, cut: Sequence[int], running: Trial) -> bool:
-        """Whether a tensor of a call outlives it. The first call may fill a cache, so the second one tells."""
-        for repeated in (False, True):
+        """Whether a tensor of a call outlives it.
+
+        The first call may fill a cache, so the second one tells, unless a hook may have taken what it wanted by then.
+        """
+        hooked = has_forward_hooks(list(self.module.modules())[1:])
+        for final in (True,) if hooked else (False, True):
             with Meter(self.device) as meter, _Precision() as precision:
                 self._call(cut)
             running.rewind()
             if precision.half:  # in an autocast block of its own
                 self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
             torch.clear_autocast_cache()
-            for generation in (0, 2) if repeated else (0,):
+            for generation in (0, 2) if final else (0,):
                 if not meter.level or (gc.collect(generation) and not meter.level):
                     return False
         return True

@@ -28,6 +28,7 @@ from slicewise.layers.recompute.sliced_call import SlicedCall, SlicesDisagree, U
 from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, retry_smaller
+from slicewise.state.hooks import has_forward_hooks, is_collecting
 from slicewise.state.patch import patched
 
 __all__ = ["Restart", "Slicing", "Submodules"]
@@ -186,6 +187,8 @@ class Submodules:
         for name in normed:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return f"has a SyncBatchNorm (`{name}`)"
+        if is_collecting() and has_forward_hooks(sub.inside[1:]):  # its own hooks stay outside the slices
+            return "has hooks inside that may report to its caller"
         if parametrize._cache_enabled and any(map(parametrize.is_parametrized, sub.inside)):
             return "uses weights from `parametrize.cached`, which are gone by the time of backward"
         return None
