@@ -186,16 +186,17 @@ def test_checkpointing_ends_when_the_shortage_has_passed():
     assert not got.reports[-1].checkpointed
 
 
-def test_logits_are_deferred_before_a_language_model_is_refused(said):
+@pytest.mark.parametrize("words", [2000, 400])
+def test_logits_are_deferred_before_a_language_model_is_refused(said, words):
     def step(m, batch):
         m.tokens += batch[0].numel()
         return F.cross_entropy(m.head(m.embed(batch[0]).tanh()).flatten(0, 1), batch[0].flatten())
 
     def build():
         torch.manual_seed(0)
-        return Net(step, embed=nn.Embedding(2000, 8), head=nn.Linear(8, 2000), tokens=0)
+        return Net(step, embed=nn.Embedding(words, 8), head=nn.Linear(8, words), tokens=0)
 
-    got, _ = fit_capped(build, [(torch.randint(2000, (16, 64)),)] * 2, 0.2, route=None)
+    got, _ = fit_capped(build, [(torch.randint(words, (16, 64)),)] * 2, 0.2, route=None)
     assert got.reports[-1].deferred == ("head",)
     assert got.module.tokens == 2 * 16 * 64
     assert "`head` deferred" in said[-1]

@@ -22,7 +22,8 @@ from slicewise.state.patch import patched
 from slicewise.state.shards import is_fleeting
 from slicewise.torch_names import Feature
 
-_WIDE = 1000  # classes
+_WIDE, _FEWEST = 1000, 128  # classes
+_WIDENING = 4  # with fewer than `_WIDE` classes, a head must have this many for each of its inputs
 
 
 class DeferredHeads:
@@ -104,7 +105,8 @@ def has_wide_head(module: nn.Module) -> bool:
     """Whether the module has an output layer with so many classes that deferring its logits may save memory."""
     if not torch_names.has(Feature.LOGITS):
         return False
-    return any(layer.out_features >= _WIDE for layer in _outputs(_linears(module)).values())
+    heads = _outputs(_linears(module)).values()
+    return any(head.out_features >= min(_WIDE, max(_FEWEST, _WIDENING * head.in_features)) for head in heads)
 
 
 class _ReplaceLinear(TorchFunctionMode):
