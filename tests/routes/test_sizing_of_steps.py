@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from slicewise import MicroBatch
+from slicewise import MicroBatch, SlicingError
 from tests.capped import Peak, clips, deep, fit_capped, pooled
 from tests.support import Net, distance, fit, fit_both, points
 
@@ -125,3 +125,29 @@ def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
     got = fit(module, batches, MicroBatch(memory="5MiB"), route="slices", accelerator="cpu")
     assert min(got.reports[-1].sizes) >= 2
     assert distance(got.moved, want.moved) < 1e-4
+
+
+def physics(m, batch):
+    """Derivatives at many points, and values at a few."""
+    inside, edge, values = batch[0].clone().requires_grad_(), *batch[1:]
+    (slope,) = torch.autograd.grad(m.body(inside).sum(), inside, create_graph=True)
+    (bend,) = torch.autograd.grad(slope[..., 0].sum(), inside, create_graph=True)
+    return (slope - bend).square().mean() + F.mse_loss(m.body(edge), values)
+
+
+def field():
+    torch.manual_seed(0)
+    return Net(physics, nn.Linear(12, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 12))
+
+
+FIELD = [tuple(torch.linspace(0, 1, n * k).double().view(n, k) for n, k in ((512, 4), (16, 4), (16, 6)))] * 2
+
+
+def test_higher_derivatives_are_sliced_by_their_own_rows():
+    got, _ = fit_capped(field, FIELD, 0.3, route="recompute")
+    assert got.reports[-1].submodules == ("body",)
+
+
+def test_a_refusal_names_a_large_tensor_that_is_not_cut():
+    with pytest.raises(SlicingError, match="`0` has another length"):
+        fit(field(), FIELD, MicroBatch(memory="1MiB", recompute=False))

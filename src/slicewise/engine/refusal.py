@@ -3,8 +3,12 @@
 import math
 from contextlib import suppress
 from functools import partial
+from typing import TypeGuard
+
+import torch
 
 from slicewise.activations.needs import Needs, needs
+from slicewise.batch import tree
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.engine.ladder import Situation
@@ -40,7 +44,7 @@ def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> st
     sliceable = step.mode != "manual" and not situation.asked.recompute and situation.failed_guard is None
     if finest and (sliceable or samples.count == 1 or situation.settings.windows) and not isinstance(samples, OnePiece):
         samples = finest.samples.subset(max(finest.slices, key=finest.samples.load))
-        sentences = [_smallest_slice(situation, samples.count), _found(report)]
+        sentences = [_smallest_slice(situation, samples.count), _found(report), *_large_shared_leaf(samples)]
     else:
         sliceable = False
         sentences = ["The batch does not fit.", _found(report), *_why_not_in_slices(report, situation)]
@@ -67,6 +71,18 @@ def _found(report: Report) -> str:
     path, axis = next(iter(report.axes.items()))
     where = f"axis {axis} of `{path}`" if path else f"axis {axis}"
     return f"The batch has {report.samples} {'sample' if report.samples == 1 else 'samples'} ({where})."
+
+
+def _large_shared_leaf(samples: Samples) -> list[str]:
+    """Name a tensor that is not cut, if it is most of the smallest slice."""
+    part = samples.take(range(samples.count))
+    sizes = {tree.dotted(path): leaf.nbytes for path, leaf in tree.leaves(part) if _is_dense(leaf)}
+    large = (path for path in samples.shared if 2 * sizes.get(path, 0) > sum(sizes.values()))
+    return [f"`{path}` has another length, so each slice gets all of it." for path in large]
+
+
+def _is_dense(leaf: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
 
 
 def _smallest_slice(situation: Situation, count: int) -> str:

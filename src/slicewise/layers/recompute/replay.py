@@ -139,8 +139,11 @@ class Replay:
             with meter.sliced(), self._work.replaying():
                 return self._backward(gradients, wanted)
 
-        # Smaller slices would draw other dropout masks than the forward pass did.
-        return retry_smaller(attempt, lambda _: self._work.shrink() and not self._random, self._device)
+        return retry_smaller(attempt, lambda _: self._shrink(), self._device)
+
+    def _shrink(self) -> bool:
+        """Smaller slices would draw other dropout masks than the forward pass did."""
+        return self._work.shrink() and not self._random
 
     def _call(self, function: Callable[[int, Any], Any], index: int) -> tuple[Any, set[int]]:
         """The output of a slice, and the ids of the computed tensors that the function closed over."""
@@ -235,8 +238,11 @@ class Replay:
         parts = [tree.map_tensors(part, self._stand_ins.source) for part in self._parts]
         pairs = list(zip(parts, self._by_slice(gradients), strict=True))
         totals: dict[int, Tensor] = {}
+        work = Work(pull_back, pull_back, shrink=self._shrink, replaying=self._work.replaying)
         with self._work.replaying():
-            pulled = Replay(Work(pull_back, pull_back, replaying=self._work.replaying), pairs, self._device).forward()
+            pulled = retry_smaller(
+                lambda: Replay(work, pairs, self._device).forward(), lambda _: self._shrink(), self._device
+            )
         for targets, found in zip(owned, pulled, strict=True):
             for target, gradient in zip(targets, found, strict=True):
                 if gradient is not None:
