@@ -16,6 +16,7 @@ from tqdm import tqdm
 from benchmarks.harness import Build, Run, Setup, call, seeded
 
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_MLOCK_ONFAULT = 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,19 @@ def prepare(setup: Setup, warm_up: Build) -> None:
             raise RuntimeError("Measuring memory on a CPU takes Linux with glibc.")
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
     seeded(warm_up).fit(setup, 1)
+    if setup.device == "cpu":
+        _keep_code_resident()
+
+
+def _keep_code_resident() -> None:
+    """The system may drop a library's pages at any time, and they would count as growth when they come back.
+
+    Without the right to lock that much memory, this does nothing.
+    """
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if ".so" in line:
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            ctypes.CDLL(None).mlock2(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MLOCK_ONFAULT)
 
 
 def measure(setup: Setup, run: Run, steps: int) -> Usage:

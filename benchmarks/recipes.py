@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,9 +26,12 @@ from benchmarks.page import Row, Section, mib, table
 from benchmarks.timing import now
 from slicewise import MicroBatch, SlicingError
 
-_STEPS = 6  # the last is the first that slicewise does not audit
+_STEPS = 7  # slicewise audits the first five batches of a route, so one of the last two has no audit
 _TOLERANCE = 1e-3  # of the gradient's norm, in float32
-_COLUMNS = "recipe", "samples", "route", "gradient error", "cap", "peak / cap", "peak / stock", "time / stock", "result"
+_COLUMNS = (
+    *("recipe", "samples", "route", "gradient error"),
+    *("cap", "peak / cap", "peak / stock", "first step", "later step", "result"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ RECIPES = (
     Recipe("Hugging Face: T5", "transformers", sequences.t5, 24),
     Recipe("Hugging Face: wav2vec 2.0 with CTC", "transformers", sequences.wav2vec2, 24),
     Recipe("Hugging Face: CLIP", "transformers", sequences.clip, 64),
+    Recipe("Hugging Face: DPO on stacked pairs", "transformers", sequences.dpo, 24),
+    Recipe("Hugging Face: LLaVA", "transformers", sequences.llava, 16),
     Recipe("Hugging Face: GRPO, `multiple_of=4`", "transformers", sequences.grpo, 32, sequences.GROUP),
     Recipe("torchvision: Faster R-CNN", "torchvision", vision.faster_rcnn, 8),
     Recipe("torchvision: RetinaNet", "torchvision", vision.retinanet, 8),
@@ -64,7 +70,7 @@ class Training:
 
     peak: int
     fixed: int
-    seconds: float
+    seconds: list[float]
     gradients: Tensor
 
 
@@ -116,18 +122,22 @@ def compare(setup: Setup, recipe: Recipe) -> Result:
     """Train with stock Lightning, and then under the cap that follows from its peak."""
     stock = _train(setup, recipe, None)
     cap = stock.fixed + max(0, stock.peak - stock.fixed) // 3
-    callback = MicroBatch(memory=cap, multiple_of=recipe.multiple_of)
     try:
-        ours = _train(setup, recipe, callback)
+        with tempfile.TemporaryDirectory() as folder:  # an accelerator offloads to the host
+            directory = folder if setup.device == "cpu" else None
+            callback = MicroBatch(memory=cap, multiple_of=recipe.multiple_of, offload_dir=directory)
+            ours = _train(setup, recipe, callback)
     except Exception as error:
         print(f"  {type(error).__name__}: {error}", flush=True)
         verdict = "**refused**" if isinstance(error, SlicingError) else f"**raised {type(error).__name__}**"
-        return Result(["", "", mib(cap), "", "", ""], verdict)
+        return Result(["", "", mib(cap), "", "", "", ""], verdict)
 
     error = float(((ours.gradients - stock.gradients).norm(dim=1) / stock.gradients.norm(dim=1)).max())
     checks = {"**gradient differs**": error <= _TOLERANCE, "**over the cap**": ours.peak <= cap}
     memory = mib(cap), f"{ours.peak / cap:.0%}", f"{ours.peak / stock.peak:.0%}"
-    cells = [_route(callback), f"{error:.0e}" if error else "0", *memory, f"{ours.seconds / stock.seconds:.1f}x"]
+    step = min(stock.seconds[-2:])
+    times = f"{ours.seconds[0] / step:.0f}x", f"{min(ours.seconds[-2:]) / step:.1f}x"
+    cells = [_route(callback), f"{error:.0e}" if error else "0", *memory, *times]
     return Result(cells, ", ".join(fault for fault, passed in checks.items() if not passed) or "held")
 
 
@@ -136,6 +146,8 @@ def _route(callback: MicroBatch) -> str:
     words = [report.route if report.route == "whole" else f"{report.route} ({report.size})"]
     if report.checkpointed:
         words.append("checkpointed")
+    if report.offloaded:
+        words.append("offloaded")
     if report.deferred:
         words.append("deferred logits")
     if report.split_norms:
@@ -179,19 +191,19 @@ class _Copies:
 
 
 class _Observer(Callback):
-    """Keeps the last step's time, the first and last gradients, and the bytes of gradients and optimizer state."""
+    """Keeps each step's time, the first and last gradients, and the bytes of gradients and optimizer state."""
 
     def __init__(self, module: LightningModule) -> None:
         self._sizes = [parameter.numel() for parameter in module.parameters()]
         self.gradients = torch.zeros(2, sum(self._sizes))  # resident before the measurement starts
-        self.seconds = 0.0
+        self.seconds: list[float] = []
         self.state = 0
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         self._start = now(module.device)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self.seconds = now(module.device) - self._start
+        self.seconds.append(now(module.device) - self._start)
         rows = self.gradients if trainer.global_step == 1 else self.gradients[1:]
         for parameter, place in zip(module.parameters(), rows.zero_().split(self._sizes, dim=1), strict=True):
             if parameter.grad is not None:

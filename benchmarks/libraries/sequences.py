@@ -38,6 +38,23 @@ class GRPO(Learner):
         return ((losses * mask).sum(1) / mask.sum(1)).mean()
 
 
+class DPO(Learner):
+    """The first half of a batch holds the chosen answers, and the second the rejected ones."""
+
+    def __init__(self, model: nn.Module, reference: nn.Module) -> None:
+        super().__init__(model)
+        self.reference = reference.requires_grad_(False)
+
+    def training_step(self, batch: Any) -> Tensor:
+        chosen, rejected = (_likelihood(self.model, batch) - _likelihood(self.reference, batch)).chunk(2)
+        return -nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def _likelihood(model: nn.Module, batch: Any) -> Tensor:
+    scores = model(**batch, use_cache=False).logits[:, :-1].log_softmax(-1)
+    return (scores.gather(-1, batch["input_ids"][:, 1:, None]).squeeze(-1) * batch["attention_mask"][:, 1:]).sum(1)
+
+
 def llama(count: int) -> Workload:
     texts = _texts(count, _LENGTH)
     return FineTuner(_llama()), {**texts, "labels": _labels(texts)}
@@ -45,6 +62,29 @@ def llama(count: int) -> Workload:
 
 def grpo(count: int) -> Workload:
     return GRPO(_llama()), {**_texts(count, _LENGTH), "rewards": torch.randn(count)}
+
+
+def dpo(count: int) -> Workload:
+    return DPO(_llama(), _llama()), _texts(count, _LENGTH)
+
+
+def llava(count: int) -> Workload:
+    """Every other sample has two images, so the images are no column of the batch."""
+    from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
+
+    patches, image = 16, _VOCABULARY - 1
+    vision = CLIPVisionConfig(image_size=64, patch_size=16, **_layers(3))
+    config = LlavaConfig(vision_config=vision, text_config=LlamaConfig(vocab_size=_VOCABULARY, **_layers(4)))
+    config.image_token_index, config.image_seq_length = image, patches
+    texts, images = _texts(count, _LENGTH, image), 1 + torch.arange(count) % 2
+    shown = torch.arange(_LENGTH) < patches * images[:, None]
+    batch = {
+        "input_ids": texts["input_ids"].masked_fill(shown, image),
+        "attention_mask": texts["attention_mask"],
+        "labels": _labels(texts).masked_fill(shown, _IGNORED),
+        "pixel_values": torch.randn(int(images.sum()), 3, 64, 64),
+    }
+    return FineTuner(LlavaForConditionalGeneration(config)), batch
 
 
 def _llama() -> nn.Module:

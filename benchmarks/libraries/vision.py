@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from benchmarks.libraries.base import Learner, Workload
 
-_CHANNELS = (16, 32, 64, 128)  # a quarter of ResNet-18's
+_CHANNELS = (16, 32, 64, 128)  # a quarter of ResNet-18's; the stem keeps its 64
 _CLASSES = 10
 
 
