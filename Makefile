@@ -12,7 +12,7 @@ NEWEST := torch==2.14.1 lightning==2.6.6 pytorch-lightning==2.6.6 torchmetrics==
 
 RUN := "$(VENV)/bin/python"
 
-.PHONY: demo test test-oldest test-newest lint bench
+.PHONY: demo test test-oldest test-newest lint bench gpu-check
 
 demo: $(VENV)/.installed-examples
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
@@ -34,6 +34,12 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(RUN) -m benchmarks $(ARGS)
+
+# Looks for a driver (NVIDIA's, WSL's or AMD's) first, so that a machine without one installs nothing.
+gpu-check:
+	@test -e /dev/nvidiactl -o -e /dev/dxg -o -e /dev/kfd || { echo "This machine has no CUDA device." >&2; exit 1; }
+	@$(MAKE) --no-print-directory "$(VENV)/.installed-dev"
+	$(RUN) -m benchmarks.gpu_check $(ARGS)
 
 # pip, not python: a `venv` that fails for want of ensurepip leaves a python behind.
 $(VENV)/bin/pip:

@@ -9,6 +9,7 @@ TOPICS = (
     "losses",
     "audits",
     "host",
+    "fullsize",
     "recompute",
     "infonce",
     "ghost",
@@ -26,3 +27,4 @@ TOPICS = (
 )
 # Budgets of a few MiB; two ranks, which would need two cards.
 CPU_ONLY = ("densenet", "recipes", "ddp", "fsdp")
+CUDA_ONLY = ("fullsize",)  # a CPU would take hours

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from benchmarks import CPU_ONLY, TOPICS, page
+from benchmarks import CPU_ONLY, CUDA_ONLY, TOPICS, page
 
 
 def parse() -> argparse.Namespace:
@@ -20,6 +20,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no topic {unknown[0]!r}. Choose from: {', '.join(TOPICS)}.")
     if arguments.device != "cpu" and (sized := [name for name in arguments.topics if name in CPU_ONLY]):
         parser.error(f"{sized[0]!r} runs on a CPU alone. Drop --device.")
+    if arguments.device == "cpu" and not arguments.quick and (large := set(arguments.topics) & set(CUDA_ONLY)):
+        parser.error(f"{large.pop()!r} needs a GPU. Add --device cuda.")
     if arguments.threads is not None and arguments.threads < 1:
         parser.error("--threads must be 1 or more.")
     return arguments
@@ -41,7 +43,8 @@ def main() -> int:
     machine = call(setup, hardware, setup)
     print(machine, flush=True)
 
-    topics, failed = arguments.topics or [name for name in TOPICS if setup.device == "cpu" or name not in CPU_ONLY], []
+    unsuited = CUDA_ONLY if setup.device == "cpu" else CPU_ONLY
+    topics, failed = arguments.topics or [name for name in TOPICS if name not in unsuited], []
     for number, name in enumerate(topics, 1):
         print(f"\n[{number}/{len(topics)}] {name}", flush=True)
         start = time.monotonic()

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from benchmarks import models
 from benchmarks.harness import Build, Setup, call, seeded
 from benchmarks.page import Row, Section, duration, table
-from benchmarks.timing import Times, now, steady_heap
+from benchmarks.timing import Times, now
 
 _RUN, _MEASURED, _SLICES = 1000, 72, 4
 # Audits beyond the measured steps, each with a measured one of the same kind.
@@ -69,7 +69,6 @@ class _Clock(Callback):
 
 def _steps(setup: Setup, build: Build, warm_up: Build) -> np.ndarray:
     """The time of each step, and its calls of the network."""
-    steady_heap()
     seeded(warm_up).fit(setup, 2)
     run, clock = seeded(build), _Clock()
     run.module.net.register_forward_pre_hook(clock.count)

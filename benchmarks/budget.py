@@ -21,7 +21,7 @@ _CASES = (
 
 def run(setup: Setup) -> Section:
     lines, fill, ours, halving = [], [], [], []
-    for name, workload, count, mebibytes in setup.pick(_CASES, [("convolutional network", models.convnet, 64, 24)]):
+    for name, workload, count, mebibytes in setup.pick(_CASES, [("convolutional network", models.convnet, 192, 24)]):
         scale = max(1, setup.scale // 8)  # on a GPU, the libraries' workspaces alone would fill these budgets
         count, budget = count * scale, mebibytes * scale * 2**20
         build = partial(sliced, workload, optimizer=ADAMW, memory=budget)

@@ -22,6 +22,7 @@ from slicewise import SlicedDDPStrategy
 
 _RANKS = 2
 _HAND, _CALLBACK, _STRATEGY = "hand-written `no_sync` loop", "`MicroBatch` under `ddp`", "`SlicedDDPStrategy`"
+_STOCK, _FITS = "stock `ddp`", "a batch that fits"
 _SLICE_COUNTS = (2, 8)
 
 
@@ -31,7 +32,8 @@ def run(setup: Setup) -> Section:
     variants = {way: partial(_build, way, count, 4) for way in (_HAND, _CALLBACK, _STRATEGY)}
     times = compare(setup, variants, rounds=18, ranks=_RANKS)
     by_hand = _reduced(setup, partial(_build, _HAND, 8, 2))
-    rows = []
+    whole = compare(setup, {way: partial(_build_whole, way, count) for way in (_STOCK, _FITS)}, rounds=18, ranks=_RANKS)
+    rows = [whole.row(f"step time on two ranks of {_FITS}, {_CALLBACK}", _FITS, _STOCK)]
     for way in (_CALLBACK, _STRATEGY):
         sizes = [_reduced(setup, partial(_build, way, 8, slices)) for slices in _SLICE_COUNTS]
         rows += [
@@ -48,14 +50,22 @@ def run(setup: Setup) -> Section:
         Two CPU processes share torch's threads and talk over gloo on loopback. Each trains
         the transformer of [microbatch](#microbatch) on {count} samples, in four slices; a step takes as long as its
         slower rank. Bytes are those that one rank passes to `all_reduce` in an update, DDP's buckets included. Across
-        a real network the loop would gain more, since its all-reduce overlaps the last backward and slicewise's does
-        not.
+        a real network the loop and stock would gain more, since their all-reduce overlaps the last backward and
+        slicewise's does not.
     """
     return Section(rows, method)
 
 
 def _build(way: str, count: int, slices: int) -> Run:
     run = (models.by_hand if way == _HAND else models.sliced)(models.transformer, count, size=count // slices)
+    return _on_ranks(run, way)
+
+
+def _build_whole(way: str, count: int) -> Run:
+    return _on_ranks((models.stock if way == _STOCK else models.sliced)(models.transformer, count), way)
+
+
+def _on_ranks(run: Run, way: str) -> Run:
     strategy = (SlicedDDPStrategy if way == _STRATEGY else DDPStrategy)(timeout=timedelta(minutes=2))
     return replace(run, options={"strategy": strategy, "devices": _RANKS})
 

@@ -12,7 +12,7 @@ from benchmarks import page
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import usage
 from benchmarks.page import Row, Section, duration, mib, table
-from benchmarks.timing import compare, steady_heap
+from benchmarks.timing import compare
 from examples.densenet import DenseNet
 from examples.digits import digits
 from slicewise import GhostBatchNorm, MicroBatch
@@ -31,7 +31,7 @@ def run(setup: Setup) -> Section:
         f'`MicroBatch(memory="64MiB")`, `GhostBatchNorm({_GROUP})`': partial(build, "64MiB", _GROUP),
         f'`MicroBatch(memory="40MiB")`, `GhostBatchNorm({_GROUP})`': partial(build, "40MiB", _GROUP),
     }
-    times = compare(setup, variants, rounds=5)
+    times = compare(setup, variants, rounds=3)
     used = {name: usage(setup, build) for name, build in variants.items()}
     steps = setup.pick(_EPOCHS * _STEPS_AN_EPOCH, 2)
     accuracy = {name: call(setup, _accuracy, setup, build, steps) for name, build in variants.items()}
@@ -74,7 +74,6 @@ def _build(count: int, memory: str | None = None, group: int | None = None, kind
 
 
 def _accuracy(setup: Setup, build: Build, steps: int) -> float:
-    steady_heap()
     run = seeded(build)
     run.fit(setup, steps)
     images, labels = digits(_SIDE)[1].tensors

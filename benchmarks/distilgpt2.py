@@ -30,7 +30,7 @@ def run(setup: Setup) -> Section:
     ways = ["stock", "slicewise", *[TORCH] * HAS_TORCH]
     build = partial(_build, setup.quick)
 
-    times = compare(setup, {way: partial(build, way, texts, length) for way in ways}, rounds=2)
+    times = compare(setup, {way: partial(build, way, texts, length) for way in ways}, rounds=1)
     used, error = {}, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -68,7 +68,7 @@ def run(setup: Setup) -> Section:
         The pretrained model trains on {count} docstrings of Python's standard library, padded to {length} tokens, of
         which {real:.0%} are real. slicewise is `ChunkedCrossEntropy()` and `MicroBatch(trim_padding="attention_mask")`,
         with no budget and no size, on the unchanged model. For torch's operator the step is rewritten, with chunks of
-        {TORCH_CHUNK} rows. Time is measured with dropout on, over two rounds; memory and the gradient with dropout
+        {TORCH_CHUNK} rows. Time is measured with dropout on, on one steady step; memory and the gradient with dropout
         off. Growth includes {mib(used["stock"].gradients)} of gradients, and the peak as much again of weights. Stock's
         gradient has float32 rounding of its own, so errors are also taken from a float64 loop over the unpadded texts.
     """

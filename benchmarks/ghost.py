@@ -26,7 +26,7 @@ def run(setup: Setup) -> Section:
             "loop": partial(_looped, workload, count),
         }
         # On a GPU the loop launches kernels for thousands of groups, and takes seconds a step.
-        times = compare(setup, variants, rounds=45 if setup.device == "cpu" else 6)
+        times = compare(setup, variants, rounds=30 if setup.device == "cpu" else 6)
         rows.append(times.row(f"step time with `GhostBatchNorm({_GROUP})`, {name}", "ghost", _PLAIN, 1.1))
         rows.append(times.row(f"step time of a loop with `cat`, {name}", "loop", _PLAIN))
     method = f"""

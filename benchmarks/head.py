@@ -34,7 +34,7 @@ def run(setup: Setup) -> Section:
     rows, lines = [], []
     for share, least in ((0.15, 6), (1, 1)):
         variants = {name: partial(_build, function, share, *shape) for name, function in functions.items()}
-        times = compare(setup, variants, rounds=3)
+        times = compare(setup, variants, rounds=2)
         memory = {
             name: usage(setup, variants[name], 1, partial(_build, function, share, 64, width, 1024)).activations
             for name, function in functions.items()

@@ -1,88 +1,118 @@
 """What slicewise costs the host, on steps that are all Python and dispatch, as they are on a fast GPU."""
 
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from benchmarks.harness import Setup
-from benchmarks.models import Workload, by_hand, sliced, stock
+from benchmarks import models
+from benchmarks.deep_runs import Case, llama, resnet, rows
+from benchmarks.harness import Run, Setup
 from benchmarks.page import Row, Section, duration
-from benchmarks.timing import race
-from slicewise import GhostBatchNorm
+from benchmarks.timing import compare, race
+from slicewise import MicroBatch
 
-_SAMPLES, _SLICE = 8, 4
-_ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+_SAMPLES, _WIDTH = 8, 16
 
 
 def run(setup: Setup) -> Section:
-    steps = setup.pick(100, 6)
-    llama, resnet = partial(_llama, layers=setup.pick(24, 1)), partial(_resnet, depths=setup.pick((3, 4, 6, 3), (1,)))
-    rows = [*_rows(setup, "Llama", llama, steps, ghost=False), *_rows(setup, "ResNet-50", resnet, steps, ghost=True)]
-    method = f"""
-        Hugging Face's Llama with 24 layers of width 16, on {_SAMPLES} sequences of 4 tokens, and its ResNet-50 with 8
-        channels, on {_SAMPLES} images of 8x8. So the models have their real depth and next to no arithmetic. The
-        optimizer is fused AdamW, and slices hold {_SLICE} samples. The variants take turns through {steps} steps from
-        the first. A whole run is the sum of them all, with sizing and audits; a step time is the median ratio.
-    """
-    return Section(rows, method)
-
-
-def _rows(setup: Setup, name: str, workload: Workload, steps: int, ghost: bool) -> list[Row]:
-    variants = {
-        "stock": partial(_stock, workload),
-        "fits": partial(sliced, workload, _SAMPLES, _ADAMW),
-        "hand-written loop": partial(by_hand, workload, _SAMPLES, _SLICE, _ADAMW),
-        "sliced": partial(sliced, workload, _SAMPLES, _ADAMW, size=_SLICE),
-    }
-    if ghost:
-        variants["ghost"] = partial(_stock, workload, partial(GhostBatchNorm, _SLICE))
-    with race(setup, variants, every_step=True) as started:
-        times = started.run(steps)
-    ours, hand = (float(np.sum(times.rounds[variant])) for variant in ("sliced", "hand-written loop"))
-    rows = [
-        times.row(f"host-bound step of a batch that fits, {name}", "fits", "stock", 1.08),
-        times.row(f"host-bound step in slices, {name}", "sliced", "hand-written loop", 1.12),
-        Row(
-            f"host-bound run of {steps} steps in slices, with audits, {name}",
-            f"hand-written loop: {duration(hand)}",
-            f"**{ours / hand:.2f}x**: {duration(ours)}",
-            "at most 1.4x",
-            ours <= 1.4 * hand,
-        ),
+    steps, depths, blocks = setup.pick(100, 6), setup.pick([3, 4, 6, 3], [1]), setup.pick(200, 4)
+    text = partial(llama, layers=setup.pick(24, 1), width=_WIDTH, words=64, length=4)
+    image = partial(resnet, side=8, embedding_size=4, hidden_sizes=[8] * len(depths), depths=depths)
+    bulk = setup.pick(1, 0.001)
+    found = [
+        *rows(setup, Case("Llama", text, _SAMPLES), steps, "host-bound"),
+        *rows(setup, Case("ResNet-50", image, _SAMPLES, ghost=True), steps, "host-bound"),
+        _bulky(setup, "writes a few rows of a 256 MiB buffer", _with_bank, int(bulk * 2**28)),
+        _bulky(setup, "has a vocabulary of 50,000 words in its batch", _with_vocabulary, int(bulk * 50_000)),
+        _bulky(setup, "has 10,000 string ids in its batch", _with_ids, int(bulk * 10_000)),
+        _many_blocks(setup, blocks),
     ]
-    return [*rows, times.row(f"host-bound step with ghost groups, {name}", "ghost", "stock", 1.6)] if ghost else rows
+    method = f"""
+        Hugging Face's Llama with 24 layers of width {_WIDTH}, on {_SAMPLES} sequences of 4 tokens, and its ResNet-50
+        with 8 channels, on {_SAMPLES} images of 8x8. So the models have their real depth and next to no arithmetic. The
+        optimizer is fused AdamW, and a sliced batch has two slices. The variants take turns through {steps} steps from
+        the first. Steps with bulky state train one small layer under `MicroBatch()`. The {blocks} residual blocks
+        have width {_WIDTH}, and the step calls them one by one, on two slices.
+    """
+    return Section(found, method)
 
 
-def _stock(workload: Workload, *callbacks):
-    run = stock(workload, _SAMPLES, *callbacks)
-    run.module.make_optimizer = _ADAMW
+def _bulky(setup: Setup, what: str, build: Any, size: int) -> Row:
+    times = compare(setup, {"stock": partial(build, size), "fits": partial(_fitting, build, size)}, rounds=12)
+    stock, ours = times.median("stock"), times.median("fits")
+    return Row(
+        f"step of a batch that fits and {what}",
+        f"stock: {stock * 1000:.1f} ms",
+        f"**{ours * 1000:.1f} ms**",
+        "at most twice stock's and 5 ms",
+        ours <= 2 * stock + 0.005,
+    )
+
+
+def _many_blocks(setup: Setup, blocks: int) -> Row:
+    variants = {"stock": partial(_in_turn, blocks), "sliced": partial(_in_turn, blocks, _SAMPLES // 2)}
+    with race(setup, variants, every_step=True) as started:
+        times = started.run(5)
+    step, first = times.median("stock"), times.total("sliced", 1)
+    return Row(
+        f"first sliced batch of {blocks} blocks that the step calls in turn",
+        f"a stock step: {duration(step)}",
+        f"**{first / step:.0f} steps**: {duration(first)}",
+        "at most 30 steps",
+        first <= 30 * step,
+    )
+
+
+class _FirstTwo(models.Supervised):
+    def training_step(self, batch: Any) -> Tensor:
+        return self.loss(*batch[:2])
+
+
+class _Banked(models.Supervised):
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        self.bank[: len(inputs)] = inputs
+        return super().loss(inputs, targets)
+
+
+class _InTurn(models.Supervised):
+    def loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        for block in self.net:
+            features = features + block(features)
+        return F.cross_entropy(features, targets)
+
+
+class _Vocabulary:
+    def __init__(self, size: int) -> None:
+        self.ids = {f"word{number}": number for number in range(size)}
+
+
+def _batch(count: int = _SAMPLES) -> tuple[Tensor, Tensor]:
+    return torch.randn(count, _WIDTH), torch.randint(_WIDTH, (count,))
+
+
+def _with_bank(size: int) -> Run:
+    module = _Banked(nn.Linear(_WIDTH, _WIDTH))
+    module.register_buffer("bank", torch.zeros(size // (4 * _WIDTH), _WIDTH))
+    return Run(module, _batch())
+
+
+def _with_vocabulary(size: int) -> Run:
+    return Run(_FirstTwo(nn.Linear(_WIDTH, _WIDTH)), (*_batch(), _Vocabulary(size)))
+
+
+def _with_ids(size: int) -> Run:
+    return Run(_FirstTwo(nn.Linear(_WIDTH, _WIDTH)), (*_batch(size), [f"id{number}" for number in range(size)]))
+
+
+def _fitting(build: Any, size: int) -> Run:
+    run = build(size)
+    run.callbacks = [MicroBatch()]
     return run
 
 
-class _Logits(nn.Module):
-    """The class scores of a Hugging Face model; for a language model, those at the last position."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        logits = self.model(inputs).logits
-        return logits[:, -1] if logits.ndim == 3 else logits
-
-
-def _llama(count: int, layers: int) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=64, use_cache=False, **sizes))
-    return _Logits(model), (torch.randint(64, (count, 4)), torch.randint(64, (count,)))
-
-
-def _resnet(count: int, depths: tuple[int, ...]) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
-    from transformers import ResNetConfig, ResNetForImageClassification
-
-    config = ResNetConfig(embedding_size=4, hidden_sizes=[8] * len(depths), depths=list(depths), num_labels=5)
-    return _Logits(ResNetForImageClassification(config)), (torch.randn(count, 3, 8, 8), torch.randint(5, (count,)))
+def _in_turn(blocks: int, size: int | None = None) -> Run:
+    net = nn.ModuleList(nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh()) for _ in range(blocks))
+    return Run(_InTurn(net), _batch(), [MicroBatch(size)] if size else [])

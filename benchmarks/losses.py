@@ -13,7 +13,7 @@ from benchmarks.models import Accumulating, Supervised
 from benchmarks.page import Row, Section, table
 from slicewise import MicroBatch
 
-_SAMPLES, _SIZE, _LENGTH, _CLASSES, _STEPS = 30, 8, 12, 5, 4
+_SAMPLES, _SIZE, _LENGTH, _CLASSES, _STEPS = 30, 8, 12, 5, 6  # the sixth step is the first without an audit
 _ROUNDING = 1e-9
 _IGNORED = -100
 _FROZEN = partial(torch.optim.SGD, lr=0.0)

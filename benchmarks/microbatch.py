@@ -59,7 +59,7 @@ def _gradient_copies(setup: Setup) -> Row:
 def _ten_times(setup: Setup, count: int) -> list[Row]:
     base = f"batch of {count}"
     small, large = (partial(sliced, models.convnet, factor * count, size=count // 4) for factor in (1, 10))
-    times = compare(setup, {base: small, "large": large}, rounds=6)
+    times = compare(setup, {base: small, "large": large}, rounds=3)
     one, ten = (usage(setup, build, warm_up=small).activations for build in (small, large))
     return [
         Row(

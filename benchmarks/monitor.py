@@ -27,7 +27,11 @@ def run(setup: Setup) -> Section:
         row = times.row(f"step time with `MemoryMonitor` added to {name}", "watched", name)
         total = times.rounds["watched"].sum() / times.rounds[name].sum()
         met = max(total, times.ratio("watched", name)) < 1.02
-        rows.append(replace(row, measured=f"{row.measured}; {total:.3f}x in total", target="under 1.02x", met=met))
+        rows.append(
+            replace(
+                row, measured=f"{row.measured}; {total:.3f}x in the sum of the rounds", target="under 1.02x", met=met
+            )
+        )
     method = f"""
         The transformer of [microbatch](#microbatch) trains on {count} samples for {_ROUNDS} rounds, with a `CSVLogger`
         at Lightning's default interval. A median would hide work that the monitor does only now and then, so the

@@ -32,10 +32,11 @@ _METHOD = """\
 - **Time.** Each variant trains in a process of its own, and they take turns, one step each, in rotating order. A
   step is a whole turn of Lightning's loop, by the wall clock. A ratio is the median of the rounds' ratios, with its
   quartiles in brackets; the times beside it are medians. Targets are for steps of 100 ms or more, and a row says so
-  if its steps were shorter. In every variant glibc is kept from trimming its heap: by default, the page faults that
-  follow differ from one process to the next by more than the targets allow.
-- **Audits.** Step times leave out the first step and those that slicewise audits (1, 2, 3, 4, 8 and so on). Their cost
-  has [its own rows](#audits). Peak memory includes them.
+  if its steps were shorter. glibc has its default settings. Whether it trims the heap between steps then differs from
+  one process to the next, and the page faults that follow can move a ratio by several percent either way.
+- **Audits.** A ratio in bold leaves out the first step and those that slicewise audits (1, 2, 3, 4, 8 and so on). The
+  ratio "over the first N steps" beside it has them all, with sizing and audits. Where a baseline made fewer steps, its
+  median stands in for the rest. [A run of 1,000 steps](#audits) has its own rows. Peak memory includes audits.
 - **Memory** is measured in separate runs, never by slicewise's own meter. On a CPU it is the growth of the resident
   set's high-water mark in a child process, after a run that warms up the libraries. glibc's mmap threshold is fixed
   at 64 KiB, as by `MALLOC_MMAP_THRESHOLD_=65536`, so that the resident set follows live tensors. On CUDA it is

@@ -1,6 +1,7 @@
 """The recompute route beside a hand-written gradient cache and sentence-transformers' own."""
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,15 +20,16 @@ _HAND, _LIBRARY = "hand-written gradient cache", "sentence-transformers' `Cached
 
 def run(setup: Setup) -> Section:
     count = setup.samples(64, 8)
-    builds = {_HAND: _by_hand, _LIBRARY: _library, "slicewise": _sliced}
+    builds = {_HAND: _by_hand, "slicewise": _sliced}
+    if find_spec("sentence_transformers"):
+        builds[_LIBRARY] = _library
     times = compare(setup, {name: partial(build, count, count // 4) for name, build in builds.items()}, rounds=18)
-    rows = [
-        times.row("step time of InfoNCE by recompute", "slicewise", _HAND, 1),
-        times.row("step time of InfoNCE by recompute", "slicewise", _LIBRARY),
-    ]
+    rows = [times.row("step time of InfoNCE by recompute", "slicewise", _HAND, 1)]
+    if _LIBRARY in builds:
+        rows.append(times.row("step time of InfoNCE by recompute", "slicewise", _LIBRARY))
     method = f"""
         A transformer of two layers and width 256, with dropout, embeds {count} pairs of {_LENGTH} tokens for InfoNCE,
-        in four slices a side. `MicroBatch(size={count // 4})` finds the route by itself. All three train the same
+        in four slices a side. `MicroBatch(size={count // 4})` finds the route by itself. All variants train the same
         encoder on the same loss, and replay its dropout masks.
     """
     return Section(rows, method)

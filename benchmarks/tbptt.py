@@ -31,7 +31,7 @@ def run(setup: Setup) -> Section:
     variants |= {f"long {way}": partial(build, way, long) for way in ("truncated", "full")}
     with race(setup, variants) as started:
         times = started.run(setup.pick(20, 1), "stock", _HAND, "truncated", "full")
-        longer = {way: started.run(setup.pick(5, 1), way, f"long {way}") for way in ("truncated", "full")}
+        longer = {way: started.run(setup.pick(3, 1), way, f"long {way}") for way in ("truncated", "full")}
     memory = {
         way: [usage(setup, partial(build, way, length), 1, variants[way]).activations for length in lengths]
         for way in ("stock", "truncated", "full")

@@ -1,13 +1,11 @@
 """Step times of Trainers that take turns, so that a change in the machine's speed meets all of them alike."""
 
-import ctypes
 import os
-import platform
 import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -22,24 +20,12 @@ from benchmarks.page import Row, duration
 _SHORTEST = 0.1  # seconds: the least step that the targets are stated for
 _PAUSE = 0.02  # seconds for the last variant's threads to stop spinning
 _ENDLESS = 10**6
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_ALL_STEPS = "all steps"  # asks a variant for the time of each step so far
 
 
 def is_audited(step: int) -> bool:
     """Whether slicewise audits this step, of the first 1,000."""
     return step & (step - 1) == 0 or step in (3, 210)
-
-
-def steady_heap() -> None:
-    """Keep glibc from shrinking the heap between steps.
-
-    Whether it does depends on where the last small block happens to lie. The page faults that follow can be a third
-    of a step in one process and absent in the next.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # what it rises to by itself, until any option is set
 
 
 def now(device: torch.device) -> float:
@@ -50,15 +36,26 @@ def now(device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Times:
-    """The step time of each variant in each round."""
+    """Step times by variant.
+
+    Attributes:
+        rounds: The steady step of each round.
+        runs: Every step from the first, with sizing and audits.
+    """
 
     rounds: Mapping[str, np.ndarray]
+    runs: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def median(self, name: str) -> float:
         return float(np.median(self.rounds[name]))
 
     def ratio(self, name: str, baseline: str) -> float:
         return float(np.median(self.rounds[name] / self.rounds[baseline]))
+
+    def total(self, name: str, steps: int) -> float:
+        """The time of the first steps. A variant without audits has made fewer, and its median stands in for those."""
+        made = self.runs[name][:steps]
+        return float(made.sum()) + (steps - len(made)) * self.median(name)
 
     def row(self, benchmark: str, name: str, baseline: str, most: float | None = None) -> Row:
         """The time of a variant as a multiple of its baseline's, which is to be at most `most`."""
@@ -77,7 +74,11 @@ class Times:
     def _figure(self, above: str, below: str, shown: str, words: str) -> str:
         low, middle, high = np.quantile(self.rounds[above] / self.rounds[below], [0.25, 0.5, 0.75])
         digits = 3 if middle < 2 else 2
-        return f"**{middle:.{digits}f}x**{words} [{low:.2f}, {high:.2f}]: {duration(self.median(shown))}"
+        steady = f"**{middle:.{digits}f}x**{words} [{low:.2f}, {high:.2f}]: {duration(self.median(shown))}"
+        if not self.runs:
+            return steady
+        steps = max(len(self.runs[above]), len(self.runs[below]))
+        return f"{steady} ({self.total(above, steps) / self.total(below, steps):.2f}x over the first {steps} steps)"
 
 
 class Race:
@@ -94,10 +95,15 @@ class Race:
             first = index % len(names)
             for name in names[first:] + names[:first]:
                 time.sleep(_PAUSE)
-                for child in self._teams[name]:
-                    child.send(lead)
-                times[name].append(max([child.receive() for child in self._teams[name]]))
-        return Times({name: np.array(values) for name, values in times.items()})
+                times[name].append(self._ask(name, lead))
+        rounds = {name: np.array(values) for name, values in times.items()}
+        return Times(rounds, {name: self._ask(name, _ALL_STEPS) for name in names})
+
+    def _ask(self, name: str, request: int | str) -> Any:
+        """A step takes as long as its slowest rank."""
+        for child in self._teams[name]:
+            child.send(request)
+        return np.max([child.receive() for child in self._teams[name]], axis=0)
 
 
 @contextmanager
@@ -117,7 +123,7 @@ def race(setup: Setup, variants: Mapping[str, Build], ranks: int = 1, every_step
 
 def compare(setup: Setup, variants: Mapping[str, Build], rounds: int, ranks: int = 1, lead: int = 0) -> Times:
     with race(setup, variants, ranks) as started:
-        return started.run(setup.pick(rounds, 2), lead=lead)
+        return started.run(setup.pick(rounds, min(rounds, 2)), lead=lead)
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:
@@ -135,9 +141,12 @@ class _Turns(Callback):
     def __init__(self, connection: Connection, audits: bool, every_step: bool = False) -> None:
         self._connection, self._audits, self._every_step = connection, audits, every_step
         self._start, self._lead = 0.0, 0
+        self._steps: list[float] = []
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         elapsed, last = now(module.device) - self._start, trainer.global_step - 1
+        if last >= 0:
+            self._steps.append(elapsed)
         if last < 0:
             self._wait(None)
         elif self._lead:
@@ -148,12 +157,13 @@ class _Turns(Callback):
 
     def _wait(self, result: float | None) -> None:
         self._connection.send(result)
-        self._lead = self._connection.recv()
+        while (request := self._connection.recv()) == _ALL_STEPS:
+            self._connection.send(self._steps)
+        self._lead = request
 
 
 def _train(connection: Connection, setup: Setup, build: Build, environment: dict[str, str], every_step: bool) -> None:
     os.environ.update(environment)
-    steady_heap()
     run = seeded(build)
     audits = any(type(callback).__name__ in ("MicroBatch", "TruncatedBPTT") for callback in run.callbacks)
     run.fit(setup, _ENDLESS, _Turns(connection, audits, every_step))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import TOPICS, harness, memory, models, page, timing
+from benchmarks import TOPICS, gpu_check, harness, memory, models, page, timing
 from benchmarks.budget import largest
 from benchmarks.page import Row, Section
 
@@ -56,6 +56,17 @@ def test_a_ratio_is_the_median_of_paired_rounds():
     assert not times.speed_up("", "stock", "ours", least=2).met
 
 
+def test_a_row_gives_the_whole_run_beside_the_steady_ratio():
+    rounds = {"stock": np.array([2.0, 2.0]), "ours": np.array([2.0, 2.0])}
+    runs = {"stock": np.array([4.0, 2.0, 2.0]), "ours": np.array([11.0, 5.0, 2.0, 2.0])}
+    assert timing.Times(rounds, runs).row("", "ours", "stock").measured.endswith("(2.00x over the first 4 steps)")
+
+
+def test_the_gpu_check_ends_a_command_that_runs_out_of_time():
+    assert gpu_check.run_for(0.2, "-c", "import time; time.sleep(60)") is None
+    assert gpu_check.run_for(60, "-c", "raise SystemExit(3)") == 3
+
+
 def test_a_row_says_when_its_steps_are_too_short():
     times = timing.Times({"stock": np.array([0.05]), "ours": np.array([0.05])})
     assert "under 100 ms" in times.row("", "ours", "stock").baseline
@@ -85,6 +96,7 @@ class TestChildren:
         variants = {"hand": partial(models.by_hand, TINY, 4, 2), "sliced": partial(models.sliced, TINY, 4, size=2)}
         times = timing.compare(SETUP, variants, rounds=2)
         assert {name: len(rounds) for name, rounds in times.rounds.items()} == {"hand": 2, "sliced": 2}
+        assert {name: len(steps) for name, steps in times.runs.items()} == {"hand": 3, "sliced": 7}
         assert set(multiprocessing.active_children()) == before
 
     def test_an_error_comes_back_with_its_cause(self):
