@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError
+from slicewise.step.step import Step
 from tests.support import ROUNDING, Gate, Net, assert_route, classify, distance, fit, points, sequences
 
 DATA = points(19, 16, 21, 3)
@@ -112,3 +113,12 @@ def test_sync_batch_norm_sees_the_whole_batch_when_slices_are_asked_for():
     got = fit(build(), DATA[:2], MicroBatch(size=4))
     assert distance(got.moved, fit(build(), DATA[:2]).moved) < ROUNDING
     assert (got.routes, got.reports[0].submodules) == (["recompute"] * 2, ("body.1", "body.3"))
+
+
+def test_ghost_groups_alone_save_no_state(monkeypatch):
+    def normed(step=None):
+        return Net(step, nn.BatchNorm1d(12))
+
+    monkeypatch.setattr(Step, "snapshot", lambda *_, **__: pytest.fail("no batch can be run again"))
+    want = fit(normed(lambda m, batch: F.cross_entropy(by_groups(m, batch[0]), batch[1])), DATA)
+    assert distance(fit(normed(), DATA, GhostBatchNorm(4), route="whole").moved, want.moved) < ROUNDING

@@ -58,8 +58,9 @@ class Engine:
     def run(self, step: Step) -> StepResult:
         """Run one batch: choose a plan, run it, and on failure restore the state and choose again."""
         loader = self._running = self._loader(step)
+        retries = self.settings != Settings(ghost=self.settings.ghost)  # ghost groups alone have one way to run
         with step.gradients.collecting() if step.learns else nullcontext(), loader.batch(step) as samples:
-            situation, start = Situation(self.settings, step, samples, loader.remedies), Rollback(step)
+            situation, start = Situation(self.settings, step, samples, loader.remedies), Rollback(step, retries)
             while True:
                 rung, plan = self._choose(loader, situation)
                 try:
@@ -69,7 +70,7 @@ class Engine:
                     break
                 except Exception as error:
                     failure = self._rejection_for(error, users_own=rung.route in _CALL_THE_STEP_ONCE)
-                    if failure is None:
+                    if failure is None or not retries:
                         raise
                     if step.irreversible:
                         raise messages.too_late(step) from error

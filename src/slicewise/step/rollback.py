@@ -8,20 +8,26 @@ from slicewise.step.step import Step
 class Rollback:
     """The module, the random generators and perhaps the batch, as they were before the first attempt.
 
+    Args:
+        step: The step.
+        retries: Whether there can be a second attempt. If not, the module and the batch go unsaved where they may.
+
     Attributes:
         snapshot: The module.
         lost: The tensors whose edits could not be undone.
     """
 
-    def __init__(self, step: Step) -> None:
-        self.snapshot = step.snapshot(may_lose=True)
+    def __init__(self, step: Step, retries: bool = True) -> None:
+        read = retries or step.gradients.backward_hooks  # for those, the snapshot shows a graph left on the module
+        self.snapshot = step.snapshot(may_lose=True) if read else Snapshot(None)
+        self._retries = retries
         self.lost: list[str] = []
         self._step, self._generators = step, RandomState(step.device)
         self._batch: Snapshot | None = None
 
     def save_batch(self, copy: bool) -> None:
         """Save the batch too, before the step gets the original. Slices are copies, and need no such care."""
-        if not self._step.transfer.streams:
+        if self._retries and not self._step.transfer.streams:
             self._batch = self._batch or Snapshot(None, self._step.batch, copy, strict=True)
 
     def batch_edited(self) -> bool:
