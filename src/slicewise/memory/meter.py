@@ -32,7 +32,10 @@ _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_d
 class OverBudget(torch.OutOfMemoryError):
     """A meter's limit was passed. The device itself may have memory left."""
 
-    by_workspace = False  # the tensors alone would have fitted
+    def __init__(self, *args: object, by_workspace: bool = False) -> None:
+        """If `by_workspace`, the tensors alone would have fitted."""
+        super().__init__(*args)
+        self.by_workspace = by_workspace
 
 
 class _Followed(weakref.ref[torch.UntypedStorage]):
@@ -119,9 +122,8 @@ class Meter(Interceptor):
         else:
             self.inner.append(most - self._base)
         if most > self.limit:
-            error = OverBudget("The memory budget is used up.")
-            error.by_workspace = tensors <= self.limit
-            raise error
+            # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
+            raise OverBudget("The memory budget is used up.", by_workspace=tensors <= self.limit)
 
     def _is_near_limit(self, level: int, given: list[Tensor]) -> bool:
         """Whether an operation on these tensors could pass the limit. Finding out for sure takes time."""
