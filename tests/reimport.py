@@ -9,6 +9,8 @@ from unittest import mock
 import lightning
 import pytorch_lightning
 
+_SHARED = "slicewise.layers.batchnorm.relay"  # a second copy would take over the operator that it registers with torch
+
 
 @contextmanager
 def slicewise_anew():
@@ -29,4 +31,4 @@ def slicewise_anew():
 
 
 def _modules():
-    return [name for name in sys.modules if name.partition(".")[0] == "slicewise"]
+    return [name for name in sys.modules if name.partition(".")[0] == "slicewise" and name != _SHARED]

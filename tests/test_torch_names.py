@@ -77,7 +77,6 @@ def test_the_table_has_every_private_name_in_the_source():
 
 def test_the_import_needs_no_private_name_and_batches_then_run_as_in_stock_lightning():
     in_modules = [path for path in PATHS if isinstance(torch_names.find(path.rpartition(".")[0]), ModuleType)]
-    in_modules.remove("torch._ops.OpOverload")  # `torch.library` itself needs it
     with ExitStack() as stack:
         with removed(*in_modules):  # they come back for the run, since torch needs more of them there
             anew = stack.enter_context(slicewise_anew())
