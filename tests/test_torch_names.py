@@ -102,14 +102,28 @@ def test_what_needs_a_name_steps_aside_and_the_update_is_stocks(path, route):
         fit_both(Net, points(19, 11), *callbacks, route=route)
 
 
-def test_without_slices_a_batch_is_checkpointed():
-    def deep():
-        torch.manual_seed(0)
-        return Net(None, *(nn.Sequential(nn.Linear(12, 256), nn.Tanh(), nn.Linear(256, 12)) for _ in range(4)))
+def deep():
+    def step(module, batch):
+        return module.body(batch[0]).square().mean()
 
+    torch.manual_seed(0)
+    return Net(step, *(nn.Sequential(nn.Linear(12, 256), nn.Tanh(), nn.Linear(256, 12)) for _ in range(4)))
+
+
+def test_without_slices_a_batch_is_checkpointed():
     with removed("torch._C._will_engine_execute_node"), warns_once("Switched off: calling the step on slices"):
         got, _ = fit_both(deep, points(512), MicroBatch(memory="4MiB"), route="whole")
     assert got.reports[0].checkpointed
+
+
+def test_a_refusal_does_not_advise_what_is_switched_off():
+    with (
+        removed("torch.nn.attention._cur_sdpa_kernel_backends"),
+        warns_once("checkpointing and offloading"),
+        pytest.raises(SlicingError, match="does not fit") as refusal,
+    ):
+        fit(deep(), [(x[None],) for x, _ in points(512)], MicroBatch(memory="4MiB"))
+    assert "checkpoint" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 import torch
 
+from slicewise import torch_names
 from slicewise.activations.needs import Needs, needs
 from slicewise.batch import tree
 from slicewise.batch.one_piece import OnePiece
@@ -21,6 +22,7 @@ from slicewise.memory.units import readable
 from slicewise.rejection import Cause
 from slicewise.routes.room import holdings
 from slicewise.routes.sizing import SliceSizer
+from slicewise.torch_names import Feature
 
 _HEADROOM = 1.08  # covers the budget's safety margins
 
@@ -109,7 +111,7 @@ def _why_not_in_slices(report: Report, situation: Situation) -> list[str]:
 def _needs(situation: Situation, samples: Samples, sizer: SliceSizer) -> Needs | None:
     """Measure what the samples need. The cap is lifted for that, but not the device's own limit."""
     step = situation.step
-    if situation.settings.windows:
+    if situation.settings.windows or not torch_names.has(Feature.ACTIVATIONS):
         return None
     with suppress(Exception):  # the step's own error, or a real shortage, is already in the report
         limit = devices.available(step.device) / 2 if step.device.type == "cpu" else math.inf
