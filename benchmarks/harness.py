@@ -146,7 +146,7 @@ def _answer(connection: Connection, function: Callable[..., Any], *args: Any) ->
 def _serve(connection: Connection, setup: Setup, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(setup.threads)
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process would leave behind
-    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", "slicewise: (?!Batch norm)")

@@ -1,5 +1,6 @@
 """Lightning under both of its names."""
 
+import importlib
 import logging
 import pickle
 import sys
@@ -7,9 +8,11 @@ import sys
 import lightning
 import pytest
 import pytorch_lightning
+from lightning_utilities.core import rank_zero
 from pytorch_lightning.cli import LightningCLI
 
 from slicewise import MemoryMonitor, MicroBatch, SlicedDDPStrategy, SlicedStrategy
+from slicewise.bridge import packages
 from tests.reimport import slicewise_anew
 from tests.support import QUIET, ROUNDING, Gate, Net, classify, distance, fit, points, serve, weights
 
@@ -81,3 +84,16 @@ def test_a_trainer_that_is_too_old_is_refused_and_does_no_harm_beside_another(mo
         with pytest.raises(slicewise.SlicingError, match=r"needs Lightning 2\.4 .* `pytorch_lightning` 2\.3\.3"):
             pytorch_lightning.Trainer(callbacks=[slicewise.MicroBatch()], **QUIET).fit(Other(), serve(points()))
         assert max(fit(Net(), points(), slicewise.MicroBatch(4)).module.gate.seen()) <= 4
+
+
+def test_importing_the_other_package_leaves_the_users_logger_in_charge(monkeypatch):
+    import_module, log = importlib.import_module, rank_zero.log
+
+    def taking_over(name):  # as the first import of either package does
+        rank_zero.log = logging.getLogger(name)
+        return import_module(name)
+
+    monkeypatch.setattr(rank_zero, "log", log)
+    monkeypatch.setattr(importlib, "import_module", taking_over)
+    assert packages._import_packages() == packages.PACKAGES
+    assert rank_zero.log is log

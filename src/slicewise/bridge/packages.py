@@ -6,6 +6,7 @@ only file that imports them. The names below come from the first that is install
 
 import importlib
 import logging
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -19,12 +20,24 @@ def _version(package: ModuleType) -> tuple[int, ...]:
     return tuple(int(number) for number in package.__version__.split(".")[:2])
 
 
+def _import_beside_the_other(name: str) -> ModuleType:
+    """The package imported last would log the messages of both, past the level that the user set for their own."""
+    shared = sys.modules.get("lightning_utilities.core.rank_zero")
+    in_use = shared is not None and any(other in sys.modules for other in _NAMES)
+    settings = {key: vars(shared)[key] for key in ("log", "rank_zero_deprecation_category")} if in_use else {}
+    try:
+        return importlib.import_module(name)
+    finally:
+        for key, value in settings.items():
+            setattr(shared, key, value)
+
+
 def _import_packages() -> list[ModuleType]:
     """Those that can be imported, the supported ones first."""
     found, errors = [], []
     for name in _NAMES:
         try:
-            found.append(importlib.import_module(name))
+            found.append(_import_beside_the_other(name))
         except Exception as error:  # a leftover that no longer imports is not the one in use
             errors.append(error)
     if not any(_version(package) >= _OLDEST for package in found):
