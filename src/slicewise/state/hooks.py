@@ -1,9 +1,9 @@
 """Hooks that a model registers while it runs."""
 
-import contextvars
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context, copy_context
 from typing import Any
 
 from torch import nn
@@ -46,9 +46,10 @@ def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:
     return any(layer._forward_hooks for layer in layers)
 
 
-def is_collecting() -> bool:
-    """Whether a context variable holds something that hooks could add to, as with Hugging Face's hidden states."""
-    return any(isinstance(value, dict | list) and value for value in contextvars.copy_context().values())
+def is_collecting(since: Context) -> bool:
+    """Whether a context variable has been given something that hooks could add to, as Hugging Face's models do."""
+    new = (value for variable, value in copy_context().items() if since.get(variable) is not value)
+    return any(isinstance(value, dict | list) and value for value in new)
 
 
 def remove_module_hooks(module: nn.Module, since: int) -> bool:

@@ -80,7 +80,8 @@ def test_the_heads_are_the_named_layers_or_all_the_wide_outputs():
 def test_only_a_wide_output_makes_deferral_worth_trying():
     assert has_wide_head(nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 8), nn.Linear(8, 2000)))
     assert not has_wide_head(nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 10)))
-    assert not any(map(has_wide_head, [Language(), nn.GRU(2, 2), nn.LazyLinear(5)]))
+    assert all(map(has_wide_head, [nn.Linear(32, 128), nn.Linear(512, 1000)]))
+    assert not any(map(has_wide_head, [nn.Linear(8, 127), nn.Linear(33, 128), nn.GRU(2, 2), nn.LazyLinear(5)]))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ Each call is cut by its own rows, which need not be the samples of the batch.
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -88,6 +89,7 @@ class Submodules:
         self._patches = candidates.Patches()
         self._chance = random.Random(0)
         self._busy = False
+        self._context = Context()  # as the step found it
 
     def check_again(self) -> None:
         """Forget the checks that passed. Weights that start at zero can hide a mixing of samples."""
@@ -107,6 +109,7 @@ class Submodules:
     @contextmanager
     def sliced(self, slicing: Slicing) -> Iterator[None]:
         """Slice the submodules that are called inside the block."""
+        self._context = copy_context()
         try:
             for sub in self._candidates:
                 if self._named or not candidates.saves_nothing(sub.module):
@@ -116,6 +119,7 @@ class Submodules:
             yield
         finally:
             self._patches.remove(sub.module for sub in self._candidates)
+            self._context = Context()
             slicing.last = None  # it refers back to `slicing`, and holds the inputs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -187,7 +191,7 @@ class Submodules:
         for name in normed:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return f"has a SyncBatchNorm (`{name}`)"
-        if is_collecting() and has_forward_hooks(sub.inside[1:]):  # its own hooks stay outside the slices
+        if is_collecting(self._context) and has_forward_hooks(sub.inside[1:]):  # its own stay outside the slices
             return "has hooks inside that may report to its caller"
         if parametrize._cache_enabled and any(map(parametrize.is_parametrized, sub.inside)):
             return "uses weights from `parametrize.cached`, which are gone by the time of backward"
