@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from slicewise import MicroBatch, SlicingError
@@ -20,10 +22,10 @@ from slicewise.memory.budget import Budget
 from slicewise.memory.cost import Curve
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter, OverBudget
-from slicewise.memory.oom import is_out_of_memory
+from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import Cap
 from tests.memory.limited import Wide, batches
-from tests.support import ROUNDING, Gate, Net, classify, distance, fit, points
+from tests.support import ROUNDING, Gate, Net, classify, distance, fit, out_of_memory, points
 
 CPU = torch.device("cpu")
 SCENARIOS = ["cap:mean:60", "cap:coupled:60", "limit:mean:120", "failing:mean:90", "failing:coupled:90"]
@@ -220,3 +222,17 @@ def test_the_meter_stops_before_a_result_that_would_pass_its_limit(operation):
     with Noting(), Meter(column.device, limit=512 * 256 * 4 + 64):
         operation(column, row)
     assert len(ran) == 1
+
+
+def test_release_frees_the_graph_of_a_backward_pass_that_failed():
+    def fail():
+        x = torch.ones(4, requires_grad=True)
+        waiting, failing = x.exp(), x.exp()
+        failing.register_hook(out_of_memory)
+        with suppress(torch.OutOfMemoryError):
+            (waiting + failing).sum().backward()
+        return StorageWeakRef(waiting.untyped_storage())
+
+    saved = fail()
+    release(torch.device("cpu"))
+    assert saved.expired()

@@ -63,10 +63,12 @@ def retry_smaller(attempt: Callable[[], T], shrink: Callable[[Exception], bool],
 
 
 def release(device: torch.device, thorough: bool = False) -> None:
-    """Free what a failed attempt left in reference cycles and in the allocator's cache.
+    """Free what a failed attempt left in autograd's queue, in reference cycles and in the allocator's cache.
 
     A `thorough` collection looks at every object in the process, which can take a second.
     """
+    with torch.inference_mode(False), torch.enable_grad():  # the CPU's queue drops dead tasks in the next backward pass
+        torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True).backward()
     gc.collect(2 if thorough else 1)
     if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
         empty_cache()

@@ -183,14 +183,7 @@ class Sizer:
             curve.add(load, np.asarray(repeatable_errors(partial(request.probe, count)), dtype=float))
             return True
         except OverBudget as error:
-            if not curve.traces:
-                self.least = 2 if error.by_workspace and count == 1 < self._allowed(request) else 1
-                if self.least > count:
-                    return True
-            known, curve.over[count] = count in curve.over, (request.room or 0) / scale
-            if not curve.traces and count > 2 * request.smallest:  # it has failed on all that might fit
-                self.broken = self._error
-            return not known
+            news = self._stopped(request, count, curve, scale, error.by_workspace)
         except Rejected as rejected:  # the step's own error; a real fault shows again in the real run
             self._first = self._first if curve.traces else 2 * count
             self._error = rejected.rejection.without_traceback()
@@ -200,9 +193,21 @@ class Sizer:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            self.failed(request.samples, count)
+            news = count > request.smallest
         release(self._device)
-        self.failed(request.samples, count)
-        return count > request.smallest
+        return news
+
+    def _stopped(self, request: SizeRequest, count: int, curve: Curve, scale: float, by_workspace: bool) -> bool:
+        """Learn from a probe that passed the room; False if that was known."""
+        if not curve.traces:
+            self.least = 2 if by_workspace and count == 1 < self._allowed(request) else 1
+            if self.least > count:
+                return True
+        known, curve.over[count] = count in curve.over, (request.room or 0) / scale
+        if not curve.traces and count > 2 * request.smallest:  # it has failed on all that might fit
+            self.broken = self._error
+        return not known
 
 
 def _work(samples: Measurable, load: float) -> float:

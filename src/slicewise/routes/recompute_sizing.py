@@ -14,7 +14,7 @@ from slicewise.layers.recompute.submodules import Submodules
 from slicewise.loss import graph
 from slicewise.memory.cost import Curve, Shape, growth
 from slicewise.memory.meter import Meter, OverBudget
-from slicewise.memory.oom import is_out_of_memory, retry_smaller
+from slicewise.memory.oom import is_out_of_memory, release, retry_smaller
 from slicewise.memory.sizer import Sizer, SizeRequest
 from slicewise.rejection import Rejected, repeatable_errors
 from slicewise.routes.sizing import SliceSizer, backward_in_trial
@@ -161,6 +161,8 @@ class RecomputeSizer:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+        if not size:
+            release(step.device)
         self._searches.append(_Search(shape, room, size, min(peak, room)))
         return size
 
