@@ -37,7 +37,8 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
             "which lets activations be checkpointed."
         )
     if report.split_norms:
-        exact = "" if asked.asks_for_slices else " More `memory`, or an `offload_dir`, may let the batch run whole."
+        cure = "More `memory`" if situation.remedies.activations.can_offload else "More `memory`, or an `offload_dir`,"
+        exact = "" if asked.asks_for_slices else f" {cure} may let the batch run whole."
         notices.warn(
             f"Batch norm (`{report.split_norms[0]}`) now normalises each slice by its own statistics, so results "
             "depend on the slice size. Running statistics still move once a batch, over all of it. Add "

@@ -90,6 +90,7 @@ class Submodules:
         self._chance = random.Random(0)
         self._busy = False
         self._context = Context()  # as the step found it
+        self._reporting: set[str] = set()  # the submodules whose hooks have had a collector in this call of the step
 
     def check_again(self) -> None:
         """Forget the checks that passed. Weights that start at zero can hide a mixing of samples."""
@@ -109,7 +110,7 @@ class Submodules:
     @contextmanager
     def sliced(self, slicing: Slicing) -> Iterator[None]:
         """Slice the submodules that are called inside the block."""
-        self._context = copy_context()
+        self._context, self._reporting = copy_context(), set()
         try:
             for sub in self._candidates:
                 if self._named or not candidates.saves_nothing(sub.module):
@@ -119,7 +120,6 @@ class Submodules:
             yield
         finally:
             self._patches.remove(sub.module for sub in self._candidates)
-            self._context = Context()
             slicing.last = None  # it refers back to `slicing`, and holds the inputs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -191,8 +191,10 @@ class Submodules:
         for name in normed:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return f"has a SyncBatchNorm (`{name}`)"
-        if is_collecting(self._context) and has_forward_hooks(sub.inside[1:]):  # its own stay outside the slices
-            return "has hooks inside that may report to its caller"
+        # A checkpoint repeats a call after its caller has stopped collecting. Its own hooks stay outside the slices.
+        if sub.name in self._reporting or (is_collecting(self._context) and has_forward_hooks(sub.inside[1:])):
+            self._reporting.add(sub.name)
+            return "has hooks inside that may collect outputs, such as hidden states"
         if parametrize._cache_enabled and any(map(parametrize.is_parametrized, sub.inside)):
             return "uses weights from `parametrize.cached`, which are gone by the time of backward"
         return None
