@@ -1,5 +1,6 @@
 """What takes memory outside the step: the optimizer, sums in float32, predictions, and what no probe saw."""
 
+import itertools
 import mmap
 import sys
 from pathlib import Path
@@ -76,6 +77,19 @@ def test_a_real_peak_above_the_cap_is_warned_of_and_takes_room():
         run = fit(Net(step), points(8, 8, 8, 8), MicroBatch(memory="100MiB"), lower, route="whole", accelerator="cpu")
     rooms = [report.memory["activations"] / 2**20 for report in run.reports]
     assert rooms[2:] == pytest.approx([rooms[1] - 40] * 2, abs=8)
+
+
+def test_a_heap_that_keeps_far_more_than_the_cap_is_named_and_stopped(monkeypatch, said):
+    stopped = []
+    monkeypatch.setattr("slicewise.memory.budget._MOST_KEPT", 100 * 2**20)
+    monkeypatch.setattr(devices, "peak", lambda _, peaks=itertools.count(): next(peaks))  # noqa: B008
+    monkeypatch.setattr(devices, "stop_heap_growth", lambda: stopped.append(len(said)))
+    for mebibytes in (100, 300):
+        monkeypatch.setattr(devices, "unused_heap", lambda size=mebibytes * 2**20: size)
+        fit(Net(), points(), MicroBatch(memory="10MiB"), route="whole", accelerator="cpu")
+    assert stopped == [0]
+    assert len(said) == 1
+    assert "holds on to 300.0 MiB" in said[0]
 
 
 def test_an_allocators_peak_above_the_cap_takes_room(monkeypatch):

@@ -34,6 +34,13 @@ class CapWatch:
                 "was measured for it. Later batches leave room for the difference.",
                 key="peak",
             )
+        if budget.kept:
+            self._notices.info(
+                f"Tensors keep to `memory`, but the process does not: glibc holds on to {readable(budget.kept)} of "
+                "freed ones. Its heap is kept from growing further. To keep the process within `memory` from the "
+                "start, at a cost in speed, set the environment variable `MALLOC_MMAP_THRESHOLD_=65536`.",
+                key="heap",
+            )
         if budget.update > cap:
             self._notices.warn(
                 f"The optimizer's update takes {readable(budget.update)} with weights, gradients and state, which is "

@@ -16,6 +16,7 @@ from torch import Tensor
 # Past the system's or a cgroup's limit Linux kills the process, and the heap fragments, so keep well clear.
 _FATAL_SHARE = 0.8
 _RECOVERABLE_SHARE = 0.95
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 _NO_LIMIT = 2**62  # the first version of cgroups gives a number where the second says "max"
 
 
@@ -144,6 +145,13 @@ class _HeapInfo(ctypes.Structure):
 @cache
 def _libc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def stop_heap_growth() -> None:
+    """Have glibc take large blocks from the system, and give them back, when its heap has no free one that fits."""
+    libc = _libc()
+    assert libc is not None
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def unused_heap() -> int:
