@@ -39,9 +39,9 @@ _METHOD = """\
   median stands in for the rest. [A run of 1,000 steps](#audits) has its own rows. Peak memory includes audits.
 - **Memory** is measured in separate runs, never by slicewise's own meter. On a CPU it is the growth of the resident
   set's high-water mark in a child process, after a run that warms up the libraries. glibc's mmap threshold is fixed
-  at 64 KiB, as by `MALLOC_MMAP_THRESHOLD_=65536`, so that the resident set follows live tensors. On CUDA it is
-  `max_memory_allocated`. *Growth* is what a run adds to its weights and its batch; *activation memory* is growth
-  less one set of gradients; *peak* is everything."""
+  at 64 KiB, as by `MALLOC_MMAP_THRESHOLD_=65536`, so that the resident set follows live tensors, and the libraries'
+  pages are locked. On CUDA it is `max_memory_allocated`. *Growth* is what a run adds to its weights and its batch;
+  *activation memory* is growth less one set of gradients; *peak* is everything."""
 
 
 @dataclass(frozen=True)
