@@ -13,5 +13,5 @@ trainer:
   callbacks:
     - class_path: slicewise.MicroBatch
       init_args:
-        memory: 40MiB
+        memory: 43MiB
     - class_path: examples.memory.PeakMemory
