@@ -1,5 +1,6 @@
 """Why a route did not run a batch."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -57,10 +58,16 @@ class Rejection:
         return not self.allows_retry and self.cause not in (Cause.TOO_LARGE, Cause.USES_PADDING, Cause.BATCH_NORM)
 
     def without_traceback(self) -> "Rejection":
-        """Make it safe to keep: its error's traceback would hold on to the tensors of the failed call."""
-        if self.error is not None:
-            self.error.__cause__ = self.error.__context__ = self.error.__traceback__ = None
+        """Make it safe to keep. Its error's traceback would hold the failed call's tensors, so only the text stays."""
+        error = self.error
+        if error is not None and error.__traceback__ is not None:
+            error.__cause__ = _TracebackText("\n" + "".join(traceback.format_exception(error)))
+            error.__context__ = error.__traceback__ = None
         return self
+
+
+class _TracebackText(Exception):
+    """Shows where an error was first raised."""
 
 
 class Rejected(Exception):
@@ -86,6 +93,6 @@ def repeatable_errors(attempt: Callable[[], T]) -> T:
     except Rejected as rejected:
         if rejected.rejection.cause is not Cause.STEP_ERROR:
             raise
-        first = rejected.rejection.error
+        first = rejected.rejection.without_traceback().error
     attempt()
     raise StepFailed from first

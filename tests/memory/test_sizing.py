@@ -24,6 +24,7 @@ from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import Cap
+from tests.capped import Peak, clips, deep
 from tests.memory.limited import Wide, batches
 from tests.support import ROUNDING, Gate, Net, classify, distance, fit, out_of_memory, points
 
@@ -124,6 +125,20 @@ def test_the_growth_of_the_process_does_not_end_a_run_on_the_recompute_route(mon
     monkeypatch.setattr(budgets, "_REFRESH", -1)
     got = fit(Net(step), data, MicroBatch(8, memory="28MiB"), accelerator="cpu")
     assert distance(got.moved, fit(Net(step), data).moved) < ROUNDING
+
+
+def test_offloading_makes_room_for_the_growth_of_the_process(monkeypatch, tmp_path):
+    monkeypatch.setattr(budgets, "_REFRESH", -1)
+
+    def peak(growth):
+        grown = itertools.chain([0], itertools.repeat(growth))
+        monkeypatch.setattr(device, "process_memory", lambda: next(grown))
+        callback = MicroBatch(memory="24MiB", checkpoint_activations=False, recompute=False, offload_dir=tmp_path)
+        fit(deep()(), clips(1, 8192), callback, measured := Peak(), accelerator="cpu")
+        assert callback.report.offloaded
+        return measured.bytes
+
+    assert peak(6 * 2**20) <= 18 * 2**20 < peak(0)
 
 
 def test_one_sample_over_the_cap_says_what_takes_the_memory():

@@ -78,7 +78,7 @@ class TreatmentSearch:
                     try:
                         return treatment, learnt, self._try(running, treatment, learnt)
                     except Rejected as rejected:
-                        failures.append((isinstance(rejected, _WrongTreatment), rejected.rejection))
+                        failures.append((isinstance(rejected, _WrongTreatment), rejected.rejection.without_traceback()))
             if failures[-1][1].cause is not Cause.STEP_ERROR:  # inputs in half precision would need autocast
                 break
         telling = min(failures, key=lambda failure: failure[0])[1]

@@ -236,4 +236,5 @@ class Interception:
             with self.around(step) as adapted:
                 return self.engine.run(adapted)
         except StepFailed as failed:
-            raise failed.__cause__ or failed from None
+            error = failed.__cause__ or failed
+            raise error from error.__cause__

@@ -38,7 +38,7 @@ class Budget:
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
-        self._growth, self._most_growth = 0.0, _MOST_GROWTH
+        self._growth, self._reserves = 0.0, True
         self._mapped = 0
         self._looked = -math.inf
 
@@ -74,7 +74,7 @@ class Budget:
         unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
         return (
             left
-            - max(_MARGIN * left, self._growth + _LEAST_MARGIN * left)
+            - max(_MARGIN * left, self._growth - self.forgone + _LEAST_MARGIN * left)
             - unforeseen
             - min(self._unseen, max(left, 0) / 2)
         )
@@ -102,12 +102,17 @@ class Budget:
         self._other = min(self._other, other)
         step = _LEAST_MARGIN * cap  # in steps, and never back, so that the slices keep their shapes
         grown = (other - self._other - self._mapped) // step * step
-        self._growth = max(self._growth, min(grown, self._most_growth * cap))
+        self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
 
     def give_up_reserve(self) -> bool:
         """Stop making room for the libraries, since training cannot do without it. False if there was none."""
-        had, self._growth, self._most_growth = self._growth, 0.0, 0.0
-        return had > 0
+        had, self._reserves = self._reserves and self._growth > 0, False
+        return had
+
+    @property
+    def forgone(self) -> float:
+        """What the libraries take of the room, since the reserve was given up. A plan should leave it if it can."""
+        return 0 if self._reserves else self._growth
 
     def refresh(self) -> None:
         """Look at the system again before the next batch."""

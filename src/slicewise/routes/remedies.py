@@ -19,6 +19,7 @@ from slicewise.routes.room import Room
 from slicewise.step.step import Step
 
 _IN_FLIGHT_SHARE = 0.1  # of the room
+_RESERVE_SHARES = (1, 0.5, 0)  # of what a CPU's libraries have taken: savings leave the first that they can
 
 
 class Saving(IntEnum):
@@ -41,6 +42,7 @@ class Remedies:
         self.activations, self.heads = activations, heads
         self._room = room
         self._planners: dict[tuple[str, bool], Planner] = {}
+        self._reserve_shares: dict[Planner, list[float]] = {}  # those that have not proved too much
         self._stack = ExitStack()
 
     @contextmanager
@@ -83,9 +85,16 @@ class Remedies:
             room: The room for activations.
             gradients: The bytes of gradients that the probe counts too, and that have room of their own.
         """
-        found = self._planner(key, level).plan(samples.shape, samples.count, room + gradients, probe)
-        if not isinstance(found, Shortfall):
-            return found
+        planner = self._planner(key, level)
+        shares = self._reserve_shares.setdefault(planner, list(_RESERVE_SHARES))
+        while True:
+            reserve = shares[0] * self._room.budget.forgone
+            found = planner.plan(samples.shape, samples.count, room + gradients - reserve, probe)
+            if not isinstance(found, Shortfall):
+                return found
+            if not reserve:
+                break
+            del shares[0]
         if room <= 0:
             return Rejection(Cause.TOO_LARGE, "the budget leaves nothing for activations")
         where = f", the largest part in `{found.largest}`" if found.largest else ""
@@ -124,6 +133,7 @@ class Remedies:
     def forget(self) -> None:
         """Measure anew."""
         self._planners.clear()
+        self._reserve_shares.clear()
 
     def _planner(self, key: str, level: Saving) -> Planner:
         offload = level is Saving.OFFLOAD and self.activations.can_offload
