@@ -107,10 +107,14 @@ def _rlimit() -> tuple[float, float]:
     """The tightest limit on the address space, and what is left of it."""
     if sys.platform != "linux":
         return math.inf, math.inf
-    process = psutil.Process()
-    used = process.memory_info()
-    limits = (process.rlimit(psutil.RLIMIT_DATA)[0], used.data), (process.rlimit(psutil.RLIMIT_AS)[0], used.vms)
-    binding = [(limit, limit - taken) for limit, taken in limits if limit != psutil.RLIM_INFINITY]
+    import resource  # Windows has none
+
+    limits = {"data": resource.getrlimit(resource.RLIMIT_DATA)[0], "vms": resource.getrlimit(resource.RLIMIT_AS)[0]}
+    binding = [
+        (limit, limit - getattr(psutil.Process().memory_info(), kind))
+        for kind, limit in limits.items()
+        if limit != resource.RLIM_INFINITY
+    ]
     return min(binding, key=lambda pair: pair[1], default=(math.inf, math.inf))
 
 
