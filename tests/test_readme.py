@@ -2,6 +2,8 @@
 
 import doctest
 import re
+import shlex
+import subprocess
 import sys
 import warnings
 from functools import partial
@@ -220,6 +222,24 @@ def test_a_config_trains_like_stock(tmp_path, monkeypatch, page, text):
 )
 def test_the_readmes_config_with_arguments_as_people_write_them(tmp_path, monkeypatch, extra):
     train_from_config(f"{blocks('README.md', 'yaml')[0]}        {extra}\n", tmp_path, monkeypatch)
+
+
+# The examples' own tests train every config.
+COMMANDS = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+COMMANDS = [line for line in COMMANDS if line.startswith(("make ", "python -m benchmarks "))]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_is_understood(command):
+    """They install packages or take minutes, so here they stop once they have read their arguments."""
+    program, *arguments = shlex.split(command, comments=True)
+    if program == "make":
+        words, shown = ["make", "--dry-run", *arguments], "/bin/python"
+    else:
+        words, shown = [sys.executable, *arguments, "--help"], arguments[2]
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert shown in done.stdout
 
 
 def rows(batch):
