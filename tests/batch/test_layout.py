@@ -49,6 +49,31 @@ def test_the_leaves_that_hold_the_samples_are_cut_and_the_others_shared(name):
     assert samples.count == len(batch[cut[0]])
 
 
+@pytest.mark.parametrize(
+    ("kind", "hint", "axes", "count"),
+    [
+        (tuple, 6, 0, 6),
+        (list, 6, 0, 6),
+        (tuple, None, 0, 24),
+        (list, None, {"0": 0, "1": None}, 6),
+        (list, None, 0, 2),
+        (tuple, 2, 0, 2),
+    ],
+)
+def test_two_dictionaries_of_unequal_lengths_are_fields_unless_they_may_be_two_samples(kind, hint, axes, count):
+    assert Layout(axes).read(kind([text(6), text(24)]), hint=hint).count == count
+
+
+def test_size_holds_for_queries_beside_more_passages():
+    def step(module, batch):
+        queries, passages = (module.body(side["x"]) for side in batch)
+        return F.cross_entropy(queries @ passages.T, 4 * torch.arange(len(queries), device=queries.device))
+
+    batches = [({"x": x[::4]}, {"x": x}) for x, _ in points(24, 24)]
+    got, _ = fit_both(lambda: Net(step), batches, MicroBatch(8), route="recompute", rows=8)
+    assert got.sizes == [8, 8]
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 16])
 @pytest.mark.parametrize("outer", [tuple, list])
 @pytest.mark.parametrize("target", [lambda i: {"boxes": torch.ones(3, 4)}, lambda i: i], ids=["boxes", "classes"])

@@ -84,6 +84,7 @@ class Layout:
         self._constants = _Constants()
         self._sample_lists: set[Path] = set()  # the lists that a batch has shown to hold samples, beyond doubt
         self._first_batch = True
+        self._hint: int | None = None
 
     def read(self, batch: Any, loaders: Sequence[Path] = ((),), hint: int | None = None) -> Samples:
         """Find the samples.
@@ -97,17 +98,18 @@ class Layout:
             SlicingError: The batch holds an object that cannot be cut, or no clear number of samples.
         """
         columns: list[Column] = []
+        self._hint = hint
         for root in loaders:
             node = tree.at(batch, root)
             if node is not None:
-                count = self._count(node, root, hint)
+                count = self._count(node, root)
                 columns += self._columns(node, root, count, self._anchored(node, root, count), top=True)
         if not columns:
             raise SlicingError("The batch holds no samples to cut. Name their axis with `batch_dim`.")
         self._first_batch = False
         return Samples(batch, columns)
 
-    def _count(self, node: Any, root: Path, hint: int | None) -> int:
+    def _count(self, node: Any, root: Path) -> int:
         if _is_zipped(node):
             self._sample_lists.update((*root, str(field)) for field in range(len(node)))
         votes = self._votes(node, root, top=True)
@@ -117,7 +119,7 @@ class Layout:
                 "describe it with `slicewise.register_splitter`."
             )
         varying = [vote for vote in votes if vote.weight == CERTAIN or not self._constants.has(vote.path, vote.count)]
-        return elect(varying or votes, hint, self._first_batch)
+        return elect(varying or votes, self._hint, self._first_batch)
 
     def _axis(self, array: Array, path: Path) -> int | None:
         axis, named = self.axes.of(path)
@@ -150,9 +152,17 @@ class Layout:
         if not inner:
             return [Vote(path, len(node), 0.45)]
         if len({vote.count for vote in inner}) > 1:
-            return [Vote(path, len(node), 1.0)]
+            return inner if self._are_fields(node, path, inner, top) else [Vote(path, len(node), 1.0)]
         views = len(node) <= _MOST_VIEWS or named
         return [Vote(path, inner[0].count, 1.1 if views else 0.6), Vote(path, len(node), 0.7 if views else 1.1)]
+
+    def _are_fields(self, node: Sequence[Any], path: Path, inner: list[Vote], top: bool) -> bool:
+        """Whether like things of unequal lengths are fields, such as queries and passages, and not ragged samples."""
+        if any(len(named) > len(path) and named[: len(path)] == path for named in self.axes.named):
+            return True
+        if not top or len(node) > _MOST_FIELDS or len(node) == self._hint:
+            return False
+        return isinstance(node, tuple) or any(vote.count == self._hint for vote in inner)
 
     def _anchored(self, node: Any, path: Path, count: int) -> bool:
         """False for a batch made of lists of samples alone, as in detection."""
