@@ -55,6 +55,15 @@ def test_the_tiles_of_one_sample_are_sliced():
     assert got.reports[-1].submodules == ("body",)
 
 
+def test_a_large_shared_tensor_is_named_as_the_reason_for_one_call(said):
+    def step(m, batch):
+        return pooled(m, batch) + m.body(batch[2].view(48, -1, 4)).pow(2).mean()
+
+    batches = [(x, y, x.flatten().repeat(12)[None]) for x, y in clips(4, 128)]
+    fit_capped(deep(step=step), batches, 0.3, route="recompute", rows=24, batch_dim={"2": None}, **SLICES_ONLY)
+    assert "because one sample does not fit beside `2`, which all samples share" in said[0]
+
+
 def test_a_second_set_of_samples_is_sliced_too():
     def step(m, batch):
         return pooled(m, batch) + m.body(batch[2]).pow(2).mean()

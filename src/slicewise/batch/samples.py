@@ -92,6 +92,16 @@ class Samples:
         rest = tree.replace(self.batch, {column.path: None for column in self.columns})
         return [tree.dotted(path) for path, leaf in tree.coarse_leaves(rest) if isinstance(leaf, Array)]
 
+    def large_shared(self, part: Any) -> list[str]:
+        """The shared tensor that is most of the batch, or of a `part` of it, if there is one."""
+        leaves = tree.leaves(part) if self.shared else ()
+        sizes = {
+            tree.dotted(path): leaf.nbytes
+            for path, leaf in leaves
+            if isinstance(leaf, Tensor) and leaf.layout is torch.strided
+        }
+        return [path for path in self.shared if 2 * sizes.get(path, 0) > sum(sizes.values())]
+
     @property
     def layout(self) -> Hashable:
         """What is cut and what is shared. An audit holds only for batches with the layout that it saw."""

@@ -101,7 +101,10 @@ def why_once(situation: Situation) -> str:
         return "`recompute` asks for that"
     if situation.met(Cause.BATCH_NORM):
         return "batch norm mixes the samples"
-    return "one sample does not fit" if situation.step.learns else "that keeps every logged number exact"
+    if not situation.step.learns:
+        return "that keeps every logged number exact"
+    shared = situation.samples.large_shared(situation.samples.batch)
+    return "one sample does not fit" + (f" beside {listed(shared)}, which all samples share" if shared else "")
 
 
 def too_late(step: Step) -> DoesNotFit:

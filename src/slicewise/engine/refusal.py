@@ -3,13 +3,9 @@
 import math
 from contextlib import suppress
 from functools import partial
-from typing import TypeGuard
-
-import torch
 
 from slicewise import torch_names
 from slicewise.activations.needs import Needs, needs
-from slicewise.batch import tree
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.engine.ladder import Situation
@@ -77,14 +73,8 @@ def _found(report: Report) -> str:
 
 def _large_shared_leaf(samples: Samples) -> list[str]:
     """Name a tensor that is not cut, if it is most of the smallest slice."""
-    part = samples.take(range(samples.count))
-    sizes = {tree.dotted(path): leaf.nbytes for path, leaf in tree.leaves(part) if _is_dense(leaf)}
-    large = (path for path in samples.shared if 2 * sizes.get(path, 0) > sum(sizes.values()))
+    large = samples.large_shared(samples.take(range(samples.count)))
     return [f"`{path}` has another length, so each slice gets all of it." for path in large]
-
-
-def _is_dense(leaf: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
 
 
 def _smallest_slice(situation: Situation, count: int) -> str:
