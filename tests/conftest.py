@@ -34,6 +34,7 @@ def own_seed():
 def any_heap(monkeypatch):
     """Nor on what the tests before it have left on the heap."""
     monkeypatch.setattr("slicewise.memory.budget._MOST_KEPT", math.inf)
+    monkeypatch.setattr("slicewise.memory.budget._LIBRARY_NOISE", math.inf)
 
 
 @pytest.fixture

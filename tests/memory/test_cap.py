@@ -1,7 +1,9 @@
 """What takes memory outside the step: the optimizer, sums in float32, predictions, and what no probe saw."""
 
+import functools
 import itertools
 import mmap
+import re
 import sys
 from pathlib import Path
 
@@ -77,6 +79,22 @@ def test_a_real_peak_above_the_cap_is_warned_of_and_takes_room():
         run = fit(Net(step), points(8, 8, 8, 8), MicroBatch(memory="100MiB"), lower, route="whole", accelerator="cpu")
     rooms = [report.memory["activations"] / 2**20 for report in run.reports]
     assert rooms[2:] == pytest.approx([rooms[1] - 40] * 2, abs=8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be read")
+@pytest.mark.parametrize(("kept", "messages"), [(1, 0), (140, 1)])
+def test_a_process_that_grows_past_the_cap_outside_tensors_is_named_once(monkeypatch, said, kept, messages):
+    cache = functools.cache(lambda: mmap.mmap(-1, kept * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+
+    def step(module, batch):
+        cache()
+        return classify(module, batch)
+
+    monkeypatch.setattr("slicewise.memory.budget._LIBRARY_NOISE", 8 * 2**20)
+    lower = LambdaCallback(on_train_batch_start=lambda *_: Path("/proc/self/clear_refs").write_text("5"))
+    fit(Net(step), points(), MicroBatch(memory="100MiB"), lower, route="whole", accelerator="cpu")
+    assert len(said) == messages
+    assert all(re.search(r"the process took 1[3-6]\d\.\d MiB", message) for message in said)
 
 
 def test_a_heap_that_keeps_far_more_than_the_cap_is_named_and_stopped(monkeypatch, said):

@@ -34,6 +34,13 @@ class CapWatch:
                 "was measured for it. Later batches leave room for the difference.",
                 key="peak",
             )
+        if budget.process:
+            self._notices.info(
+                f"Tensors keep to `memory` ({readable(cap)}), but the process took {readable(budget.process)} for a "
+                "batch. The rest is memory outside tensors, such as the kernels that libraries keep for each new "
+                "shape. Later batches make room for it where they can. If the cap is a hard limit, lower it.",
+                key="process",
+            )
         if budget.kept:
             self._notices.info(
                 f"Tensors keep to `memory`, but the process does not: glibc holds on to {readable(budget.kept)} of "

@@ -14,6 +14,7 @@ _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one s
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
+_LIBRARY_NOISE = 8 * 2**20  # bytes by which the libraries' growth may pass the cap without a word
 _MOST_KEPT = 128 * 2**20  # bytes of freed tensors that glibc may keep beyond the cap; reusing them saves time
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 
@@ -26,6 +27,7 @@ class Budget:
         total: The budget as of the last batch.
         update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
+        process: What a CPU's process took at a peak above the cap, if that came from what its libraries keep.
         kept: The bytes of freed tensors that glibc was found to keep, if that was far more than the cap.
     """
 
@@ -33,7 +35,7 @@ class Budget:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.cap or math.inf
-        self.update = self.peak = self.kept = 0
+        self.update = self.peak = self.process = self.kept = 0
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._unseen = 0.0  # what batches took beyond their measurements
@@ -87,8 +89,12 @@ class Budget:
             return
         tolerated = self.cap
         if self.device.type == "cpu":  # what the process still has may be code or caches, so count what came and went
-            peak = self._lasting + peak - devices.resident()
+            passing = peak - devices.resident()
+            peak = self._lasting + passing
             tolerated += _PROCESS_NOISE + _PROCESS_SLACK * self.cap
+            process = devices.process_memory() + passing - self._other - self._mapped
+            if peak <= tolerated and process > self.cap + max(_LIBRARY_NOISE, _PROCESS_SLACK * self.cap):
+                self.process = int(process)
             if not self.kept and (kept := devices.unused_heap()) > self.cap + _MOST_KEPT:
                 self.kept = kept
                 devices.stop_heap_growth()
