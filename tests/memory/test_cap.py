@@ -82,6 +82,23 @@ def test_a_real_peak_above_the_cap_is_warned_of_and_takes_room():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be read")
+def test_garbage_that_is_collected_during_a_batch_is_not_taken_for_its_peak():
+    garbage = mmap.mmap(-1, 140 * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+    def step(module, batch):
+        if module.global_step == 1 and len(batch[0]) == 8:
+            mmap.mmap(-1, 30 * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()  # a new peak, within the cap
+            garbage.close()
+        return classify(module, batch)
+
+    lower = LambdaCallback(on_train_batch_start=lambda *_: Path("/proc/self/clear_refs").write_text("5"))
+    run = fit(Net(step), points(8, 8, 8, 8), MicroBatch(memory="100MiB"), lower, route="whole", accelerator="cpu")
+    rooms = [report.memory["activations"] / 2**20 for report in run.reports]
+    assert garbage.closed
+    assert rooms[2:] == pytest.approx([rooms[1]] * 2, abs=8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be read")
 @pytest.mark.parametrize(("kept", "messages"), [(1, 0), (140, 1)])
 def test_a_process_that_grows_past_the_cap_outside_tensors_is_named_once(monkeypatch, said, kept, messages):
     cache = functools.cache(lambda: mmap.mmap(-1, kept * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

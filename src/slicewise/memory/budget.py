@@ -38,6 +38,7 @@ class Budget:
         self.update = self.peak = self.process = self.kept = 0
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
+        self._earlier_resident = 0
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
         self._growth, self._reserves = 0.0, True
@@ -58,6 +59,8 @@ class Budget:
     def room(self, holdings: Holdings, spare: int = 0) -> float:
         """The bytes left beside what is held now and what the optimizer will add. `spare` ones can be freed."""
         self._earlier_peak = devices.peak(self.device) if self.cap else None
+        if self.cap and self.device.type == "cpu":
+            self._earlier_resident = max(self._earlier_resident, devices.resident())
         held = devices.allocated(self.device)
         if held is None:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
@@ -84,12 +87,14 @@ class Budget:
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
         earlier, self._earlier_peak = self._earlier_peak, None
+        resident, self._earlier_resident = self._earlier_resident, 0
         peak = None if earlier is None else devices.peak(self.device)
         if self.cap is None or earlier is None or peak is None or peak <= earlier:
             return
         tolerated = self.cap
-        if self.device.type == "cpu":  # what the process still has may be code or caches, so count what came and went
-            passing = peak - devices.resident()
+        if self.device.type == "cpu":
+            # Count what came and went. What stays may be code or caches, and what only went may be an earlier model.
+            passing = peak - max(resident, devices.resident())
             peak = self._lasting + passing
             tolerated += _PROCESS_NOISE + _PROCESS_SLACK * self.cap
             process = devices.process_memory() + passing - self._other - self._mapped
