@@ -8,6 +8,7 @@ from torch import Tensor
 
 from slicewise.loss import weights
 from slicewise.loss.compare import adds_up
+from slicewise.loss.kinks import nearly_adds_up
 from slicewise.loss.tail import Term
 from slicewise.loss.weights import Kind, Rule, Rules
 from slicewise.outputs.reader import lower_floors
@@ -29,6 +30,10 @@ class Again(Exception):
     """Something was learnt, such as a loop, that changes how runs are made or read."""
 
 
+class NearlyAddsUp(Again):
+    """The gradients differ by no more than rounding at the kinks of activation functions could explain."""
+
+
 @dataclass
 class RuleLearner:
     """Updates the rules of a loss.
@@ -38,6 +43,7 @@ class RuleLearner:
         groups: The terms that share a sketch.
         bound: The relative difference that rounding can explain.
         elements: What the parts are made of, for messages.
+        faded: The gradients were taken with their kinks faded out.
         doubt: Why the evidence proved too little, if it did.
     """
 
@@ -45,6 +51,7 @@ class RuleLearner:
     groups: list[list[int]]
     bound: float
     elements: str
+    faded: bool = False
     doubt: str | None = None
 
     def learn(self, whole: Seen, parts: list[Seen]) -> None:
@@ -113,6 +120,8 @@ class RuleLearner:
             reason = f"the loss passes through `{unknown}`, which is not a sum or a mean"
             raise Rejected(Cause.UNREADABLE_LOSS, reason, lasting=bool(whole.any()) and finite[0])
         if all(finite) and not adds_up(whole, parts, self.bound):
+            if not self.faded and nearly_adds_up(whole, parts, self.bound):
+                raise NearlyAddsUp
             raise Rejected(Cause.MIXES_SAMPLES, f"the loss compares or mixes {self.elements}", lasting=True)
         if finite[0] and not all(finite):
             raise Rejected(Cause.UNREADABLE_LOSS, "the gradient of a part is not finite")

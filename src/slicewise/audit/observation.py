@@ -10,6 +10,7 @@ from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.loss.compare import Sketch, adds_up, close
+from slicewise.loss.kinks import FadedKinks, nearly_adds_up
 from slicewise.memory.meter import Meter
 from slicewise.state import gradients
 from slicewise.state.trial import Trial, no_autocast
@@ -64,3 +65,17 @@ def observe(step: Step, running: Trial, call: Callable[[], StepResult]) -> Obser
     observation = Observation(kept, sketch.take(len(step.gradients.leaves)), before.appended())
     running.rewind()
     return observation
+
+
+def observe_pair(
+    first: Callable[[], Observation], second: Callable[[], Observation], bound: float, known: Observation | None = None
+) -> tuple[Observation, Observation]:
+    """Two observations to compare. If rounding at kinks may be all that parts them, they are made again without it.
+
+    `known` is what `first` gives, if it has been called.
+    """
+    pair = known or first(), second()
+    if not nearly_adds_up(pair[0].gradient, [pair[1].gradient], bound):
+        return pair
+    with FadedKinks():
+        return first(), second()

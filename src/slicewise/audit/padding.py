@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from slicewise.audit.observation import audit_trial, observe
+from slicewise.audit.observation import audit_trial, observe, observe_pair
 from slicewise.audit.schedule import AuditSchedule
 from slicewise.batch.trim import Padding
 from slicewise.loss.compare import tolerance
@@ -55,8 +55,9 @@ def _compare(step: Step, padding: Padding, count: int, group: int) -> bool | Non
             try:
                 with audit_trial(step, autocast) as running, step.norms.fixed():
                     parts = padding.samples.take(indices), padding.take(indices).batch
-                    padded, trimmed = (observe(step, running, partial(_call, step, part)) for part in parts)
+                    whole, cut = (partial(observe, step, running, partial(_call, step, part)) for part in parts)
                     bound = tolerance(step.module, step.device)
+                    padded, trimmed = observe_pair(whole, cut, bound)
             except Exception as error:
                 if not (isinstance(error, Rejected) or is_out_of_memory(error)):
                     raise

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from slicewise.audit.learning import UNAUDITED, Again, RuleLearner, Seen
+from slicewise.audit.learning import UNAUDITED, Again, NearlyAddsUp, RuleLearner, Seen
 from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
 from slicewise.errors import Notices
 from slicewise.loss import graph
 from slicewise.loss.compare import HALF_PRECISION, Sketch, close, tolerance
+from slicewise.loss.kinks import FadedKinks
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
 from slicewise.outputs.combination import Combination
@@ -106,7 +107,7 @@ class Audit:
         self.result = AuditResult()
         self._since = graph.now()
         self._groups: list[list[int]] = []
-        self._chained = False
+        self._chained = self._faded = False
         self._changes: list[str] = []  # found by an earlier round, so that each part now starts from the same state
 
     def compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None = None) -> AuditResult:
@@ -115,12 +116,13 @@ class Audit:
         Parts with a `joiner` of their own are windows, each of which goes on from the graph of the last.
         """
         self._chained = joiner is not None
-        for _ in range(4):
+        for _ in range(5):
             self.result, self._groups = AuditResult(self._changes), []
             try:
                 self._compare(whole, parts, joiner)
                 return self.result
-            except Again:
+            except Again as reason:
+                self._faded |= isinstance(reason, NearlyAddsUp)
                 self._running.rewind()
         raise Rejected(Cause.UNREADABLE_LOSS, "the number of terms in the loss depends on the samples")
 
@@ -128,9 +130,8 @@ class Audit:
         metrics = self._fresh_metrics()
         seen, state = self._run_parts(parts, metrics)
         scoring = [one for one in seen if one.record.terms]
-        learner = RuleLearner(
-            self._learnt.rules, self._groups, self.bound, "time steps" if self._chained else "samples"
-        )
+        elements = "time steps" if self._chained else "samples"
+        learner = RuleLearner(self._learnt.rules, self._groups, self.bound, elements, self._faded)
         learns = self._step.learns and not self._trust
         if whole is None:
             self.result.doubt = UNAUDITED
@@ -235,12 +236,13 @@ class Audit:
         self._groups = self._groups or _grouped(terms)
         sketch, sketches = Sketch(), []
         plain = not (hooks or found.runs_python or self._chained)  # a window's graph goes on into the last one's
+        around = FadedKinks if self._faded else plain_backward if plain else nullcontext
         gradients.take(self._step.gradients.leaves)
         with no_autocast(self._step.device), gradients.consumed(self._step.gradients.leaves, sketch.add):
             for group in self._groups:
                 if roots := [root for at in group if at < len(terms) for root in terms[at].gradients(1.0)]:
                     edges, seeds = zip(*roots, strict=True)
-                    with users_code(), plain_backward() if plain else nullcontext():
+                    with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
         return Seen(record, sketches)

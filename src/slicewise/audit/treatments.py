@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slicewise.audit.observation import Observation, audit_trial, observe
+from slicewise.audit.observation import Observation, audit_trial, observe, observe_pair
 from slicewise.audit.parts import Audit, AuditResult, Run
 from slicewise.batch import tree
 from slicewise.batch.join import Joiner
@@ -165,14 +165,17 @@ class TreatmentSearch:
         source, bound = treatment.lengths, tolerance(self.step.module, self.step.device)
         short, steps = self._short(treatment)
         rows = range(short.samples.count)
-        whole = self._observe(running, short, [Window(rows, 0, short.length)], None)
+        observe_whole = partial(self._observe, running, short, [Window(rows, 0, short.length)], None)
+        whole = observe_whole()
         if isinstance(self.carrier, Hiddens):
             self._learn_axes(running, short, source, self.carrier)
         if source is not None and not short.is_packed() and not self._uses(running, short, source):
             raise _WrongTreatment(Cause.DOUBT, "the step does not use the lengths")
         windows = short.windows(rows, steps, self.settings.overlap, treatment)
         if treatment.last:
-            if not whole.equals(self._observe(running, short, windows, source), bound):
+            observe_last = partial(self._observe, running, short, windows, source)
+            whole, last = observe_pair(observe_whole, observe_last, bound, known=whole)
+            if not whole.equals(last, bound):
                 raise _WrongTreatment(Cause.DOUBT, "the last window does not give the loss of the whole sequence")
             return AuditResult()
         return self._every(running, short, windows, source, learnt)

@@ -20,6 +20,7 @@ from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.loss import graph
 from slicewise.loss.compare import Sketch, adds_up, close, tolerance
+from slicewise.loss.kinks import FadedKinks, nearly_adds_up
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import backward_into, consumed, set_aside
@@ -151,6 +152,9 @@ class Check:
                     return Verdict("hands tensors to a hook, or keeps them elsewhere", leaks=True)
                 for own in cuts:
                     whole, *parts = [self._measure(cut, leaves, running) for cut in own]
+                    if nearly_adds_up(whole.gradient, [part.gradient for part in parts], 5 * self._tolerance):
+                        with FadedKinks():
+                            whole, *parts = [self._measure(cut, leaves, running) for cut in own]
                     if running.collectives.count or len(self.logs) != logged:
                         return Verdict("communicates with other ranks" if running.collectives.count else "logs")
                     verdict = self._compare(whole, parts, [len(cut) for cut in own[1:]])
