@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 
 `make bench` measures everything here and writes this page. `make bench ARGS="tbptt ghost"` replaces those topics
 alone. Each topic's section gives its workload and its hardware. These are a CPU's figures: `--device cuda` writes
-[those of a GPU](benchmarks-cuda.md)."""
+[those of a GPU](benchmarks-cuda.md). [Missed targets](misses.md) explains the misses."""
 _CUDA_INTRODUCTION = """\
 # Benchmarks on a GPU
 
