@@ -55,7 +55,7 @@ def test_a_failed_step_leaves_no_activations(failures, fails, how, route):
             failures.fail(scores, how)
         return F.cross_entropy(scores.mean(1), batch[1])
 
-    fit_capped(deep(step=step), clips(24, 128), 0.4, route=route)
+    fit_capped(deep(step=step), clips(24, 128), 0.47, route=route)
     assert failures.failed()
     assert not any(failures.overlaps())
 
