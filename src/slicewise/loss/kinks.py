@@ -3,7 +3,7 @@
 Kernels round differently for different batch sizes. Where that moves the input of a ReLU across zero, the unit's whole
 gradient comes or goes: in a float32 ResNet, a few such units change the gradient by up to some percent. So when two
 gradients nearly agree, they are taken again with the gradient faded out close to each kink. That treats every sample
-alone, so it hides no mixing of samples, and the comparison keeps its tolerance.
+alone, and the comparison keeps its tolerance. Only a mixing that flows through faded units alone can be missed.
 """
 
 import math
