@@ -71,3 +71,23 @@ def test_an_unsliced_audit_finds_a_coupling():
 def test_many_layers_that_cannot_take_more_are_audited_in_slices(gate):
     run = fit(deep(gate=gate()), points(12, 12), MicroBatch(5))
     assert [report.route for report in run.reports] == ["slices"] * 2
+
+
+def test_later_audits_at_size_four_call_the_model_three_times():
+    got, _ = fit_both(Net, points(8, 8, 8), MicroBatch(4), route="slices")
+    assert [[shape[0] for shape in calls] for calls in got.calls[1:]] == [[2, 2, 4, 4, 4]] * 2  # parts, whole, training
+    assert max(got.module.gate.seen()) == 4
+
+
+@pytest.mark.parametrize("where", ["before the model", "in the loss"])
+def test_an_audit_of_even_parts_finds_a_coupling_that_has_just_begun(where):
+    def step(m, batch):
+        x, y = batch
+        strength = float(m.global_step >= 2)  # the operations are the same on every step
+        if where == "before the model":
+            return classify(m, (x - strength * x.mean(0), y))
+        scores = m.body(x)
+        return F.cross_entropy(scores - strength * scores.mean(0), y)
+
+    with pytest.warns(UserWarning, match="An audit at step 2 found that the loss compares or mixes samples"):
+        fit_both(lambda: Net(step), points(8, 8, 8), MicroBatch(4), route=["slices", "slices", "recompute"])

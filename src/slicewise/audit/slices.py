@@ -32,6 +32,7 @@ from slicewise.step.result import StepResult
 from slicewise.step.step import Step
 
 _NARROW = 5  # samples at least: parts of two and three
+_NARROW_ONCE_AGREED = 4  # parts of two and two, where that spares slicing the submodules
 _SPARE = 32 * 2**20  # bytes that a wide audit may always use
 _SPARE_IF_NARROW = 4 * 2**20
 _MANY_SUBMODULES = 50
@@ -120,6 +121,7 @@ class SliceAuditor:
         self.reader, self.submodules, self._probe = reader, submodules, probe
         self._probed: _Probed | None = None
         self._must_slice = False
+        self._agreed = False  # the last audit left no doubt
 
     def audit(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool) -> AuditResult:
         """Audit a batch, widely if a narrow audit proves too little.
@@ -132,12 +134,15 @@ class SliceAuditor:
             raise Rejected(Cause.MIXES_SAMPLES, reason, lasting=True)
         self._repeats = self._repeats + 1 if wide and self._last_wide == step.source.index else 0
         self._last_wide = step.source.index if wide else -1
-        result = self._fitted(step, cut, room, capped, wide)
+        even, self._agreed = self._agreed and not wide, False
+        result = self._fitted(step, cut, room, capped, wide, even)
         if not wide and not self.covered and (result.doubt or result.selects):
-            return self._fitted(step, cut, room, capped, wide=True)
+            result = self._fitted(step, cut, room, capped, wide=True, even=False)
+        self._agreed = not result.doubt
         return result
 
-    def _fitted(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool) -> AuditResult:
+    def _fitted(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool, even: bool) -> AuditResult:
+        """Parts may be `even` once an audit has found the weights, which takes parts of different sizes."""
         samples = cut.samples
         if cut.padding and cut.constraints.multiple_of == 1:  # the shorter samples show as much, for far less
             samples = cut.padding.take(cut.padding.longest_first()[-max(samples.count // 2, 2 * _NARROW + 2) :])
@@ -146,7 +151,8 @@ class SliceAuditor:
         # A graph that is kept for a second term needs more than a training slice, and so does full precision.
         share = (0.6 if room else 1) * (0.5 if autocast else 1)
         size = max(constraints.smallest, int(min(cut.limit, samples.count) * share))
-        width = min(samples.count, max(min(size, samples.count // 2), _NARROW, 2 * constraints.smallest))
+        narrow = size if even and size == _NARROW_ONCE_AGREED else _NARROW
+        width = min(samples.count, max(min(size, samples.count // 2), narrow, 2 * constraints.smallest))
         attempt = _Attempt(width, size, constraints, room if room and capped else math.inf, plain=cut.limit)
 
         def run(attempt: _Attempt) -> AuditResult:

@@ -115,19 +115,20 @@ def survey(roots: Iterable[Any], since: int) -> Survey:
 def _survey(roots: Iterable[Any], since: int) -> Survey:
     found, until, order = Survey(), now(), []
     stack = list(dict.fromkeys(root for root in roots if root is not None))
-    seen = set(stack)
+    seen = {None, *stack}
     while stack:
         node = stack.pop()
-        if type(node) is _LEAF:
+        kind = type(node)
+        if kind is _LEAF:
             found.leaves.append(node.variable)
         elif not since <= node._sequence_nr() < until:
             found.foreign = True
         else:
-            order.append(type(node))
-            if type(node) is _MEAN:
+            order.append(kind)
+            if kind is _MEAN:
                 found.widths.update(node._saved_self_sym_sizes[1:])
             for child, _ in node.next_functions:
-                if child is not None and child not in seen:
+                if child not in seen:
                     seen.add(child)
                     stack.append(child)
     found.kinds, found.fingerprint = set(order), hash(tuple(order))

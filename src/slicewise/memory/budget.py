@@ -17,6 +17,7 @@ _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the ca
 _LIBRARY_NOISE = 8 * 2**20  # bytes by which the libraries' growth may pass the cap without a word
 _MOST_KEPT = 128 * 2**20  # bytes of freed tensors that glibc may keep beyond the cap; reusing them saves time
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
+_REFRESH_WITHOUT_CAP = 1.0  # the libraries' growth need not be followed then
 
 
 class Budget:
@@ -65,7 +66,7 @@ class Budget:
         if held is None:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
         self._lasting = held
-        if time.monotonic() - self._looked > _REFRESH:
+        if time.monotonic() - self._looked > (_REFRESH if self.cap else _REFRESH_WITHOUT_CAP):
             self._looked = time.monotonic()
             has = held + spare + devices.available(self.device)
             if not 0.97 * has <= self._has <= 1.03 * has:  # small drifts must not change the slices' shapes

@@ -1,11 +1,12 @@
 """Keeps backward passes of our own away from the gradients and hooks that belong to the user."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from slicewise.state.shards import local
 
@@ -38,9 +39,11 @@ def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 def take(leaves: Sequence[Tensor]) -> list[Tensor | None]:
     """Remove the gradients from some tensors, and return them."""
-    taken = [leaf.grad for leaf in leaves]
+    taken = []
     for leaf in leaves:
-        leaf.grad = None
+        taken.append(gradient := leaf.grad)
+        if gradient is not None:
+            leaf.grad = None
     return taken
 
 
@@ -48,16 +51,27 @@ def take(leaves: Sequence[Tensor]) -> list[Tensor | None]:
 def consumed(leaves: Sequence[Tensor], use: Callable[[int, Tensor], None]) -> Iterator[None]:
     """Hand each gradient to `use`, with the position of its tensor, and drop it at once."""
 
-    def consume(position: int, leaf: Tensor) -> None:
+    positions = {id(leaf): position for position, leaf in enumerate(leaves)}
+
+    def consume(leaf: Tensor) -> None:
         if leaf.grad is not None:
-            use(position, local(leaf.grad))
+            use(positions[id(leaf)], local(leaf.grad))
         leaf.grad = None
 
-    with ExitStack() as stack:
-        for position, leaf in enumerate(leaves):
-            if leaf.requires_grad:
-                stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(consume, position)))
+    with _removed(leaf.register_post_accumulate_grad_hook(consume) for leaf in leaves if leaf.requires_grad):
         yield
+
+
+@contextmanager
+def _removed(registering: Iterable[RemovableHandle]) -> Iterator[None]:
+    """Remove some hooks afterwards. An `ExitStack` would take longer than the backward pass of a small layer."""
+    handles: list[RemovableHandle] = []
+    try:
+        handles.extend(registering)  # which keeps those that came before an error
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def backward_into(
@@ -85,9 +99,8 @@ def backward_into(
         # `torch.autograd.grad` holds what a hook returns until it is done: give it a single element.
         return gradient if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
 
-    with hooks_suspended(leaves), ExitStack() as stack:
-        for position, leaf in enumerate(leaves):
-            stack.enter_context(leaf.register_hook(partial(absorb, position)))
+    hooks = (leaf.register_hook(partial(absorb, position)) for position, leaf in enumerate(leaves))
+    with hooks_suspended(leaves), _removed(hooks):
         torch.autograd.grad(outputs, leaves, seeds, retain_graph, allow_unused=True)
 
 

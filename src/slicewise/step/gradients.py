@@ -160,8 +160,9 @@ class Gradients:
         leaves = self.find_leaves()
         if leaves is not self.leaves:
             leaves = list({id(leaf): leaf for leaf in (*self.leaves, *leaves)}.values())
-        used = [leaf for leaf in leaves if leaf.grad is not None]
-        sums = take(used)
+        taken = take(leaves)
+        used = [leaf for leaf, total in zip(leaves, taken, strict=True) if total is not None]
+        sums = [total for total in taken if total is not None]
         if weight != 1:
             scale(sums, weight)
         # Autograd takes microseconds for each input. Where nothing listens to it, the sums are assigned instead.

@@ -19,7 +19,7 @@ from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.loss import graph
-from slicewise.loss.compare import Sketch, adds_up, close, tolerance
+from slicewise.loss.compare import HALF_PRECISION, Sketch, adds_up, close, tolerance
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
@@ -29,7 +29,7 @@ from slicewise.state.operations import Interceptor, Operation, plain_backward
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
-_HALF_TOLERANCE = 5e-2
+_GRADIENT_SLACK = 5  # how much further gradients may differ than values
 REDUCES = "reduces or compares across samples"
 _SETS_UP = "registers hooks on its submodules"
 HOOKS = "registers a hook, which would see the gradient of one slice"
@@ -152,7 +152,8 @@ class Check:
                     return Verdict("hands tensors to a hook, or keeps them elsewhere", leaks=True)
                 for own in cuts:
                     whole, *parts = [self._measure(cut, leaves, running) for cut in own]
-                    if nearly_adds_up(whole.gradient, [part.gradient for part in parts], 5 * self._tolerance):
+                    gradients = [part.gradient for part in parts]
+                    if nearly_adds_up(whole.gradient, gradients, _GRADIENT_SLACK * self._tolerance):
                         with FadedKinks():
                             whole, *parts = [self._measure(cut, leaves, running) for cut in own]
                     if running.collectives.count or len(self.logs) != logged:
@@ -224,7 +225,7 @@ class Check:
                 self._call(cut)
             running.rewind()
             if precision.half:  # in an autocast block of its own
-                self._tolerance = max(self._tolerance, _HALF_TOLERANCE)
+                self._tolerance = max(self._tolerance, HALF_PRECISION)
             torch.clear_autocast_cache()
             for generation in (0, 2) if final else (0,):
                 if not meter.level or (gc.collect(generation) and not meter.level):
@@ -238,6 +239,8 @@ class Check:
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
         live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
+        if len(cut) > 1 and any(output.ndim == 0 for output in live.values()):  # a loss, so no more calls are needed
+            raise _Objection(REDUCES)
         if live:
             self._backward(list(live.values()), since, leaves, sketch, hooked)
             if hooked:
@@ -298,6 +301,6 @@ class Check:
             return Verdict("mixes samples")
         gradients = [part.gradient for part in parts]
         finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
-        if finite and not adds_up(whole.gradient, gradients, 5 * bound):
+        if finite and not adds_up(whole.gradient, gradients, _GRADIENT_SLACK * bound):
             return Verdict("mixes the gradients of samples")
         return Verdict(None, axes, stateful=bool(whole.state), tolerance=bound)
