@@ -61,6 +61,10 @@ class Notices:
         if self._is_new(key or message):
             warnings.warn(f"slicewise: {message}", UserWarning, stacklevel=2)
 
+    def has_said(self, key: str) -> bool:
+        """Whether a message with this key has been given, so that there is no need to word it."""
+        return key in self._said
+
     def _is_new(self, key: str) -> bool:
         new = key not in self._said
         self._said.add(key)

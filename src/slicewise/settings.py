@@ -65,3 +65,13 @@ class Settings:
     windows: WindowSettings | None = None
     ghost: int | None = None
     heads: tuple[str, ...] | None = None
+
+    @property
+    def retries(self) -> bool:
+        """Whether a batch may need a second attempt. Ghost groups alone have one way to run."""
+        return self.slices is not None or self.windows is not None or self.heads is not None
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing is asked of the engine."""
+        return not self.retries and self.ghost is None

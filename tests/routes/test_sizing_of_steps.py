@@ -123,6 +123,8 @@ def test_an_audit_defers_logits_that_training_has_room_for():
     assert (got.reports[-1].sizes, got.reports[-1].deferred) == ((4,) * 8, ())
 
 
+# The audit does convolve single samples. glibc may keep each of those workspaces, which is rightly warned of.
+@pytest.mark.filterwarnings("ignore:slicewise. A batch took")
 def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
     def build():  # alone, a small volume is unfolded into 27 copies of itself
         layers = [layer for _ in range(4) for layer in (nn.Conv3d(12, 12, 3, padding=1), nn.Tanh())]

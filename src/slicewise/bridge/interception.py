@@ -25,7 +25,6 @@ from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import StepFailed
-from slicewise.settings import Settings
 from slicewise.state.patch import patched
 from slicewise.step.gradients import Gradients
 from slicewise.step.result import StepResult
@@ -116,7 +115,7 @@ class Interception:
     def _wrap(self, name: str, strategy_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module = self._trainer.lightning_module
         step = getattr(module, name)
-        if not args or args[0] is None or self.engine.settings == Settings():
+        if not args or args[0] is None or self.engine.settings.idle:
             return strategy_step(*args, **kwargs)
         with ExitStack() as replacement:
 

@@ -58,7 +58,7 @@ class Engine:
     def run(self, step: Step) -> StepResult:
         """Run one batch: choose a plan, run it, and on failure restore the state and choose again."""
         loader = self._running = self._loader(step)
-        retries = self.settings != Settings(ghost=self.settings.ghost)  # ghost groups alone have one way to run
+        retries = self.settings.retries
         with step.gradients.collecting() if step.learns else nullcontext(), loader.batch(step) as samples:
             situation, start = Situation(self.settings, step, samples, loader.remedies), Rollback(step, retries)
             while True:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Sequence
 
+from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import OnePiece
 from slicewise.engine.ladder import Situation
 from slicewise.engine.report import Report, listed, savings_of
@@ -15,21 +16,7 @@ from slicewise.step.step import Step
 def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[str], notices: Notices) -> None:
     """Say once how batches run, and warn of whatever differs from stock Lightning."""
     savings, asked = savings_of(situation, plan), situation.asked
-    deferred = bool(report.deferred) and situation.settings.heads is None
-    if report.route != "whole" or savings or deferred:
-        kind = (
-            report.stage,
-            situation.step.source.loader,
-            report.route,
-            bool(savings.blocks),
-            savings.offloads,
-            deferred,
-        )
-        remedies = [savings.describe()] if savings else []
-        remedies += [f"the logits of {listed(report.deferred)} deferred"] if deferred else []
-        batch = f"a batch of {report.samples}" if report.samples else "a batch that cannot be cut"
-        how = _how(report, situation) + (f", with {' and '.join(remedies)}" if remedies else "")
-        notices.info(f"{report.stage}: {batch} runs {how}.", key=str(kind))
+    _say_route(report, situation, savings, notices)
     if report.route == "recompute" and asked.size and not report.submodules and not savings:
         notices.warn(
             f"`size={asked.size}` saves no memory in {report.stage}: the step must see all samples at once, because "
@@ -61,6 +48,21 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
         notices.warn(f"`memory` cannot be kept to, since the batch runs whole. {situation.samples.reason}")
     for name in lost:
         notices.warn(f"`{name}` was edited in place by an attempt that had to be repeated, so it was edited twice.")
+
+
+def _say_route(report: Report, situation: Situation, savings: Savings, notices: Notices) -> None:
+    deferred = bool(report.deferred) and situation.settings.heads is None
+    if report.route == "whole" and not savings and not deferred:
+        return
+    loader = situation.step.source.loader
+    key = str((report.stage, loader, report.route, bool(savings.blocks), savings.offloads, deferred))
+    if notices.has_said(key):
+        return
+    remedies = [savings.describe()] if savings else []
+    remedies += [f"the logits of {listed(report.deferred)} deferred"] if deferred else []
+    batch = f"a batch of {report.samples}" if report.samples else "a batch that cannot be cut"
+    how = _how(report, situation) + (f", with {' and '.join(remedies)}" if remedies else "")
+    notices.info(f"{report.stage}: {batch} runs {how}.", key=key)
 
 
 def _how(report: Report, situation: Situation) -> str:

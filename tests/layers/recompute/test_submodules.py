@@ -346,6 +346,19 @@ def test_without_memory_for_a_check_the_slices_themselves_show_what_cannot_be_sl
     assert (list(slicing.sliced), slicing.unchecked) == (["model.body"], {})
 
 
+def test_the_check_of_a_submodule_that_returns_a_loss_runs_no_backward_pass():
+    class Counted(nn.Sequential):
+        def forward(self, x):
+            out = super().forward(x)
+            out.register_hook(lambda gradient: seen.append(len(gradient)))
+            return {"loss": coupled(out), "scores": out}
+
+    seen, pair = [], Pair(model=lambda: Counted(block()))
+    slicing = pair.exact(lambda m: m.model(rows(12))["loss"], 12, 6)
+    assert "reduces" in slicing.objections["model"]
+    assert set(seen) == {12}
+
+
 def test_without_memory_for_a_check_an_objection_to_other_calls_stands():
     class Centred(nn.Sequential):
         def forward(self, x, tight):
