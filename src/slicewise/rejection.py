@@ -71,11 +71,17 @@ class _TracebackText(Exception):
 
 
 class Rejected(Exception):
-    """Ends an attempt at a batch. The engine restores the state and chooses again."""
+    """Ends an attempt at a batch. The engine restores the state and chooses again.
+
+    Attributes:
+        rejection: Why.
+        repeated: The step's error has come twice on the same samples.
+    """
 
     def __init__(self, cause: Cause, detail: str, lasting: bool = False, error: BaseException | None = None) -> None:
         super().__init__(detail)
         self.rejection = Rejection(cause, detail, lasting, error)
+        self.repeated = False
 
 
 class StepFailed(Exception):
@@ -86,13 +92,18 @@ def repeatable_errors(attempt: Callable[[], T]) -> T:
     """Make an attempt that leaves no trace. If the step fails in it, make it again.
 
     An error that comes back is taken to be about running on a part of the batch. One that does not, such as a
-    failed read, would have ended a stock run, and must not be swallowed.
+    failed read, would have ended a stock run, and must not be swallowed. The attempt must take the same samples each
+    time, so code that picks some calls this function itself, after it has picked them.
     """
     try:
         return attempt()
     except Rejected as rejected:
-        if rejected.rejection.cause is not Cause.STEP_ERROR:
+        if rejected.rejection.cause is not Cause.STEP_ERROR or rejected.repeated:
             raise
         first = rejected.rejection.without_traceback().error
-    attempt()
+    try:
+        attempt()
+    except Rejected as rejected:
+        rejected.repeated = True
+        raise
     raise StepFailed from first

@@ -226,7 +226,7 @@ def test_a_coupling_that_begins_between_audits_is_reported_with_its_steps():
     def loss(m, out, y):
         return (out - (m.global_step >= 6) * out.detach().mean(0)).pow(2).mean()
 
-    with pytest.warns(UserWarning, match="any of steps 1 to 7"):
+    with pytest.warns(UserWarning, match="any of steps 0 to 7"):
         got = fit(net(loss)(), sequences(*[12] * 10), MicroBatch(size=5))
     assert got.routes[-2:] == ["recompute"] * 2
     fit_both(net(loss), sequences(*[12] * 10), MicroBatch(size=5, recompute=True), route="recompute")

@@ -10,7 +10,18 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 from slicewise import MicroBatch, SlicingError, TruncatedBPTT
-from tests.support import ROUNDING, Net, assert_same_logs, classify, distance, fit, fit_both, points, sequences
+from tests.support import (
+    ROUNDING,
+    Net,
+    assert_same_logs,
+    classify,
+    distance,
+    fit,
+    fit_both,
+    out_of_memory,
+    points,
+    sequences,
+)
 
 
 def causes(run):
@@ -295,3 +306,75 @@ def test_a_log_that_begins_between_audits_is_that_of_the_whole_sequence():
 
     windows = TruncatedBPTT(3, gradient="full")
     assert_same_logs(*fit_both(lambda: recurrent(step), sequences(*[6] * 6), windows, route="windows"))
+
+
+@pytest.mark.parametrize(("start", "found", "steps"), [(1, 1, "step 0"), (10, 16, "any of steps 0 to 15")])
+def test_an_audit_of_any_width_warns_of_all_the_steps_that_relied_on_earlier_ones(start, found, steps):
+    def step(m, batch):
+        losses = F.cross_entropy(m.body(batch[0]), batch[1], reduction="none")
+        return (losses * (losses.detach() / losses.detach().max()) ** float(m.global_step >= start)).mean()
+
+    with pytest.warns(UserWarning, match=f"An audit at step {found} .* so {steps} may have had a wrong gradient"):
+        fit(Net(step), points(*[12] * (found + 1)), MicroBatch(4), route=["slices"] * found + ["recompute"])
+
+
+def test_a_branch_that_one_slice_takes_and_no_part_of_an_audit_is_not_trusted():
+    def step(m, batch):
+        losses = F.cross_entropy(m.body(batch[0]), batch[1], reduction="none")
+        easy = batch[2].all() and len(losses) > 2
+        return (losses.topk(2).values if easy else losses[batch[0][:, 0] > -9]).mean()
+
+    rare = torch.arange(12) // 4 == 1  # the second slice
+    got, _ = fit_both(lambda: Net(step), [(*points(12)[0], rare)], MicroBatch(4), route="recompute")
+    assert "takes a branch" in str(got.reports[0])
+
+
+def test_a_step_that_fails_on_the_parts_of_some_audits_falls_back():
+    def step(m, batch):
+        if m.global_step in (2, 4) and len(batch[0]) == 2 and batch[2].any():
+            raise ValueError("two short samples")
+        return classify(m, batch)
+
+    for short in range(0, 12, 2):
+        batches = [(*batch, torch.arange(12) // 2 == short // 2) for batch in points(*[12] * 5)]
+        got, want = fit(Net(step), batches, MicroBatch(4)), fit(Net(step), batches)
+        assert distance(got.moved, want.moved) < ROUNDING
+        if "step error" in causes(got):
+            return
+    pytest.fail("no audit met the error")
+
+
+def keeps_scores(m, batch):
+    m.scores = m.body(batch[0])
+    return F.cross_entropy(m.scores, batch[1])
+
+
+def reads_last_scores(m, batch):
+    scores = m.body(batch[0])
+    last, m.scores = m.scores, scores.detach().mean(0)
+    return F.cross_entropy(scores - last, batch[1])
+
+
+def averages_scores(m, batch):
+    scores = m.body(batch[0])
+    m.scores = 0.999 * m.scores + 0.001 * scores.detach().mean(0)
+    return F.cross_entropy(scores, batch[1])
+
+
+def only_in_slices(step):
+    return Net(lambda m, batch: out_of_memory() if len(batch[0]) > 5 else step(m, batch), scores=0)
+
+
+def test_a_step_that_overwrites_an_attribute_runs_in_slices_as_a_last_resort():
+    batches = points(*[12] * 14)
+    with pytest.warns(UserWarning, match="overwrites `scores`"):
+        got = fit(only_in_slices(keeps_scores), batches, MicroBatch(5), route="slices")
+    assert distance(got.moved, fit(Net(keeps_scores), batches).moved) < ROUNDING
+    assert len(got.module.scores) == 4
+    assert [shape[0] for shape in got.calls[-2]] == [4, 4, 4]  # the earlier rung of slices is tried ever less
+
+
+@pytest.mark.parametrize("step", [reads_last_scores, averages_scores])
+def test_state_that_a_later_call_depends_on_is_never_left_to_slices(step):
+    with pytest.raises(SlicingError, match=r"mixes samples|changes `scores`"):
+        fit(only_in_slices(step), points(12), MicroBatch(5))

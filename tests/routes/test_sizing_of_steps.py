@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
+from slicewise.audit.parts import Audit
 from tests.capped import Peak, clips, deep, fit_capped, pooled
 from tests.support import Net, distance, fit, fit_both, points
 
@@ -123,9 +124,16 @@ def test_an_audit_defers_logits_that_training_has_room_for():
     assert (got.reports[-1].sizes, got.reports[-1].deferred) == ((4,) * 8, ())
 
 
-# The audit does convolve single samples. glibc may keep each of those workspaces, which is rightly warned of.
-@pytest.mark.filterwarnings("ignore:slicewise. A batch took")
-def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
+# The check of a submodule convolves single samples. glibc may keep each of those workspaces, which is warned of.
+@pytest.mark.filterwarnings("ignore:slicewise. (A batch|An audit) took")
+def test_pairs_run_where_a_single_sample_has_too_large_a_workspace(monkeypatch):
+    def compare(audit, whole, parts):
+        audited.append([part.count for part in parts])
+        return original(audit, whole, parts)
+
+    audited, original = [], Audit.compare
+    monkeypatch.setattr(Audit, "compare", compare)
+
     def build():  # alone, a small volume is unfolded into 27 copies of itself
         layers = [layer for _ in range(4) for layer in (nn.Conv3d(12, 12, 3, padding=1), nn.Tanh())]
         shapes = nn.Unflatten(1, (12, 1, 1, 1)), nn.Upsample(16), *layers, nn.AdaptiveAvgPool3d(1), nn.Flatten()
@@ -135,6 +143,7 @@ def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
     want = fit(copy.deepcopy(module := build()), batches := points(8, dtype=torch.float32), accelerator="cpu")
     got = fit(module, batches, MicroBatch(memory="5MiB"), route="slices", accelerator="cpu")
     assert min(got.reports[-1].sizes) >= 2
+    assert set(audited[0]) == {2}
     assert distance(got.moved, want.moved) < 1e-4
 
 

@@ -98,3 +98,13 @@ def test_a_language_model_with_everything_on(strategy, said):
     assert distance(got.moved, want.moved) < 1e-5
     assert_same_logs(got, want)
     assert not [message for message in said if "real output" in message]
+
+
+def test_a_step_that_fails_on_a_few_samples_is_not_said_to_use_padding():
+    class Fussy(Tagger):
+        def training_step(self, batch, batch_idx):
+            assert len(batch["x"]) == 8, "eight samples"
+            return super().training_step(batch, batch_idx)
+
+    with pytest.warns(UserWarning, match="switched off: it could not be checked.*eight samples"):
+        fit_both(Fussy, padded(8), MicroBatch(size=4, trim_padding="mask"), route="recompute")

@@ -20,17 +20,25 @@ class PaddingAuditor:
 
     Attributes:
         harmless: Whether dropping padding changes nothing; None until a batch has shown that.
+        reason: Why it is not harmless, if it is not.
     """
 
     def __init__(self) -> None:
         self.harmless: bool | None = None
+        self.reason = (
+            "the result changes when padding is dropped. The step uses padded positions, for instance by pooling or "
+            "averaging without the mask"
+        )
         self._schedule = AuditSchedule()
         self._audited: set[Hashable] = set()  # the pad values of the batches that passed
 
     def may_drop(self, step: Step, padding: Padding, cut: Cut) -> bool:
         """Whether this batch can be trimmed."""
         if padding.pad_values not in self._audited or self._schedule.due:
-            found = _compare(step, padding, min(2, cut.limit), cut.constraints.multiple_of)
+            try:
+                found = _compare(step, padding, min(2, cut.limit), cut.constraints.multiple_of)
+            except Rejected as rejected:
+                found, self.reason = False, f"it could not be checked, since {rejected.rejection.detail}"
             self.harmless = self.harmless if found is None else found
             if found:
                 self._audited.add(padding.pad_values)
@@ -42,6 +50,9 @@ def _compare(step: Step, padding: Padding, count: int, group: int) -> bool | Non
     """Compare a few samples with and without their padding. None if this batch cannot tell.
 
     In training the gradients must agree; in evaluation, all that the step logs, keeps and returns.
+
+    Raises:
+        Rejected: The step fails on those samples.
     """
     order = padding.longest_first()
     # The shortest samples lose the most padding, but may have nothing to score.
@@ -61,9 +72,11 @@ def _compare(step: Step, padding: Padding, count: int, group: int) -> bool | Non
             except Exception as error:
                 if not (isinstance(error, Rejected) or is_out_of_memory(error)):
                     raise
-                if autocast:
-                    return None if is_out_of_memory(error) else False
-                continue
+                if not autocast:
+                    continue
+                if isinstance(error, Rejected):
+                    raise
+                return None
             if not step.learns:
                 return padded.equals(trimmed, bound) and not padded.appended
             if padded.gradient.any() and padded.gradient.isfinite().all():

@@ -99,10 +99,20 @@ class Audit:
         learnt: The rules to add to.
         reader: Reads the loss.
         trust: Take the loss as the reader gives it, and look at the rest alone.
+        lenient: Let the step change state that each call overwrites.
     """
 
-    def __init__(self, step: Step, running: Trial, learnt: LearntRules, reader: Reader, trust: bool = False) -> None:
+    def __init__(
+        self,
+        step: Step,
+        running: Trial,
+        learnt: LearntRules,
+        reader: Reader,
+        trust: bool = False,
+        lenient: bool = False,
+    ) -> None:
         self._step, self._running, self._learnt, self._reader, self._trust = step, running, learnt, reader, trust
+        self._lenient, self._exempt = lenient, learnt.recurrent
         self.bound = tolerance(step.module, step.device)
         self.result = AuditResult()
         self._since = graph.now()
@@ -116,6 +126,17 @@ class Audit:
         Parts with a `joiner` of their own are windows, each of which goes on from the graph of the last.
         """
         self._chained = joiner is not None
+        try:
+            return self._settled(whole, parts, joiner)
+        except Rejected as rejected:
+            if not self._lenient or rejected.rejection.cause is not Cause.CHANGES_STATE:
+                raise
+        self._learnt.overwritten = self._overwritten(parts[:2])
+        self._exempt = self._exempt | self._learnt.overwritten
+        self._running.rewind()
+        return self._settled(whole, parts, joiner)
+
+    def _settled(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None) -> AuditResult:
         for _ in range(5):
             self.result, self._groups = AuditResult(self._changes), []
             try:
@@ -125,6 +146,17 @@ class Audit:
                 self._faded |= isinstance(reason, NearlyAddsUp)
                 self._running.rewind()
         raise Rejected(Cause.UNREADABLE_LOSS, "the number of terms in the loss depends on the samples")
+
+    def _overwritten(self, parts: Sequence[Run]) -> set[str]:
+        """The state that the last part leaves the same, whether or not the others have run before it."""
+        states = []
+        for runs in (parts[-1:], parts):
+            self._running.rewind()
+            for run in runs:
+                self.examine(run, self._fresh_metrics())  # with backward, or the state would keep a whole graph alive
+            states.append(tree.map_tensors(self._state(), torch.Tensor.detach))
+        alone, after = states
+        return {name for name in alone.keys() & after.keys() if close(alone[name], after[name], 0)}
 
     def _compare(self, whole: Run | None, parts: Sequence[Run], joiner: Joiner | None) -> None:
         metrics = self._fresh_metrics()
@@ -170,7 +202,7 @@ class Audit:
                 after_first = self._step.snapshot() if state else None
             elif not self.result.changed:
                 names = after_first.changed() if after_first else list(state)
-                self.result.changed = [name for name in names if name not in self._learnt.recurrent]
+                self.result.changed = [name for name in names if name not in self._exempt]
             if self.result.changed and not self._chained and self._step.learns and not self._trust:
                 if self._step.gradients.weigh is None:
                     raise Rejected(Cause.CHANGES_STATE, f"the step changes `{self.result.changed[0]}`")
@@ -193,9 +225,9 @@ class Audit:
         self._learnt.harmless |= {name for name in self._learnt.set_once if isinstance(parts[name], _SETTINGS)}
 
     def _state(self) -> dict[str, Any]:
-        """What the step has changed, apart from the attributes that hold a recurrent layer's state."""
+        """What the step has changed, apart from a recurrent layer's state and what it may overwrite."""
         changed = self._running.snapshot.new_values()
-        return {name: value for name, value in changed.items() if name not in self._learnt.recurrent}
+        return {name: value for name, value in changed.items() if name not in self._exempt}
 
     def _fresh_metrics(self) -> MetricCalls:
         snapshot = self._running.snapshot

@@ -8,7 +8,7 @@ import math
 import operator
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -50,6 +50,7 @@ class _Attempt:
     plain: int  # samples that should fit in one call
     autocast: bool = False
     reference: bool = True
+    checkpointed: bool = False
     unsliced: bool = False  # the reference takes all its samples at once, however many they are
     wide_call: Slicing | None = None  # set while the reference runs
 
@@ -70,7 +71,9 @@ class _Attempt:
             self.plain = 0
         elif call is not None:
             self.reference, self.width = False, 4 * constraints.smallest
-        elif self.limit < math.inf:  # one sample trains within the cap, and its audit needs little more
+        elif not self.checkpointed:  # a graph that is kept for a second term needs more than it does in training
+            self.checkpointed = True
+        elif self.limit < math.inf:  # the smallest slice trains within the cap, and its audit needs little more
             self.limit = math.inf
         else:
             return False
@@ -104,21 +107,28 @@ class SliceAuditor:
         reader: Reads the loss.
         submodules: Run slice by slice, so that a wide audit fits.
         probe: Measures the memory of the step on a number of samples.
+        saving: Surrounds a call with all the checkpointing and offloading that is allowed.
 
     Attributes:
         learnt: What the audits have found.
         preamble: What they have seen the step do to its batch.
         covered: The last audit saw all that it may: the batch, or the shorter half of a trimmed one.
+        lifted: The last audit had to do without its memory limit.
+        lenient: Audits let the step change state that each call overwrites.
     """
 
     def __init__(
-        self, reader: Reader, submodules: Submodules, probe: Callable[[Step, Samples, int], list[float]]
+        self,
+        reader: Reader,
+        submodules: Submodules,
+        probe: Callable[[Step, Samples, int], list[float]],
+        saving: Callable[[Step], AbstractContextManager[None]],
     ) -> None:
         self.learnt = LearntRules(reader.declared) if reader.declared else LearntRules()
         self.preamble = Preamble()
-        self.covered = False
+        self.covered = self.lifted = self.lenient = False
         self._last_wide, self._repeats = -1, 0  # the step of the last wide audit, and how many it had before that
-        self.reader, self.submodules, self._probe = reader, submodules, probe
+        self.reader, self.submodules, self._probe, self._saving = reader, submodules, probe, saving
         self._probed: _Probed | None = None
         self._must_slice = False
         self._agreed = False  # the last audit left no doubt
@@ -134,7 +144,7 @@ class SliceAuditor:
             raise Rejected(Cause.MIXES_SAMPLES, reason, lasting=True)
         self._repeats = self._repeats + 1 if wide and self._last_wide == step.source.index else 0
         self._last_wide = step.source.index if wide else -1
-        even, self._agreed = self._agreed and not wide, False
+        even, self._agreed, self.lifted = self._agreed and not wide, False, False
         result = self._fitted(step, cut, room, capped, wide, even)
         if not wide and not self.covered and (result.doubt or result.selects):
             result = self._fitted(step, cut, room, capped, wide=True, even=False)
@@ -147,6 +157,9 @@ class SliceAuditor:
         if cut.padding and cut.constraints.multiple_of == 1:  # the shorter samples show as much, for far less
             samples = cut.padding.take(cut.padding.longest_first()[-max(samples.count // 2, 2 * _NARROW + 2) :])
         constraints = replace(cut.constraints, least=samples.least)
+        pairs = cut.constraints.least > constraints.smallest and not step.norms.any_active()
+        if pairs and samples.count >= 2 * cut.constraints.least:  # the kernels need more memory for a single sample
+            constraints = replace(constraints, unit=cut.constraints.least)
         autocast = torch.is_autocast_enabled(step.device.type)
         # A graph that is kept for a second term needs more than a training slice, and so does full precision.
         share = (0.6 if room else 1) * (0.5 if autocast else 1)
@@ -158,8 +171,10 @@ class SliceAuditor:
         def run(attempt: _Attempt) -> AuditResult:
             while True:
                 attempt.wide_call = None
+                self.lifted |= capped and attempt.limit == math.inf
                 try:
                     with (
+                        self._saving(step) if attempt.checkpointed else nullcontext(),
                         audit_trial(step, attempt.autocast, attempt.limit) as running,
                         step.norms.fixed() if attempt.constraints != constraints else nullcontext(),
                     ):
@@ -183,7 +198,8 @@ class SliceAuditor:
                     self._must_slice = True
         if wide and width < samples.count:
             attempt.width = max(width, self._widest(step, samples, constraints, size, room))
-        return retry_smaller(partial(run, attempt), lambda _: attempt.shrink(autocast), step.device)
+        checked = partial(repeatable_errors, partial(run, attempt))
+        return retry_smaller(checked, lambda _: attempt.shrink(autocast), step.device)
 
     def _measure(self, step: Step, samples: Samples, constraints: SliceConstraints, size: int) -> None:
         count, self._probed = min(size, _fewest(samples, constraints)), None
@@ -219,23 +235,24 @@ class SliceAuditor:
 
         def run(indices: range, reference: bool = False) -> Run:
             # The reference holds the outputs of all its samples, so its slices are smaller.
-            size = max(1, attempt.size // 2) if width > 2 * attempt.size else attempt.size
+            size = max(attempt.size // 2, min(constraints.unit, 2)) if width > 2 * attempt.size else attempt.size
             slicing = Slicing(len(indices), size, step.device, step.function.logs, attempt.size)
+            sliced = reference and len(indices) > attempt.size and not attempt.unsliced
 
             def call() -> tuple[StepResult, float | None]:
                 attempt.wide_call = slicing if reference else None
                 part = step.part(samples, indices)
                 denominator = self.reader.denominator(part, len(indices))
-                with self.preamble.learning(step.module):
+                # Slicing a submodule's input would count as something that the step does to its batch.
+                with nullcontext() if sliced else self.preamble.learning(step.module):
                     return step.call_on_part(part), denominator
 
-            sliced = reference and len(indices) > attempt.size and not attempt.unsliced
             return Run(
                 len(indices), call, partial(self._scopes, step, len(indices), slicing if sliced else None), reference
             )
 
         parts = [run(indices) for indices in uneven(width, attempt.size, constraints, start)]
-        audit = Audit(step, running, self.learnt, self.reader, trust=self.reader.declared is not None)
+        audit = Audit(step, running, self.learnt, self.reader, self.reader.declared is not None, self.lenient)
         return audit.compare(run(range(start, start + width), reference=True) if attempt.reference else None, parts)
 
     @contextmanager

@@ -134,7 +134,9 @@ def _recompute_with_own_norms(now: Situation) -> bool:
 def _doubtful_slices(now: Situation) -> bool:
     if not now.cuttable or now.step.mode == "manual":
         return False
-    return now.failed_guard.cause in (Cause.DOUBT, Cause.CANNOT_CUT) if now.failed_guard else not now.step.trains
+    if now.failed_guard is None:
+        return not now.step.trains
+    return now.failed_guard.cause in (Cause.DOUBT, Cause.CANNOT_CUT, Cause.CHANGES_STATE)
 
 
 def _unmeasured(now: Situation) -> bool:

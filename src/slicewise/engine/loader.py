@@ -57,7 +57,8 @@ class LoaderState:
         reader, room = Reader(asked.reduction), Room(budget)
         self.remedies = Remedies(activations, heads, room)
         self.sizer = SliceSizer(asked, room, self.remedies)
-        self.guard = SliceGuard(SliceAuditor(reader, submodules, self.sizer.probe), room, self.remedies, notices)
+        auditor = SliceAuditor(reader, submodules, self.sizer.probe, self.remedies.saving_most)
+        self.guard = SliceGuard(auditor, room, self.remedies, notices)
         whole = WholeRoute(self.sizer, self.remedies, self.guard, reader)
         self.routes: dict[str, Route] = {
             "whole": whole,

@@ -32,14 +32,13 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
             f"`GhostBatchNorm(size)` to make results independent of the slices.{exact}",
             key="batch norm",
         )
-    if situation.met(Cause.USES_PADDING) and situation.step.learns:
+    for rejection in situation.rejected:
+        if rejection.cause is Cause.USES_PADDING and situation.step.learns:
+            notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")
+    doubt = situation.failed_guard if plan.options.accept_doubt and situation.step.learns else None
+    if doubt and doubt.cause is not Cause.CHANGES_STATE:  # the guard warns of state
         notices.warn(
-            "`trim_padding` is switched off: the gradient changes when padding is dropped. The step uses padded "
-            "positions, for instance by pooling or averaging without the mask."
-        )
-    if plan.options.accept_doubt and situation.failed_guard and situation.step.learns:
-        notices.warn(
-            f"The batch cannot be recomputed, so it runs in slices although {situation.failed_guard.detail}. "
+            f"The batch cannot be recomputed, so it runs in slices although {doubt.detail}. "
             "State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
         )
     if asked.cap and plan.unmeasured:

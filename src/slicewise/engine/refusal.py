@@ -146,6 +146,11 @@ def _cures(situation: Situation, sizer: SliceSizer, need: Needs | None, sliceabl
         cures.append("add `TruncatedBPTT(steps)`")
     if holdings(step).batch > budget.total / 4 and sliceable:
         cures.append("keep the batch on the host with `SlicedStrategy()`")
+    if situation.failed_guard and situation.failed_guard.cause is Cause.CHANGES_STATE and step.mode != "manual":
+        cures.append(
+            'set `reduction="mean"`, if the loss is a mean over samples and the step may change the module once for '
+            "each slice"
+        )
     if not sliceable and not isinstance(situation.samples, OnePiece):
         cures.append(
             "use a smaller batch; if the loss takes the memory, compute it with `slicewise.functional.map_slices`"

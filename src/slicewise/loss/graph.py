@@ -19,6 +19,7 @@ from slicewise.torch_names import find
 
 _LAYOUT = re.compile("View|Reshape|Clone|Copy|Alias|Expand|queeze|Transpose|Permute|AsStrided|Slice|^TBackward")
 _GROUPING = re.compile("Split|^Cat|BatchNorm")
+_KERNELS = re.compile("ScaledDotProduct|Cudnn|Mkldnn|Miopen|^(Mm|Mv|Bmm|Addmm|Baddbmm|CompiledFunction)Backward")
 _LEAF, _MEAN = find("torch._C._functions.AccumulateGrad"), find("torch._C._functions.MeanBackward1")
 
 
@@ -70,11 +71,8 @@ class Survey:
 
     @property
     def operations(self) -> frozenset[str]:
-        """Its kinds of arithmetic. Views, copies and the kernels of ghost groups come and go with the shape."""
-        names = {name for kind in self.kinds if not _LAYOUT.search(name := kind.__name__)}
-        if any("BatchNorm" in name for name in names):
-            names = {"BatchNorm" if _GROUPING.search(name) else name for name in names}
-        return frozenset(names)
+        """Its kinds of arithmetic."""
+        return operations(self.kinds)
 
     @property
     def functions(self) -> frozenset[str]:
@@ -97,6 +95,20 @@ class Survey:
     def reentrant(self) -> bool:
         """Whether a reentrant checkpoint hides a part of it."""
         return self.has("CheckpointFunctionBackward")
+
+
+def operations(kinds: Iterable[type]) -> frozenset[str]:
+    """The arithmetic among some types of nodes. Views, copies and ghost groups' kernels come and go with the shape."""
+    names = {name for kind in kinds if not _LAYOUT.search(name := kind.__name__)}
+    if any("BatchNorm" in name for name in names):
+        names = {"BatchNorm" if _GROUPING.search(name) else name for name in names}
+    return frozenset(names)
+
+
+def in_some_only(graphs: Sequence[frozenset[type]]) -> frozenset[str]:
+    """The arithmetic that some graphs have and others lack, apart from kernels that torch picks for itself."""
+    first, *others = map(operations, graphs)
+    return frozenset(name for name in first.union(*others) - first.intersection(*others) if not _KERNELS.search(name))
 
 
 def survey(roots: Iterable[Any], since: int) -> Survey:

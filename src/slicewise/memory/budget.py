@@ -28,6 +28,8 @@ class Budget:
         total: The budget as of the last batch.
         update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
+        lifted: An audit of the running batch was let past the cap, since it could take no fewer samples.
+        audit_peak: The real peak of the last such batch that went over the cap.
         process: What a CPU's process took at a peak above the cap, if that came from what its libraries keep.
         kept: The bytes of freed tensors that glibc was found to keep, if that was far more than the cap.
     """
@@ -36,7 +38,8 @@ class Budget:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.cap or math.inf
-        self.update = self.peak = self.process = self.kept = 0
+        self.update = self.peak = self.audit_peak = self.process = self.kept = 0
+        self.lifted = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._earlier_resident = 0
@@ -89,6 +92,7 @@ class Budget:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
         earlier, self._earlier_peak = self._earlier_peak, None
         resident, self._earlier_resident = self._earlier_resident, 0
+        lifted, self.lifted = self.lifted, False
         peak = None if earlier is None else devices.peak(self.device)
         if self.cap is None or earlier is None or peak is None or peak <= earlier:
             return
@@ -104,7 +108,9 @@ class Budget:
             if not self.kept and (kept := devices.unused_heap()) > self.cap + _MOST_KEPT:
                 self.kept = kept
                 devices.stop_heap_growth()
-        if peak > tolerated:
+        if peak > tolerated and lifted:  # less room would not help the next audit, and might leave none for training
+            self.audit_peak = peak
+        elif peak > tolerated:
             self.peak = peak
             self._unseen += peak - self.cap
 

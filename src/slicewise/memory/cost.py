@@ -18,7 +18,7 @@ class Curve:
     Attributes:
         traces: For each measured number of samples, the bytes held during each operation.
         over: For each number of samples that was stopped at the budget, that budget.
-        straight: The last measurement was as predicted.
+        straight: The last measurement was as predicted, and has not raised the prediction beyond it.
     """
 
     traces: dict[float, np.ndarray] = field(default_factory=dict)
@@ -30,7 +30,10 @@ class Curve:
         """Take in a measurement."""
         peak = trace.max(initial=0)
         self.straight = len(self.traces) > 1 and samples > self.top and abs(self.at(samples) - peak) <= 0.01 * peak
+        foreseen = self.at(2 * samples) if self.straight else 0
         self.traces[samples] = trace
+        # A kernel that changes with the size adds entries, and `at` then takes a fixed cost for one that grows.
+        self.straight = self.straight and self.at(2 * samples) <= 1.25 * foreseen
 
     @property
     def top(self) -> float:

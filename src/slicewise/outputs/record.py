@@ -34,6 +34,8 @@ class LearntRules:
         needs_values: The value of the loss does not follow from its values in the parts, but from its terms'.
         harmless: State that the step sets to the same value however often it runs.
         set_once: The same for state that may depend on the batch, so that it is harmless in the audited batch only.
+        overwritten: State that each call replaces, whatever it held before, as in `self.attention = weights`. It is
+            known only once the last resort of slices needs it.
         forms: The kinds of operations and the terms of each loss that was audited.
         recurrent: Attributes in which the step keeps a recurrent layer's state, as in `self.hidden`.
     """
@@ -45,7 +47,8 @@ class LearntRules:
     needs_values: bool = False
     harmless: set[str] = field(default_factory=set)
     set_once: set[str] = field(default_factory=set)
-    forms: set[object] = field(default_factory=set)
+    overwritten: set[str] = field(default_factory=set)
+    forms: set[tuple[frozenset[type], frozenset[object]]] = field(default_factory=set)
     recurrent: set[str] = field(default_factory=set)
 
     def denominators(self, record: "Record") -> list[float] | None:

@@ -85,7 +85,7 @@ class AccumulateRoute(Route):
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         self._sizer.update(plan, failure)
         if failure is None:
-            self._next_pause = 0
+            self._next_pause = self._next_pause if plan.options.accept_doubt else 0
         elif failure.is_failed_guard:
             self._last_failure = failure
             self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause or 2, _LONGEST_PAUSE)
@@ -93,7 +93,7 @@ class AccumulateRoute(Route):
 
     def _run(self, step: Step, cut: Cut, start: Rollback, accept_doubt: bool) -> Outcome:
         guard = self._guard
-        guard.audit_if_due(step, cut)
+        guard.audit_if_due(step, cut, last_resort=accept_doubt)
         guard.heed_audit(step, accept_doubt)
         done = self._passes.run(step, start, SliceParts(cut, guard.learnt), accept_doubt, guard)
         if done.record.objection:
@@ -122,7 +122,7 @@ class AccumulateRoute(Route):
                 return cut, None
         if self._padding.harmless is not False:
             return None
-        return Rejection(Cause.USES_PADDING, "the result changes when padding is dropped", lasting=True)
+        return Rejection(Cause.USES_PADDING, self._padding.reason, lasting=True)
 
 
 def _other_samples(samples: Samples) -> str | None:

@@ -22,6 +22,8 @@ from slicewise.step.step import Step
 
 _MOST_EXTRA_AUDITS = 8  # for logs alone
 
+_Form = tuple[frozenset[type], frozenset[object], object]  # a graph's kinds of nodes, its terms, the batch's layout
+
 
 class Width(IntEnum):
     """How much of a batch an audit takes."""
@@ -46,15 +48,14 @@ class SliceGuard:
         self._declared = auditor.reader.declared is not None  # the user vouches for the loss and the state
         self._schedule, self._result = AuditSchedule(), AuditResult()
         self._frugal = False  # the last audit needed the remedies, so a plain one would only run into the cap
-        self._proven = False  # the last audit compared every sample of its batch
         self._audited = self._requested = Width.NONE  # for this batch
-        self._known_graphs: set[object] = set()
+        self._known_graphs: set[_Form] = set()
         self._known_layouts: set[object] = set()
-        self._graphs: set[object] = set()  # those of the running attempt
+        self._graphs: set[_Form] = set()  # those of the running attempt
         self._functions: set[object] = set()  # those that it called on its slices
         self._hooks: list[object] = []  # those that it registered
         self._layout: object = None
-        self._unproven_steps: list[int] = []  # the first and the last that no audit saw in full
+        self._trusted_steps: list[int] = []  # the first and the last that relied on audits
         self._extra_audits = 0
 
     def begin(self) -> None:
@@ -66,8 +67,9 @@ class SliceGuard:
         """Have the next attempt at this batch audited. That audit is the batch's last."""
         self._requested = width
 
-    def audit_if_due(self, step: Step, cut: Cut) -> None:
-        """An attempt begins."""
+    def audit_if_due(self, step: Step, cut: Cut, last_resort: bool = False) -> None:
+        """An attempt begins. As a `last_resort`, it may leave the last slice's values on the module."""
+        self._auditor.lenient = last_resort and step.learns and not self._declared
         self._graphs, self._functions, self._hooks, self._layout = set(), set(), [], cut.samples.layout
         if self._requested:
             self._audit(step, cut, self._requested is Width.WIDE)
@@ -125,10 +127,24 @@ class SliceGuard:
         vouched = self._audited is Width.NARROW and not self._known_graphs and len(self._graphs) == 1
         if not (known or vouched or self._audited is Width.WIDE):
             self._restart(step, "the graph has changed since the last audit")
+        if self._audited is Width.WIDE and len(self._graphs) > 1:
+            self._check_branches()
+
+    def _check_branches(self) -> None:
+        """Dropout and autocast add operations that no audit meets, but they add them to every slice."""
+        branches = graph.in_some_only([kinds for kinds, _, _ in self._graphs])
+        if branches.difference(*(graph.operations(kinds) for kinds, _ in self.learnt.forms)):
+            raise Rejected(Cause.DOUBT, "the step takes a branch on some slices that no audit has met")
 
     def check_state(self, step: Step, changed: list[str]) -> None:
         """The step must leave the module alone, since each slice would repeat a change."""
         changed = [name for name in changed if name not in self.learnt.harmless | self.learnt.set_once]
+        if changed and self._auditor.lenient and not self._result.doubt and self.learnt.overwritten.issuperset(changed):
+            self._notices.warn(
+                f"The step overwrites `{changed[0]}`, and only slices fit. The step's own gradient is not affected, "
+                "but whatever reads that attribute after the step now finds the values of the last slice alone."
+            )
+            return
         if changed and step.learns and not self._declared:
             self._schedule.unsure = True
             raise Rejected(Cause.CHANGES_STATE, f"the step changes `{changed[0]}`")
@@ -149,8 +165,8 @@ class SliceGuard:
         """A batch has relied on the audits."""
         self._known_graphs |= self._graphs
         self._known_layouts.add(self._layout)
-        if not (self._audited and self._proven):
-            self._unproven_steps = [*self._unproven_steps[:1], step.source.index]
+        # An audit of all the samples is no proof either, since its parts are not the slices.
+        self._trusted_steps = [*self._trusted_steps[:1], step.source.index]
         self._schedule.count_batch()
 
     def _restart(self, step: Step, reason: str) -> None:
@@ -173,10 +189,11 @@ class SliceGuard:
             if not self._declared:
                 # If the step does something new, that is the coupling, and earlier batches did not have it.
                 unchanged = scheduled and met == self._met() and self._layout in self._known_layouts
-                if rejected.rejection.lasting and unchanged and self._unproven_steps:
+                if rejected.rejection.lasting and unchanged and self._trusted_steps:
                     self._warn_of_late_coupling(step, rejected.rejection.detail)
                 raise
-        self._proven = self._auditor.covered and self._result.count == cut.samples.count
+        finally:
+            self._room.budget.lifted |= self._auditor.lifted
         if self._result.count == cut.samples.count:
             self.learnt.merges.audited = self._result.values
         self._schedule.unsure = bool(self._result.doubt) and not self._declared
@@ -197,9 +214,10 @@ class SliceGuard:
         return len(self.learnt.forms), len(self._auditor.preamble.audited)
 
     def _warn_of_late_coupling(self, step: Step, reason: str) -> None:
-        first, last = self._unproven_steps[0], self._unproven_steps[-1]
+        first, last = self._trusted_steps[0], self._trusted_steps[-1]
+        steps = f"step {first}" if first == last else f"any of steps {first} to {last}"
         self._notices.warn(
             f"An audit at step {step.source.index} found that {reason}. Earlier audits took samples that did not show "
-            f"it, so any of steps {first} to {last} may have had a wrong gradient. "
+            f"it, so {steps} may have had a wrong gradient. "
             "It is exact from here on; `MicroBatch(recompute=True)` is exact from the start."
         )

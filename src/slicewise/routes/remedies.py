@@ -113,12 +113,15 @@ class Remedies:
             return Savings(blocks)
         return Savings(blocks, offload_all=True, in_flight=int(_IN_FLIGHT_SHARE * max(self._room.measured(step), 0)))
 
+    def saving_most(self, step: Step) -> AbstractContextManager[None]:
+        """Surrounds a call with all the checkpointing and offloading that is allowed."""
+        return self.applied(self.most(step, Saving.OFFLOAD) if step.trains else None)
+
     @contextmanager
     def for_audit(self, step: Step) -> Iterator[None]:
         """Surrounds an audit that would not fit otherwise with all the remedies that are allowed."""
         with ExitStack() as stack:
-            if step.trains:
-                stack.enter_context(self.applied(self.most(step, Saving.OFFLOAD)))
+            stack.enter_context(self.saving_most(step))
             if self.heads is None and has_wide_head(step.module):
                 stack.enter_context(DeferredHeads(step.module, None, Notices(quiet=True)).installed(self._room.bytes))
             yield
