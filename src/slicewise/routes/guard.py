@@ -141,8 +141,8 @@ class SliceGuard:
         changed = [name for name in changed if name not in self.learnt.harmless | self.learnt.set_once]
         if changed and self._auditor.lenient and not self._result.doubt and self.learnt.overwritten.issuperset(changed):
             self._notices.warn(
-                f"The step overwrites `{changed[0]}`, and only slices fit. The step's own gradient is not affected, "
-                "but whatever reads that attribute after the step now finds the values of the last slice alone."
+                f"The step overwrites `{changed[0]}`, and only slices fit, so it is left with the last slice's values. "
+                "If a later step or a hook reads it, results differ from those of the whole batch."
             )
             return
         if changed and step.learns and not self._declared:

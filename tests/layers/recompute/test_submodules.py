@@ -396,3 +396,46 @@ def test_a_submodule_that_fails_on_a_slice_after_passing_its_check_runs_whole():
     slicing = pair.exact(step, 40, 4)
     assert list(slicing.sliced) == ["model.0"]
     assert "fails on a part" in slicing.objections["model"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("scale", [0, 1e-12])
+def test_a_mean_that_is_the_same_for_all_rows_is_not_taken_from_the_first_slice(size, scale):
+    def make():
+        return nn.Sequential(block(), Apply(lambda out: (3 + scale * out.detach() + (out - out.detach())).mean(0)))
+
+    slicing = Pair(model=make).exact(lambda m: m.model(rows(12)).square().sum(), 12, size)
+    assert "reduces" in slicing.objections["model"]
+    assert list(slicing.sliced) == ["model.0"]
+
+
+def test_a_constant_mean_that_is_unfrozen_after_its_check_runs_whole():
+    def step(m):
+        return m.model(rows(12)).sum() * m.scale.weight.sum()
+
+    def make():
+        return nn.Sequential(block(), Apply(lambda out: (3 + (out - out.detach())).mean(0)))
+
+    pair = Pair(model=make, scale=nn.PReLU)
+    for trained in (False, True):
+        pair.model.model.requires_grad_(trained)
+        pair.stock.model.requires_grad_(trained)
+        slicing = pair.exact(step, 12, 4)
+    assert "reduces" in slicing.objections["model"]
+
+
+def test_a_slow_moving_average_of_the_input_is_not_taken_for_rounding():
+    class Averaging(nn.Sequential):
+        def __init__(self):
+            super().__init__(block())
+            self.register_buffer("centre", torch.ones(4))
+
+        def forward(self, x):
+            self.centre.lerp_(x.mean(0), 1e-5)
+            return super().forward(x)
+
+    pair = Pair(dtype=torch.float32, model=Averaging)
+    slicing = pair.sliced(lambda m: coupled(m.model(rows(12).float())), 12, 4)
+    pair.stock.model(rows(12).float())
+    assert "updates `centre`" in slicing.objections["model"]
+    assert torch.equal(pair.model.model.centre, pair.stock.model.centre)

@@ -49,7 +49,6 @@ class Verdict:
         axes: The row axis of each of its outputs.
         stateful: It changes its state, in the same way for any slice.
         leaks: It leaves tensors outside the module, so the check itself has left a trace.
-        tolerance: The relative difference between two calls that rounding can explain.
         cleared: The autograd functions, hooks and sets of operations of its slices that have been checked.
         graphs: The same for graphs that differ only in their views, or in how often a loop ran.
         arithmetic: The sets of operations that it may choose between, since they gave the same results.
@@ -61,7 +60,6 @@ class Verdict:
     axes: dict[Path, int | None] = field(default_factory=dict)
     stateful: bool = False
     leaks: bool = False
-    tolerance: float = 0.0
     cleared: set[Hashable] = field(default_factory=set)
     graphs: set[Hashable] = field(default_factory=set)
     arithmetic: set[frozenset[str]] = field(default_factory=set)
@@ -161,9 +159,11 @@ class Check:
                     verdict = self._compare(whole, parts, [len(cut) for cut in own[1:]])
                     if verdict.objection:
                         return verdict
-                if grad_enabled and not with_gradients:  # one row shows hooks and injected gradients
+                if grad_enabled and not with_gradients:  # one row shows hooks, injected gradients and a loss
                     with torch.enable_grad():
-                        self._measure(cuts[0][0][:1], leaves, running)
+                        single = self._measure(cuts[0][0][:1], leaves, running)
+                    if single.differentiable & shared_outputs(single.output, verdict.axes).keys():
+                        return Verdict(REDUCES)
                 verdict.cleared = {function for found in self._graphs for function in found.functions}
                 if self.suspects and with_gradients:
                     verdict.arithmetic = {found.operations for found in self._graphs}
@@ -281,8 +281,9 @@ class Check:
 
     def _compare(self, whole: _Run, parts: list[_Run], counts: list[int]) -> Verdict:
         bound = self._tolerance
+        # What does not depend on the rows comes out the same to the bit. A mean or a moving average only comes close.
         for part in parts:
-            if not close(whole.state, part.state, bound):
+            if not close(whole.state, part.state, 0):
                 return Verdict(f"updates `{next(iter(whole.state or part.state))}` from its input")
         outputs = [part.output for part in parts]
         axes = growing_axes(whole.output, outputs)
@@ -294,7 +295,7 @@ class Check:
         if (
             whole.differentiable & shared.keys()
             or any(not t.any() or t.isnan().any() for t in floats)
-            or not all(close(shared, shared_outputs(output, axes), bound) for output in outputs)
+            or not all(close(shared, shared_outputs(output, axes), 0) for output in outputs)
         ):
             return Verdict(REDUCES)
         if not close(whole.output, Joiner(counts, axes).join(outputs), bound):
@@ -303,4 +304,4 @@ class Check:
         finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
         if finite and not adds_up(whole.gradient, gradients, _GRADIENT_SLACK * bound):
             return Verdict("mixes the gradients of samples")
-        return Verdict(None, axes, stateful=bool(whole.state), tolerance=bound)
+        return Verdict(None, axes, stateful=bool(whole.state))

@@ -129,7 +129,9 @@ class SlicedCall:
         if self.verdict.axes and len(outputs) > 1:
             first = shared_outputs(outputs[0], self.verdict.axes)
             others = (shared_outputs(output, self.verdict.axes) for output in outputs[1:])
-            if first and not all(close(first, other, self.verdict.tolerance) for other in others):
+            if any(getattr(leaf, "requires_grad", False) for leaf in first.values()):  # unfrozen since the check
+                raise SlicesDisagree(REDUCES)
+            if first and not all(close(first, other, 0) for other in others):
                 raise SlicesDisagree(REDUCES)
 
     def _compare_with_check(self, traces: list[Trace], hooked: bool) -> None:
