@@ -378,3 +378,25 @@ def test_a_step_that_overwrites_an_attribute_runs_in_slices_as_a_last_resort():
 def test_state_that_a_later_call_depends_on_is_never_left_to_slices(step):
     with pytest.raises(SlicingError, match=r"mixes samples|changes `scores`"):
         fit(only_in_slices(step), points(12), MicroBatch(5))
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_mixing_that_begins_inside_a_submodule_is_found_and_exact_from_then_on(size):
+    class Centring(nn.Module):
+        strength = 0.0
+
+        def forward(self, x):
+            return x - self.strength * x.mean(0)
+
+    class Gated(Net):
+        def on_train_batch_start(self, *_):
+            self.body[3].strength = float(self.global_step >= 2)
+
+    def build():
+        return Gated(None, Centring())
+
+    batches = points(12, 12, 12)
+    with pytest.warns(UserWarning, match="An audit at step 2|saves no memory"):
+        got = fit(build(), batches, MicroBatch(size))
+    assert got.routes == ["slices", "slices", "recompute"]
+    assert distance(got.moved, fit(build(), batches).moved) < ROUNDING

@@ -164,6 +164,8 @@ class SliceAuditor:
         # A graph that is kept for a second term needs more than a training slice, and so does full precision.
         share = (0.6 if room else 1) * (0.5 if autocast else 1)
         size = max(constraints.smallest, int(min(cut.limit, samples.count) * share))
+        if size < _NARROW_ONCE_AGREED:  # every reference has sliced submodules, so only their checks can see inside
+            self.submodules.check_again()
         narrow = size if even and size == _NARROW_ONCE_AGREED else _NARROW
         width = min(samples.count, max(min(size, samples.count // 2), narrow, 2 * constraints.smallest))
         attempt = _Attempt(width, size, constraints, room if room and capped else math.inf, plain=cut.limit)

@@ -186,6 +186,8 @@ class SliceGuard:
                 self._result = self._audit_frugally(step, audit)
                 self._frugal = self._result.doubt != UNAUDITED
         except Rejected as rejected:
+            if self._trusted_steps and rejected.rejection.lasting:  # the cause may lie in a submodule that once passed
+                self._auditor.submodules.check_again()
             if not self._declared:
                 # If the step does something new, that is the coupling, and earlier batches did not have it.
                 unchanged = scheduled and met == self._met() and self._layout in self._known_layouts

@@ -439,3 +439,43 @@ def test_a_slow_moving_average_of_the_input_is_not_taken_for_rounding():
     pair.stock.model(rows(12).float())
     assert "updates `centre`" in slicing.objections["model"]
     assert torch.equal(pair.model.model.centre, pair.stock.model.centre)
+
+
+class Branch(nn.Module):
+    """A residual branch behind a small gate. If it is to `mix`, it centres its rows."""
+
+    def __init__(self, gate, mix):
+        super().__init__()
+        self.inner, self.gate, self.mix = block(), nn.Parameter(torch.full((4,), gate)), mix
+
+    def forward(self, x):
+        out = self.inner(x)
+        return x + self.gate * (out - out.mean(0) if self.mix else out)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("gate", [0.0, 1e-7])
+@pytest.mark.parametrize("mix", [False, True])
+def test_a_branch_behind_weights_that_start_at_zero_is_checked_too(size, gate, mix):
+    pair = Pair(model=lambda: Branch(gate, mix))
+    slicing = pair.exact(lambda m: coupled(m.model(rows(12))), 12, size)
+    assert list(slicing.sliced) == ["model.inner" if mix else "model"]
+    assert torch.equal(pair.model.model.gate, pair.stock.model.gate)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("unbatched", [False, True])
+def test_autocast_does_not_hide_that_rows_are_the_positions_of_a_sequence(size, unbatched):
+    def make():
+        layer = nn.TransformerEncoderLayer(64, 4, 64, dropout=0.0, norm_first=True, batch_first=True)
+        for weight in (p for p in layer.parameters() if p.ndim > 1):
+            nn.init.normal_(weight, std=0.02)
+        return layer
+
+    def step(m):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = rows(12, 16).flatten(1).bfloat16() if unbatched else rows(12, 3, 16).flatten(2).bfloat16()
+            return m.model(x).float().square().mean()
+
+    slicing = Pair(dtype=torch.float32, model=make).sliced(step, 12, size)
+    assert ("model" in slicing.sliced) is not unbatched

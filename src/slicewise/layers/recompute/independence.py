@@ -18,6 +18,7 @@ from slicewise.batch.join import Joiner, growing_axes
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
+from slicewise.layers.recompute.dormant import dormant, woken
 from slicewise.loss import graph
 from slicewise.loss.compare import HALF_PRECISION, Sketch, adds_up, close, tolerance
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
@@ -30,6 +31,7 @@ from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
 _GRADIENT_SLACK = 5  # how much further gradients may differ than values
+_HALVES = torch.float16, torch.bfloat16
 REDUCES = "reduces or compares across samples"
 _SETS_UP = "registers hooks on its submodules"
 HOOKS = "registers a hook, which would see the gradient of one slice"
@@ -90,7 +92,7 @@ class _Precision(Interceptor):
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         result = self.proceed(operation, args, kwargs)
-        self.half |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        self.half |= isinstance(result, Tensor) and result.dtype in _HALVES
         return result
 
 
@@ -164,6 +166,8 @@ class Check:
                         single = self._measure(cuts[0][0][:1], leaves, running)
                     if single.differentiable & shared_outputs(single.output, verdict.axes).keys():
                         return Verdict(REDUCES)
+                if self._mixes_faintly(cuts[0], verdict.axes, running):
+                    return Verdict("mixes samples")
                 verdict.cleared = {function for found in self._graphs for function in found.functions}
                 if self.suspects and with_gradients:
                     verdict.arithmetic = {found.operations for found in self._graphs}
@@ -193,11 +197,39 @@ class Check:
             parts = sorted(list(piece[: start + half][-half:]) for piece in (first, second))
             yield [parts[0] + parts[1], *parts]
 
+    def _mixes_faintly(self, cuts: list[list[int]], axes: dict[Path, int | None], running: Trial) -> bool:
+        """Compare values once more, where autocast's rounding or weights that start at zero may have hidden a branch.
+
+        Attention beside a residual path is such a branch, if the rows are really the positions of a sequence.
+        """
+        weights, autocast = dormant(self.module), torch.is_autocast_enabled(self.device.type)
+        if not weights and not autocast:
+            return False
+        outputs, precision = [], _Precision()
+        try:
+            with torch.no_grad(), no_autocast(self.device):
+                bound = tolerance(self.module, self.device)
+                for cut in cuts:
+                    part = self.rows.take(cut)
+                    if autocast and bound < HALF_PRECISION:
+                        part = tree.map_tensors(part, lambda t: t.float() if t.dtype in _HALVES else t)
+                    with woken(weights), precision:
+                        outputs.append(self._call_on(part))
+                    running.rewind()
+            joined = Joiner([len(cut) for cut in cuts[1:]], axes).join(outputs[1:])
+        except Exception:  # it needs half precision, gradients or more memory, so the first comparison must do
+            running.rewind()
+            return False
+        return not close(outputs[0], joined, HALF_PRECISION if precision.half else bound)
+
     def _call(self, cut: Sequence[int]) -> Any:
+        return self._call_on(self.rows.take(cut))
+
+    def _call_on(self, part: Any) -> Any:
         def own(tensor: Tensor) -> Tensor:
             return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
 
-        args, kwargs = arguments = tree.map_tensors(self.rows.take(cut), own)
+        args, kwargs = arguments = tree.map_tensors(part, own)
         given = Snapshot(None, arguments, copy_batch=True, strict=True)
         hooks = graph.hooks_registered()
         try:
