@@ -22,6 +22,7 @@ from slicewise.layers.recompute.dormant import dormant, woken
 from slicewise.loss import graph
 from slicewise.loss.compare import HALF_PRECISION, Sketch, adds_up, close, tolerance
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
+from slicewise.memory import holdings
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import backward_into, consumed, set_aside
@@ -31,7 +32,6 @@ from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
 _GRADIENT_SLACK = 5  # how much further gradients may differ than values
-_HALVES = torch.float16, torch.bfloat16
 REDUCES = "reduces or compares across samples"
 _SETS_UP = "registers hooks on its submodules"
 HOOKS = "registers a hook, which would see the gradient of one slice"
@@ -92,7 +92,7 @@ class _Precision(Interceptor):
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         result = self.proceed(operation, args, kwargs)
-        self.half |= isinstance(result, Tensor) and result.dtype in _HALVES
+        self.half |= isinstance(result, Tensor) and result.dtype in holdings.HALF_PRECISION
         return result
 
 
@@ -212,7 +212,7 @@ class Check:
                 for cut in cuts:
                     part = self.rows.take(cut)
                     if autocast and bound < HALF_PRECISION:
-                        part = tree.map_tensors(part, lambda t: t.float() if t.dtype in _HALVES else t)
+                        part = tree.map_tensors(part, lambda t: t.float() if t.dtype in holdings.HALF_PRECISION else t)
                     with woken(weights), precision:
                         outputs.append(self._call_on(part))
                     running.rewind()
