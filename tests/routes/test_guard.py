@@ -367,7 +367,7 @@ def only_in_slices(step):
 
 def test_a_step_that_overwrites_an_attribute_runs_in_slices_as_a_last_resort():
     batches = points(*[12] * 14)
-    with pytest.warns(UserWarning, match="overwrites `scores`"):
+    with pytest.warns(UserWarning, match="slices although"), pytest.warns(UserWarning, match="overwrites `scores`"):
         got = fit(only_in_slices(keeps_scores), batches, MicroBatch(5), route="slices")
     assert distance(got.moved, fit(Net(keeps_scores), batches).moved) < ROUNDING
     assert len(got.module.scores) == 4

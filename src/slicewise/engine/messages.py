@@ -35,10 +35,9 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
     for rejection in situation.rejected:
         if rejection.cause is Cause.USES_PADDING and situation.step.learns:
             notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")
-    doubt = situation.failed_guard if plan.options.accept_doubt and situation.step.learns else None
-    if doubt and doubt.cause is not Cause.CHANGES_STATE:  # the guard warns of state
+    if plan.options.accept_doubt and situation.failed_guard and situation.step.learns:
         notices.warn(
-            f"The batch cannot be recomputed, so it runs in slices although {doubt.detail}. "
+            f"The batch cannot be recomputed, so it runs in slices although {situation.failed_guard.detail}. "
             "State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
         )
     if asked.cap and plan.unmeasured:
