@@ -12,7 +12,7 @@ from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
 from slicewise.errors import Notices
 from slicewise.loss import graph
-from slicewise.loss.compare import HALF_PRECISION, Sketch, close, tolerance
+from slicewise.loss.compare import HALF_TOLERANCE, Sketch, close, tolerance
 from slicewise.loss.kinks import FadedKinks
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
@@ -259,7 +259,7 @@ class Audit:
         if not run.reference:
             self._learnt.forms.add((frozenset(found.kinds), frozenset(term.key for term in terms)))
         if found.has("ToCopy") and graph.has_half_precision(result.loss.grad_fn):  # the step's own autocast block
-            self.bound = max(self.bound, HALF_PRECISION)
+            self.bound = max(self.bound, HALF_TOLERANCE)
         if not self._groups and record.value == record.value:
             with no_autocast(self._step.device), users_code():
                 if graph.injects_gradient([result.loss], found):

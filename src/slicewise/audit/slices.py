@@ -21,6 +21,7 @@ from slicewise.audit.preamble import Preamble
 from slicewise.batch.cuts import SliceConstraints, uneven
 from slicewise.batch.samples import Samples
 from slicewise.layers.recompute.submodules import Restart, Slicing, Submodules
+from slicewise.memory.budget import Budget
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory, retry_smaller
 from slicewise.outputs.reader import Reader
@@ -107,14 +108,13 @@ class SliceAuditor:
         reader: Reads the loss.
         submodules: Run slice by slice, so that a wide audit fits.
         probe: Measures the memory of the step on a number of samples.
+        budget: Has the cap, and is told if an audit must do without it.
         saving: Surrounds a call with all the checkpointing and offloading that is allowed.
 
     Attributes:
         learnt: What the audits have found.
         preamble: What they have seen the step do to its batch.
         covered: The last audit saw all that it may: the batch, or the shorter half of a trimmed one.
-        lifted: The last audit had to do without its memory limit.
-        lenient: Audits let the step change state that each call overwrites.
     """
 
     def __init__(
@@ -122,19 +122,23 @@ class SliceAuditor:
         reader: Reader,
         submodules: Submodules,
         probe: Callable[[Step, Samples, int], list[float]],
+        budget: Budget,
         saving: Callable[[Step], AbstractContextManager[None]],
     ) -> None:
         self.learnt = LearntRules(reader.declared) if reader.declared else LearntRules()
         self.preamble = Preamble()
-        self.covered = self.lifted = self.lenient = False
+        self.covered = False
         self._last_wide, self._repeats = -1, 0  # the step of the last wide audit, and how many it had before that
         self.reader, self.submodules, self._probe, self._saving = reader, submodules, probe, saving
+        self._budget = budget
         self._probed: _Probed | None = None
         self._must_slice = False
         self._agreed = False  # the last audit left no doubt
 
-    def audit(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool) -> AuditResult:
+    def audit(self, step: Step, cut: Cut, room: float | None, wide: bool, lenient: bool) -> AuditResult:
         """Audit a batch, widely if a narrow audit proves too little.
+
+        A `lenient` audit lets the step change state that each call overwrites.
 
         Raises:
             Rejected: The gradients differ, or the step fails on a part.
@@ -144,14 +148,14 @@ class SliceAuditor:
             raise Rejected(Cause.MIXES_SAMPLES, reason, lasting=True)
         self._repeats = self._repeats + 1 if wide and self._last_wide == step.source.index else 0
         self._last_wide = step.source.index if wide else -1
-        even, self._agreed, self.lifted = self._agreed and not wide, False, False
-        result = self._fitted(step, cut, room, capped, wide, even)
+        even, self._agreed = self._agreed and not wide, False
+        result = self._fitted(step, cut, room, wide, even, lenient)
         if not wide and not self.covered and (result.doubt or result.selects):
-            result = self._fitted(step, cut, room, capped, wide=True, even=False)
+            result = self._fitted(step, cut, room, wide=True, even=False, lenient=lenient)
         self._agreed = not result.doubt
         return result
 
-    def _fitted(self, step: Step, cut: Cut, room: float | None, capped: bool, wide: bool, even: bool) -> AuditResult:
+    def _fitted(self, step: Step, cut: Cut, room: float | None, wide: bool, even: bool, lenient: bool) -> AuditResult:
         """Parts may be `even` once an audit has found the weights, which takes parts of different sizes."""
         samples = cut.samples
         if cut.padding and cut.constraints.multiple_of == 1:  # the shorter samples show as much, for far less
@@ -168,19 +172,20 @@ class SliceAuditor:
             self.submodules.check_again()
         narrow = size if even and size == _NARROW_ONCE_AGREED else _NARROW
         width = min(samples.count, max(min(size, samples.count // 2), narrow, 2 * constraints.smallest))
+        capped = self._budget.cap is not None
         attempt = _Attempt(width, size, constraints, room if room and capped else math.inf, plain=cut.limit)
 
         def run(attempt: _Attempt) -> AuditResult:
             while True:
                 attempt.wide_call = None
-                self.lifted |= capped and attempt.limit == math.inf
+                self._budget.lifted |= capped and attempt.limit == math.inf
                 try:
                     with (
                         self._saving(step) if attempt.checkpointed else nullcontext(),
                         audit_trial(step, attempt.autocast, attempt.limit) as running,
                         step.norms.fixed() if attempt.constraints != constraints else nullcontext(),
                     ):
-                        return self._run(step, running, samples, attempt)
+                        return self._run(step, running, samples, attempt, lenient)
                 except Restart:
                     continue
                 except Rejected as rejected:
@@ -228,7 +233,7 @@ class SliceAuditor:
         limit = math.inf if probed.peak * growth**2 <= spare else spare  # a loss may compare all pairs
         return replace(attempt, width=width, limit=limit, unsliced=True)
 
-    def _run(self, step: Step, running: Trial, samples: Samples, attempt: _Attempt) -> AuditResult:
+    def _run(self, step: Step, running: Trial, samples: Samples, attempt: _Attempt, lenient: bool) -> AuditResult:
         constraints, whole = attempt.constraints, attempt.width >= samples.count
         width = samples.count if whole else attempt.width // constraints.unit * constraints.unit
         draws = random.Random(step.source.index + (self._repeats << 32))  # a repeat learns only from other samples
@@ -254,7 +259,7 @@ class SliceAuditor:
             )
 
         parts = [run(indices) for indices in uneven(width, attempt.size, constraints, start)]
-        audit = Audit(step, running, self.learnt, self.reader, self.reader.declared is not None, self.lenient)
+        audit = Audit(step, running, self.learnt, self.reader, self.reader.declared is not None, lenient)
         return audit.compare(run(range(start, start + width), reference=True) if attempt.reference else None, parts)
 
     @contextmanager

@@ -57,7 +57,7 @@ class LoaderState:
         reader, room = Reader(asked.reduction), Room(budget)
         self.remedies = Remedies(activations, heads, room)
         self.sizer = SliceSizer(asked, room, self.remedies)
-        auditor = SliceAuditor(reader, submodules, self.sizer.probe, self.remedies.saving_most)
+        auditor = SliceAuditor(reader, submodules, self.sizer.probe, budget, self.remedies.saving_most)
         self.guard = SliceGuard(auditor, room, self.remedies, notices)
         whole = WholeRoute(self.sizer, self.remedies, self.guard, reader)
         self.routes: dict[str, Route] = {

@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from slicewise.batch import tree
 from slicewise.state.shards import local
 
-HALF_PRECISION = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:

@@ -54,6 +54,7 @@ class SliceGuard:
         self._graphs: set[_Form] = set()  # those of the running attempt
         self._functions: set[object] = set()  # those that it called on its slices
         self._hooks: list[object] = []  # those that it registered
+        self._last_resort = False  # it may leave the last slice's values on the module
         self._layout: object = None
         self._trusted_steps: list[int] = []  # the first and the last that relied on audits
         self._extra_audits = 0
@@ -69,7 +70,7 @@ class SliceGuard:
 
     def audit_if_due(self, step: Step, cut: Cut, last_resort: bool = False) -> None:
         """An attempt begins. As a `last_resort`, it may leave the last slice's values on the module."""
-        self._auditor.lenient = last_resort and step.learns and not self._declared
+        self._last_resort = last_resort and step.learns and not self._declared
         self._graphs, self._functions, self._hooks, self._layout = set(), set(), [], cut.samples.layout
         if self._requested:
             self._audit(step, cut, self._requested is Width.WIDE)
@@ -139,7 +140,7 @@ class SliceGuard:
     def check_state(self, step: Step, changed: list[str]) -> None:
         """The step must leave the module alone, since each slice would repeat a change."""
         changed = [name for name in changed if name not in self.learnt.harmless | self.learnt.set_once]
-        if changed and self._auditor.lenient and not self._result.doubt and self.learnt.overwritten.issuperset(changed):
+        if changed and self._last_resort and not self._result.doubt and self.learnt.overwritten.issuperset(changed):
             self._notices.warn(
                 f"The step overwrites `{changed[0]}`, and only slices fit, so it is left with the last slice's values. "
                 "If a later step or a hook reads it, results differ from those of the whole batch."
@@ -180,7 +181,7 @@ class SliceGuard:
         if room is not None:  # an audit keeps no gradients
             room += self._room.before_gradients(step)
         try:
-            audit = partial(self._auditor.audit, step, cut, room, self._room.budget.cap is not None, wide)
+            audit = partial(self._auditor.audit, step, cut, room, wide, lenient=self._last_resort)
             self._result = AuditResult(doubt=UNAUDITED) if self._frugal else audit()
             if self._result.doubt == UNAUDITED:  # one slice fits, but not the two that an audit compares
                 self._result = self._audit_frugally(step, audit)
@@ -194,8 +195,6 @@ class SliceGuard:
                 if rejected.rejection.lasting and unchanged and self._trusted_steps:
                     self._warn_of_late_coupling(step, rejected.rejection.detail)
                 raise
-        finally:
-            self._room.budget.lifted |= self._auditor.lifted
         if self._result.count == cut.samples.count:
             self.learnt.merges.audited = self._result.values
         self._schedule.unsure = bool(self._result.doubt) and not self._declared

@@ -8,7 +8,7 @@ from torch import Tensor
 from slicewise.batch import tree
 from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
-from slicewise.memory.holdings import HALF_PRECISION, Holdings, size_of
+from slicewise.memory.holdings import HALF_TYPES, Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.step.step import Step
 
@@ -58,7 +58,7 @@ class Room:
 
     def _count(self, step: Step) -> Holdings:
         held, optimizers = holdings(step), step.optimization.optimizers
-        halves = (leaf for leaf in step.gradients.leaves if leaf.requires_grad and leaf.dtype in HALF_PRECISION)
+        halves = (leaf for leaf in step.gradients.leaves if leaf.requires_grad and leaf.dtype in HALF_TYPES)
         self._wide_sums = size_of(halves, step.device) if step.learns else 0
         if not step.trains or _SMALL * held.gradient_set < (self.budget.cap or devices.capacity(step.device)):
             return held

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slicewise.memory import cuda_graphs
-from slicewise.memory.holdings import HALF_PRECISION
+from slicewise.memory.holdings import HALF_TYPES
 from slicewise.state.gradients import consumed, take
 from slicewise.state.shards import local
 from slicewise.step.gradients import Gradients
@@ -21,7 +21,7 @@ class PartSums:
 
     def __init__(self, gradients: Gradients) -> None:
         self._gradients, self._leaves = gradients, gradients.leaves
-        self._halves = [leaf for leaf in self._leaves if leaf.dtype in HALF_PRECISION and local(leaf) is leaf]
+        self._halves = [leaf for leaf in self._leaves if leaf.dtype in HALF_TYPES and local(leaf) is leaf]
         self._sums: list[Tensor | None] = []
         self._wide: dict[int, Tensor] = {}  # by position in `_halves`
 

@@ -311,8 +311,10 @@ def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(gho
 def test_a_submodule_with_an_autocast_block_of_its_own_passes_its_check():
     class Rounded(nn.Sequential):
         def forward(self, x):
-            with torch.autocast("cpu", torch.bfloat16):  # a kernel's rounding may depend on the number of rows
-                return (super().forward(x) * (1 + len(x) % 2 / 128)).float()
+            with torch.autocast("cpu", torch.bfloat16):
+                out = super().forward(x)
+            rounding = len(x) % 2 * torch.finfo(out.dtype).eps  # a kernel's may depend on the number of rows
+            return (out * (1 + rounding)).float()
 
     pair = Pair(dtype=torch.float32, body=lambda: Rounded(block()))
     slicing = pair.sliced(lambda m: F.softplus(m.body(rows(12).float())).sum(), 12, 6)
@@ -377,7 +379,7 @@ def test_only_a_real_run_warns_of_a_submodule_that_could_not_be_checked(recwarn)
     pair = Pair(model=partial(Scored, torch.tanh))
     slicing = pair.exact(lambda m: coupled(m.model(rows(6))), 6, 1)
     assert not recwarn
-    with pytest.warns(UserWarning, match="`model` runs one sample at a time"):
+    with pytest.warns(UserWarning, match="`model` runs in slices, but could not be checked"):
         pair.submodules.warn_of_unchecked(slicing)
 
 
@@ -463,19 +465,60 @@ def test_a_branch_behind_weights_that_start_at_zero_is_checked_too(size, gate, m
     assert torch.equal(pair.model.model.gate, pair.stock.model.gate)
 
 
+def faint_attention():
+    layer = nn.TransformerEncoderLayer(64, 4, 64, dropout=0.0, norm_first=True, batch_first=True)
+    for weight in (p for p in layer.parameters() if p.ndim > 1):
+        nn.init.normal_(weight, std=0.02)
+    return layer
+
+
+class OwnAutocast(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("unbatched", [False, True])
-def test_autocast_does_not_hide_that_rows_are_the_positions_of_a_sequence(size, unbatched):
+@pytest.mark.parametrize("half", ["autocast", "own autocast", "weights"])
+def test_half_precision_does_not_hide_that_rows_are_the_positions_of_a_sequence(size, unbatched, half):
     def make():
-        layer = nn.TransformerEncoderLayer(64, 4, 64, dropout=0.0, norm_first=True, batch_first=True)
-        for weight in (p for p in layer.parameters() if p.ndim > 1):
-            nn.init.normal_(weight, std=0.02)
-        return layer
+        return OwnAutocast(faint_attention()) if half == "own autocast" else faint_attention()
 
     def step(m):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half == "autocast"):
             x = rows(12, 16).flatten(1).bfloat16() if unbatched else rows(12, 3, 16).flatten(2).bfloat16()
             return m.model(x).float().square().mean()
 
-    slicing = Pair(dtype=torch.float32, model=make).sliced(step, 12, size)
-    assert ("model" in slicing.sliced) is not unbatched
+    pair = Pair(dtype=torch.bfloat16 if half == "weights" else torch.float32, model=make)
+    assert ("model" in pair.sliced(step, 12, size).sliced) is not unbatched
+    assert all(map(torch.equal, pair.model.parameters(), pair.stock.parameters()))
+
+
+@pytest.mark.parametrize("strength", [0, 0.01])
+def test_faint_mixing_between_convolutions_in_half_precision_is_found(strength):
+    def make():
+        return nn.Sequential(nn.Conv1d(3, 3, 1), Apply(lambda x: x - strength * x.mean(0)), nn.Conv1d(3, 3, 1))
+
+    slicing = Pair(dtype=torch.bfloat16, model=make).sliced(lambda m: coupled(m.model(rows(12, 3).bfloat16())), 12, 6)
+    assert ("model" in slicing.sliced) is not bool(strength)
+
+
+@pytest.mark.parametrize("mix", [False, True])
+def test_a_branch_behind_a_zero_is_checked_in_a_submodule_that_needs_half_precision(mix):
+    def kernel(x):
+        assert x.dtype == torch.bfloat16
+        return x
+
+    pair = Pair(dtype=torch.bfloat16, model=lambda: nn.Sequential(Apply(kernel), Branch(0.0, mix)))
+    slicing = pair.sliced(lambda m: coupled(m.model(rows(12).bfloat16())), 12, 4)
+    assert list(slicing.sliced) == ["model.1.inner" if mix else "model"]
+
+
+def test_a_submodule_that_has_no_memory_for_its_check_in_float32_counts_as_unchecked():
+    def kernel(x):
+        return out_of_memory() if x.dtype == torch.float32 else x
+
+    pair = Pair(dtype=torch.bfloat16, model=lambda: block(Apply(kernel)))
+    slicing = pair.sliced(lambda m: coupled(m.model(rows(12).bfloat16())), 12, 4)
+    assert list(slicing.unchecked) == ["model"]

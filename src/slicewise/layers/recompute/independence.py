@@ -4,13 +4,13 @@ import gc
 import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints, balanced
@@ -19,15 +19,15 @@ from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.layers.recompute.dormant import dormant, woken
+from slicewise.layers.recompute.precision import Precision, single_precision
 from slicewise.loss import graph
-from slicewise.loss.compare import HALF_PRECISION, Sketch, adds_up, close, tolerance
+from slicewise.loss.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, Sketch, adds_up, close, tolerance
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
-from slicewise.memory import holdings
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.state.gradients import backward_into, consumed, set_aside
 from slicewise.state.hooks import has_forward_hooks, remove_module_hooks
-from slicewise.state.operations import Interceptor, Operation, plain_backward
+from slicewise.state.operations import plain_backward
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
@@ -82,18 +82,6 @@ def shared_outputs(output: Any, axes: dict[Path, int | None]) -> dict[Path, Any]
 
 class _Objection(Exception):
     pass
-
-
-class _Precision(Interceptor):
-    """Notes whether any operation gives a result in half precision."""
-
-    half = False
-
-    @override
-    def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
-        result = self.proceed(operation, args, kwargs)
-        self.half |= isinstance(result, Tensor) and result.dtype in holdings.HALF_PRECISION
-        return result
 
 
 @dataclass
@@ -198,29 +186,37 @@ class Check:
             yield [parts[0] + parts[1], *parts]
 
     def _mixes_faintly(self, cuts: list[list[int]], axes: dict[Path, int | None], running: Trial) -> bool:
-        """Compare values once more, where autocast's rounding or weights that start at zero may have hidden a branch.
+        """Compare values once more, where half precision or weights that start at zero may have hidden a branch.
 
         Attention beside a residual path is such a branch, if the rows are really the positions of a sequence.
         """
-        weights, autocast = dormant(self.module), torch.is_autocast_enabled(self.device.type)
-        if not weights and not autocast:
-            return False
-        outputs, precision = [], _Precision()
-        try:
-            with torch.no_grad(), no_autocast(self.device):
-                bound = tolerance(self.module, self.device)
-                for cut in cuts:
-                    part = self.rows.take(cut)
-                    if autocast and bound < HALF_PRECISION:
-                        part = tree.map_tensors(part, lambda t: t.float() if t.dtype in holdings.HALF_PRECISION else t)
-                    with woken(weights), precision:
-                        outputs.append(self._call_on(part))
+        weights = dormant(self.module)
+
+        def differs(around: Callable[[], AbstractContextManager[None]]) -> bool:
+            outputs, precision = [], Precision()
+            for cut in cuts:
+                part = self.rows.take(cut)
+                try:
+                    with woken(weights), precision, around():
+                        outputs.append(tree.map_tensors(self._call_on(part), Tensor.detach, True))
+                finally:
                     running.rewind()
             joined = Joiner([len(cut) for cut in cuts[1:]], axes).join(outputs[1:])
-        except Exception:  # it needs half precision, gradients or more memory, so the first comparison must do
-            running.rewind()
-            return False
-        return not close(outputs[0], joined, HALF_PRECISION if precision.half else bound)
+            return not close(outputs[0], joined, self._bound(precision))
+
+        if weights or self._tolerance >= HALF_TOLERANCE:
+            try:
+                return differs(partial(single_precision, self.device))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+        # A kernel needs half precision, or the submodule takes gradients itself.
+        return bool(weights) and differs(nullcontext)
+
+    def _bound(self, precision: Precision) -> float:
+        if precision.half:
+            return HALF_TOLERANCE
+        return SINGLE_TOLERANCE if self._tolerance >= HALF_TOLERANCE else self._tolerance
 
     def _call(self, cut: Sequence[int]) -> Any:
         return self._call_on(self.rows.take(cut))
@@ -253,11 +249,11 @@ class Check:
         """
         hooked = has_forward_hooks(list(self.module.modules())[1:])
         for final in (True,) if hooked else (False, True):
-            with Meter(self.device) as meter, _Precision() as precision:
+            with Meter(self.device) as meter, Precision() as precision:
                 self._call(cut)
             running.rewind()
             if precision.half:  # in an autocast block of its own
-                self._tolerance = max(self._tolerance, HALF_PRECISION)
+                self._tolerance = max(self._tolerance, HALF_TOLERANCE)
             torch.clear_autocast_cache()
             for generation in (0, 2) if final else (0,):
                 if not meter.level or (gc.collect(generation) and not meter.level):

@@ -103,8 +103,8 @@ class Submodules:
         """After a real run, name the submodules that were sliced on trust."""
         for name in slicing.unchecked:
             self._notices.warn(
-                f"`{name}` runs one sample at a time, and two do not fit, so it could not be checked for mixing "
-                "samples. The gradient is right only if it treats them independently."
+                f"`{name}` runs in slices, but could not be checked for mixing samples, since a call on two of them "
+                "does not fit. The gradient is right only if it treats them independently."
             )
 
     @contextmanager
