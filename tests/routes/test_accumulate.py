@@ -111,7 +111,7 @@ def test_the_gradient_is_that_of_the_whole_batch(loss, route):
         (COUPLED["info nce"], "recompute"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:slicewise.*one sample at a time")
+@pytest.mark.filterwarnings("ignore:slicewise.*could not be checked for mixing")
 def test_an_audit_fits_wherever_training_does(loss, route, size):
     got = fit(net(loss, gate=Gate(size))(), sequences(7, 7), MicroBatch(), route=route)
     assert distance(got.moved, fit(net(loss)(), sequences(7, 7)).moved) < ROUNDING

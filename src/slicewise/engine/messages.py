@@ -72,8 +72,8 @@ def _how(report: Report, situation: Situation) -> str:
         sliced = f", in {slices}" if len(report.sizes) > 1 else ""
         return f"in windows of {report.window} steps{sliced}; {scored} scored"
     if report.route == "recompute":
-        again = " and again in backward" if situation.step.trains else ""
-        return f"in one call of the step, with {_submodules(report)}{again}, because {why_once(situation)}"
+        submodules = _submodules(report, situation.step.trains)
+        return f"in one call of the step, with {submodules}, because {why_once(situation)}"
     text = "whole, without the padding that all its samples have"
     if len(report.sizes) > 1:
         text = f"as {slices}" + (", sorted by length and without their padding" if report.trimmed else "")
@@ -82,10 +82,10 @@ def _how(report: Report, situation: Situation) -> str:
     return text
 
 
-def _submodules(report: Report) -> str:
+def _submodules(report: Report, trains: bool) -> str:
     text = "no submodule that could be sliced"
     if report.submodules:
-        text = f"{listed(report.submodules)} in slices of up to {report.size}"
+        text = f"{listed(report.submodules)} in slices of up to {report.size}" + " and again in backward" * trains
     return text + "".join(f" (`{name}` {why})" for name, why in list(report.whole_submodules.items())[:1])
 
 

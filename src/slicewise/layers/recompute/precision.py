@@ -16,7 +16,6 @@ from slicewise.state.trial import no_autocast
 
 _LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})  # they round nothing, and a table is large
 _CONVOLUTIONS = [getattr(torch, f"{kind}{axes}d") for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)]
-_CAST = Operation(torch.ops.aten._to_copy.default)
 
 
 class Precision(Interceptor):
@@ -57,7 +56,8 @@ class _Operations(Interceptor):
         if isinstance(argument, list | tuple):
             return [self._widened(member) for member in argument]
         if _is_half(argument):
-            return self.proceed(_CAST, (argument,), {"dtype": torch.float32})  # so that a meter counts the copy
+            cast = Operation(torch.ops.aten._to_copy.default)
+            return self.proceed(cast, (argument,), {"dtype": torch.float32})  # so that a meter counts the copy
         return torch.float32 if isinstance(argument, torch.dtype) and argument in HALF_TYPES else argument
 
 
