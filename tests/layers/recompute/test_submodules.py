@@ -522,3 +522,74 @@ def test_a_submodule_that_has_no_memory_for_its_check_in_float32_counts_as_unche
     pair = Pair(dtype=torch.bfloat16, model=lambda: block(Apply(kernel)))
     slicing = pair.sliced(lambda m: coupled(m.model(rows(12).bfloat16())), 12, 4)
     assert list(slicing.unchecked) == ["model"]
+
+
+class Grouped(nn.Module):
+    """Rows have groups, as the nodes of a graph do."""
+
+    def __init__(self, centres):
+        super().__init__()
+        self.inner, self.centres = block(), centres
+
+    def forward(self, x, group):
+        out = self.inner(x)
+        sums = out.new_zeros(int(group.max()) + 1, 4).index_add(0, group, out)
+        return out - self.centres * sums[group] / torch.bincount(group)[group, None] / 2
+
+
+@pytest.mark.parametrize(
+    ("samples", "each", "members", "shuffled"),
+    [(256, 20, 20, False), (128, 64, 4, True), (2048, 1, 2, False)],
+    ids=["nodes of a graph", "edges of a node", "pairs of samples"],
+)
+def test_mixing_within_small_groups_of_rows_is_found(samples, each, members, shuffled):
+    order = torch.arange(samples * each)
+    if shuffled:  # within each sample
+        order = order // each * each + torch.randperm(each).repeat(samples)
+
+    def step(m):
+        return m.model(rows(samples * each), order // members).logsumexp(0).sum()
+
+    slicing = Pair(model=partial(Grouped, centres=1)).exact(step, samples, 127 if each == 1 else 7)
+    assert (list(slicing.sliced), slicing.objections) == (["model.inner"], {"model": "mixes samples"})
+
+
+def test_fewer_neighbours_are_compared_if_memory_runs_out():
+    pair = Pair(body=block)
+    pair.model.body[0].allow(20)
+    slicing = pair.exact(lambda m: m.body(rows(400)).logsumexp(0).sum(), 8, 0.25, fits=4)
+    assert list(slicing.sliced) == ["body"]
+    assert not slicing.unchecked
+
+
+class Conditional(nn.Module):
+    """Returns a function, as a conditional flow returns its transform."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.inner, self.weight, self.wrap = block(), nn.Parameter(torch.ones(4)), wrap
+
+    def forward(self, context):
+        hidden = self.inner(context)
+        return hidden, self.wrap(self, hidden)
+
+
+WRAPS = {
+    "closure": lambda m, hidden: lambda x: x * hidden,
+    "partial": lambda m, hidden: partial(torch.mul, hidden),
+    "method": lambda m, hidden: hidden.mul,
+    "of the weights": lambda m, hidden: partial(torch.mul, m.weight.exp()),
+    "of the number of rows": lambda m, hidden: partial(torch.mul, len(hidden)),
+    "of nothing new": lambda m, hidden: partial(torch.mul, m.weight),
+}
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_function_in_an_output_is_not_taken_from_one_slice(wrap, size):
+    def step(m):
+        hidden, function = m.model(rows(12))
+        return coupled(hidden + function(rows(12).flip(0)))
+
+    slicing = Pair(model=partial(Conditional, WRAPS[wrap])).exact(step, 12, size)
+    assert list(slicing.sliced) == ["model" if wrap == "of nothing new" else "model.inner"]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.layers.recompute.dormant import dormant, woken
+from slicewise.layers.recompute.opaque import differ_inside
 from slicewise.layers.recompute.precision import Precision, single_precision
 from slicewise.loss import graph
 from slicewise.loss.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, Sketch, adds_up, close, tolerance
@@ -33,6 +35,7 @@ from slicewise.state.trial import Trial, no_autocast, trial
 
 _GRADIENT_SLACK = 5  # how much further gradients may differ than values
 REDUCES = "reduces or compares across samples"
+HIDES = "returns a function or an object whose contents cannot be joined"
 _SETS_UP = "registers hooks on its submodules"
 HOOKS = "registers a hook, which would see the gradient of one slice"
 
@@ -118,8 +121,8 @@ class Check:
     suspects: tuple[range, range] | None = None
     weigh: bool = False
 
-    def run(self, count: int, with_gradients: bool) -> Verdict:
-        """Check a few times `count` rows. Running out of memory is the only error that gets out."""
+    def run(self, count: int, with_gradients: bool, neighbours: int) -> Verdict:
+        """Check a few times `count` rows, and the values of so many `neighbours`. Only a lack of memory raises."""
         if any(getattr(layer, "scale_grad_by_freq", False) for layer in self.module.modules()):
             return Verdict("scales gradients by how often a token occurs in the batch")
         logged = len(self.logs)
@@ -154,7 +157,7 @@ class Check:
                         single = self._measure(cuts[0][0][:1], leaves, running)
                     if single.differentiable & shared_outputs(single.output, verdict.axes).keys():
                         return Verdict(REDUCES)
-                if self._mixes_faintly(cuts[0], verdict.axes, running):
+                if self._mixes_unseen(cuts[0], neighbours, verdict.axes, running):
                     return Verdict("mixes samples")
                 verdict.cleared = {function for found in self._graphs for function in found.functions}
                 if self.suspects and with_gradients:
@@ -185,12 +188,26 @@ class Check:
             parts = sorted(list(piece[: start + half][-half:]) for piece in (first, second))
             yield [parts[0] + parts[1], *parts]
 
-    def _mixes_faintly(self, cuts: list[list[int]], axes: dict[Path, int | None], running: Trial) -> bool:
-        """Compare values once more, where half precision or weights that start at zero may have hidden a branch.
+    def _neighbours(self, count: int) -> list[list[int]]:
+        """Rows that follow each other, then parts of them. No size of group but 3 can fall in with both cuts."""
+        start, middle = self.chance.randint(0, self.rows.count - count), count // 2
+        rows = list(range(start, start + count))
+        edges = [0, middle - 1, middle + 2, count] if count > 6 else [0, middle, count]
+        return [rows, *(rows[first:end] for first, end in pairwise(edges))]
 
-        Attention beside a residual path is such a branch, if the rows are really the positions of a sequence.
+    def _mixes_unseen(
+        self, cuts: list[list[int]], neighbours: int, axes: dict[Path, int | None], running: Trial
+    ) -> bool:
+        """Compare values once more, for what the first comparison may have missed.
+
+        Rows from all over the batch seldom share a group, as the nodes of a graph or the edges of a node do. And half
+        precision or weights that start at zero can hide a branch, such as attention beside a residual path.
         """
         weights = dormant(self.module)
+        if neighbours > 1:
+            cuts = self._neighbours(neighbours)
+        elif not weights and self._tolerance < HALF_TOLERANCE:
+            return False
 
         def differs(around: Callable[[], AbstractContextManager[None]]) -> bool:
             outputs, precision = [], Precision()
@@ -204,14 +221,12 @@ class Check:
             joined = Joiner([len(cut) for cut in cuts[1:]], axes).join(outputs[1:])
             return not close(outputs[0], joined, self._bound(precision))
 
-        if weights or self._tolerance >= HALF_TOLERANCE:
-            try:
-                return differs(partial(single_precision, self.device))
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-        # A kernel needs half precision, or the submodule takes gradients itself.
-        return bool(weights) and differs(nullcontext)
+        try:
+            return differs(partial(single_precision, self.device))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+        return differs(nullcontext)  # a kernel needs half precision, or the submodule takes gradients itself
 
     def _bound(self, precision: Precision) -> float:
         if precision.half:
@@ -326,8 +341,11 @@ class Check:
             or not all(close(shared, shared_outputs(output, axes), 0) for output in outputs)
         ):
             return Verdict(REDUCES)
-        if not close(whole.output, Joiner(counts, axes).join(outputs), bound):
+        joined = Joiner(counts, axes).join(outputs)
+        if not close(whole.output, joined, bound):
             return Verdict("mixes samples")
+        if differ_inside(whole.output, joined):
+            return Verdict(HIDES)
         gradients = [part.gradient for part in parts]
         finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
         if finite and not adds_up(whole.gradient, gradients, _GRADIENT_SLACK * bound):

@@ -15,7 +15,8 @@ from slicewise.batch.join import Joiner, is_number
 from slicewise.batch.samples import Samples
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute.independence import HOOKS, REDUCES, Verdict, fails_on_part, shared_outputs
+from slicewise.layers.recompute.independence import HIDES, HOOKS, REDUCES, Verdict, fails_on_part, shared_outputs
+from slicewise.layers.recompute.opaque import differ_inside
 from slicewise.layers.recompute.replay import ReachesOutside, Replay, Trace, Work
 from slicewise.layers.recompute.rows import Arguments, find_rows, laid_out, split
 from slicewise.loss import graph
@@ -126,6 +127,8 @@ class SlicedCall:
             raise SlicesDisagree(_BRANCHES)
         if not self.verdict.checked and any(map(is_number, tree.tensors(outputs[0], True))):
             raise SlicesDisagree(REDUCES)
+        if not self.verdict.checked and differ_inside(outputs[0], outputs[-1]):
+            raise SlicesDisagree(HIDES)
         if self.verdict.axes and len(outputs) > 1:
             first = shared_outputs(outputs[0], self.verdict.axes)
             others = (shared_outputs(output, self.verdict.axes) for output in outputs[1:])

@@ -35,6 +35,7 @@ from slicewise.state.patch import patched
 __all__ = ["Restart", "Slicing", "Submodules"]
 
 _CHECKED_ROWS, _ROUNDS = 6, 4
+_CHECKED_SAMPLES = 7  # all of whose rows are compared, in value
 
 
 @dataclass
@@ -254,18 +255,24 @@ class Submodules:
         slicing.checked, failed_inside = True, slicing.failed_inside
         weigh = not self._norms.ghost and self._norms.any_active()
         layers = tuple(map(type, sub.inside))
-        rounds = 1 if layers in self._passed else _ROUNDS  # the blocks of a stack run the same code
+        known = layers in self._passed  # the blocks of a stack run the same code
+        rounds = 1 if known else _ROUNDS
         check = Check(sub.module, call, rows, slicing.device, slicing.logs, self._chance, rounds, suspects, weigh)
         count = min(slicing.in_rows(slicing.fits, rows.count), rows.count)
         count = min(count, len(suspects[0]) + len(suspects[1]) if suspects else _CHECKED_ROWS)
+        neighbours = min(max(2, slicing.in_rows(min(slicing.fits, _CHECKED_SAMPLES), rows.count)), rows.count)
+        if suspects or (known and rows.count == slicing.samples):
+            neighbours = 0
 
         def attempt() -> Verdict | None:
             with self._norms.fixed():
-                return check.run(max(count, 2), with_gradients=count > 1) if count else None
+                return check.run(max(count, 2), count > 1, neighbours) if count else None
 
         def shrink(_: Exception) -> bool:
-            nonlocal count
-            count, slicing.failed_inside = count // 2, failed_inside
+            nonlocal count, neighbours
+            if neighbours <= 2 * count:
+                count //= 2
+            neighbours, slicing.failed_inside = min(neighbours, max(2, neighbours // 2)), failed_inside
             return True
 
         verdict = retry_smaller(attempt, shrink, slicing.device)
