@@ -5,6 +5,7 @@ to the key-value cache that it is given.
 """
 
 import copy
+import operator
 import random
 import types
 from collections import deque
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from slicewise.activations.saved import Saved, is_wrapper
+from slicewise.batch import tree
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -124,7 +126,7 @@ def _copied(value: Any, replace: Callable[[Any], Any], done: dict[int, Any], dep
         twin = replace(value)
     elif isinstance(value, tuple):
         members = [inner(member) for member in value]
-        twin = kind._make(members) if hasattr(kind, "_make") else kind(members)
+        twin = value if all(map(operator.is_, members, value)) else tree.rebuild_sequence(value, members)
     elif isinstance(value, list | deque):
         twin = done[id(value)] = copy.copy(value)
         twin.clear()

@@ -7,6 +7,7 @@ copies of the small tensors in place of the real ones. Large ones must stay as t
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ class BlockState:
         elif depth == 0:
             return
         elif isinstance(value, tuple):
-            for member in value[:_MOST_ENTERED]:
+            for member in islice(value, _MOST_ENTERED):
                 self._visit(member, depth - 1)
         elif isinstance(value, dict | list | deque | set):
             contents = self._note(value)

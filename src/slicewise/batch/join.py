@@ -23,7 +23,7 @@ def growing_axes(whole: Any, parts: Sequence[Any], path: Path = ()) -> dict[Path
             found[path] = next((axis for axis, size in enumerate(whole.shape) if size == sums[axis]), None)
         return found
     members, others = tree.children(whole, True), [tree.children(part, True) or {} for part in parts]
-    if isinstance(whole, list | tuple) and not isinstance(whole, PackedSequence):
+    if isinstance(whole, list | tuple) and members is not None and not isinstance(whole, PackedSequence):
         found[path] = 0 if whole and len(whole) == sum(map(len, others)) else None
     if members and found.get(path) is None and all(other.keys() == members.keys() for other in others):
         for key, member in members.items():
@@ -68,7 +68,8 @@ class Joiner:
         if isinstance(first, PackedSequence):
             rows = self._reordered([row for part in parts for row in unpack_sequence(part)])
             return pack_sequence(rows, enforce_sorted=first.sorted_indices is None and self.order is None)
-        if isinstance(first, list | tuple) and not hasattr(first, "_fields") and self._lists_samples(parts, path):
+        is_sequence = isinstance(first, list | tuple) and not hasattr(first, "_fields") and not tree.is_value(first)
+        if is_sequence and self._lists_samples(parts, path):
             return tree.rebuild_sequence(first, self._reordered([item for part in parts for item in part]))
         members = [tree.children(part, True) or {} for part in parts]
         if not any(members):

@@ -216,7 +216,7 @@ def _members(node: Any, path: Path) -> list[tuple[Path, Any]]:
 
 def _alike(node: Any, top: bool = False) -> bool:
     """Whether a node is a list of things of one kind. If it is the `top` of a batch, they must be no fields."""
-    if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not node:
+    if not isinstance(node, list | tuple) or hasattr(node, "_fields") or tree.is_value(node) or not node:
         return False
     if top and _holds_fields(node):
         return False

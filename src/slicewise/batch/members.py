@@ -27,6 +27,8 @@ def only_atoms(values: Iterable[Any]) -> bool:
 
 def values_of(container: Any) -> Collection[Any]:
     """The members of one of the `CONTAINERS`, without their keys."""
+    if isinstance(container, tuple) and type(container) is not tuple:  # it may have no `len`, as e3nn's `Irrep`
+        return tuple(tuple.__iter__(container))
     values: Collection[Any] = dict.values(container) if isinstance(container, dict) else container
     return values
 

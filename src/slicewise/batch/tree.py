@@ -9,7 +9,7 @@ import dataclasses
 import sys
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ def children(node: Any, objects: bool = False) -> dict[Any, Any] | None:
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return dict(zip(node._fields, node, strict=True))
     if isinstance(node, list | tuple):
-        return dict(enumerate(node))
+        return None if is_value(node) else dict(enumerate(node))
     is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, type)
     # A record that leads back to itself is no container: whoever descends through containers must come to an end.
     if (is_dataclass or isinstance(node, SimpleNamespace)) and not _leads_back(node):
@@ -52,6 +52,12 @@ def children(node: Any, objects: bool = False) -> dict[Any, Any] | None:
     if objects and _is_data(node) and holds_arrays(node):
         return attributes(node)
     return None
+
+
+def is_value(node: Any) -> bool:
+    """Whether a node is a tuple without tensors that cannot be rebuilt, since it has a constructor of its own."""
+    own = isinstance(node, tuple) and isinstance(type(node).__new__, FunctionType) and not hasattr(node, "_fields")
+    return own and not holds_arrays(node)
 
 
 def _leads_back(node: Any) -> bool:

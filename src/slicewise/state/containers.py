@@ -276,6 +276,7 @@ def equal(old: Any, new: Any, values: bool, depth: int = 4) -> bool:
     if isinstance(old, dict):
         return old.keys() == new.keys() and all(equal(old[key], new[key], values, depth - 1) for key in old)
     if isinstance(old, list | tuple | deque):
+        old, new = members.values_of(old), members.values_of(new)
         return len(old) == len(new) and all(equal(a, b, values, depth - 1) for a, b in zip(old, new, strict=True))
     return False
 

@@ -67,7 +67,8 @@ def _removed(registering: Iterable[RemovableHandle]) -> Iterator[None]:
     """Remove some hooks afterwards. An `ExitStack` would take longer than the backward pass of a small layer."""
     handles: list[RemovableHandle] = []
     try:
-        handles.extend(registering)  # which keeps those that came before an error
+        with torch._C.DisableTorchFunction():  # a lazy parameter would refuse
+            handles.extend(registering)  # which keeps those that came before an error
         yield
     finally:
         for handle in handles:

@@ -53,6 +53,7 @@ class Skeleton:
         settled: The containers and objects below the fixed entries, such as a model's configuration.
         tensors: The tensors of the fixed entries.
         ids: Of all that is covered.
+        lazy: The layers that are left out until their first call.
     """
 
     def __init__(self, root: nn.Module, restless: set[str | int]) -> None:
@@ -65,7 +66,7 @@ class Skeleton:
         self._tables: list[_Table] = []
         self._sizes: list[int] = []
         self._named: list[NamedTensor] = []
-        self._lazy: list[nn.Module] = []
+        self.lazy: list[nn.Module] = []
         self._add_module(root, "")
         self.settled = self._settle()
         self.entries += self.loose
@@ -134,7 +135,7 @@ class Skeleton:
         edited = self.settled.touched()
         self._restless.update(id(saved.live) for saved in edited)
         deleted = any(value is MISSING for value in now[len(self.fixed) :])
-        if rebuilt or edited or deleted or self._added(deleted=False) or not all(map(is_uninitialized, self._lazy)):
+        if rebuilt or edited or deleted or self._added(deleted=False) or not all(map(is_uninitialized, self.lazy)):
             return False
         for at in moved:
             self.fixed[at] = now[at]
@@ -178,8 +179,8 @@ class Skeleton:
             if key in ignored:
                 continue
             entry = Entry(owner, key, prefix + key, quiet)
-            if registered and is_uninitialized(value):  # its first call changes its class, which cannot be undone
-                self._lazy.append(value)
+            if registered and is_uninitialized(value):
+                self.lazy.append(value)
             elif registered and has_skeleton(value):
                 if id(value) not in self.ids:
                     self.ids[id(value)] = None

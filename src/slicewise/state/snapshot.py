@@ -14,7 +14,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
@@ -127,6 +127,11 @@ class Snapshot:
     def partial(self) -> bool:
         """Whether something was too large to copy, so that its first edit can be undone only under a `watcher`."""
         return bool(self._left_out) or any(tensors.partial for tensors in self._tensors())
+
+    def lazy(self) -> list[Tensor]:
+        """The parameters that have yet to take shape."""
+        layers = self._skeleton.lazy if self._skeleton else [self._module] if self._module is not None else []
+        return [tensor for layer in layers for tensor in layer.parameters() if nn.parameter.is_lazy(tensor)]
 
     def save_cheap(self) -> None:
         """Save the bulky values that trials have found cheap to save. Call it before anything has changed."""

@@ -1,12 +1,13 @@
 """Running code for what it shows, without leaving a trace."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from typing_extensions import override
 
 from slicewise.state.bounds import check_indices
@@ -50,7 +51,7 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
-        stack.enter_context(_Operations(snapshot.watcher(), device.type != "cpu", repeatable, variant))
+        stack.enter_context(_Operations(snapshot.watcher(), device.type != "cpu", repeatable, variant, snapshot.lazy()))
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
             _set(stack, torch.backends.cudnn, "benchmark", False)  # tuning takes seconds for each new shape
@@ -64,10 +65,12 @@ class _Operations(Interceptor):
     none of this, unless it runs a checkpoint's operations again, or is given a dropout rate.
     """
 
-    def __init__(self, before_write: Observer, bounded: bool, repeatable: bool, variant: int = 0) -> None:
+    def __init__(
+        self, before_write: Observer, bounded: bool, repeatable: bool, variant: int = 0, lazy: Sequence[Tensor] = ()
+    ) -> None:
         super().__init__()
         self.needed_in_backward = not has(Feature.RECOMPUTE)  # without its names, a checkpoint would go unseen
-        self._variant = variant
+        self._variant, self._lazy = variant, lazy
         self._before_write, self._bounded, self._repeatable = before_write, bounded, repeatable
         self._distributed = is_distributed()
 
@@ -80,7 +83,8 @@ class _Operations(Interceptor):
                 self._before_write(operation, args, kwargs)
         if self._bounded:
             check_indices(operation, args, kwargs)
-        if self._repeatable and operation.draws:
+        # A lazy layer keeps the weights that it draws here, so chance is back once one has taken shape.
+        if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)
             return without_chance(self.proceed, operation, args, kwargs, self._variant)
         result = self.proceed(operation, args, kwargs)

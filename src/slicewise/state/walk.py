@@ -126,7 +126,8 @@ class Walk:
             self.bulky.append(Bulky(name, value, manner, 0))
 
     def _container(self, value: Any, name: str, manner: Manner, depth: int) -> None:
-        if len(value) > manner.most_copied and not manner.bulky:
+        values = members.values_of(value)
+        if len(values) > manner.most_copied and not manner.bulky:
             self.bulky.append(Bulky(name, value, manner, depth))
             if isinstance(value, list):
                 self.saved.append(containers.SavedLength(name, value, manner.quiet))
@@ -137,12 +138,12 @@ class Walk:
             self.saved.append(containers.SavedList(name, value, manner.quiet))
         elif isinstance(value, set):
             self.saved.append(containers.SavedSet(name, value, manner.quiet))
-        if not depth or members.only_atoms(members.values_of(value)):
+        if not depth or members.only_atoms(values):
             return
-        if len(value) > _MOST_ENTERED and not (manner.wide or manner.bulky):
+        if len(values) > _MOST_ENTERED and not (manner.wide or manner.bulky):
             self.bulky.append(Bulky(name, value, manner, depth))
             return
-        for key, member in dict.items(value) if isinstance(value, dict) else enumerate(value):
+        for key, member in dict.items(value) if isinstance(value, dict) else enumerate(values):
             if type(member) not in ATOMS:
                 self.visit(member, f"{name}.{key}", manner, depth - 1)
 
@@ -188,9 +189,11 @@ class Walk:
 
 
 def is_uninitialized(value: Any) -> bool:
-    """Whether a value is a lazy module before its first call."""
-    lazy = isinstance(value, nn.modules.lazy.LazyModuleMixin)
-    return lazy and bool(value.has_uninitialized_params())
+    """Whether a value is a lazy layer before its first call, which initialises all of it and must not be undone."""
+    if not isinstance(value, nn.Module) or hasattr(value, "training_step"):
+        return False
+    own = (*value._parameters.values(), *value._buffers.values())
+    return any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in own)
 
 
 @cache

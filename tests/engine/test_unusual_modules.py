@@ -1,0 +1,91 @@
+"""Modules that are built as some libraries build theirs, against stock Lightning."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from slicewise import MicroBatch
+from tests.support import ROUNDING, Net, distance, fit_both, make_trainer, points, serve, weights
+
+
+class Lazy(nn.Module):
+    """Takes shape in a hook, where it also draws a bias that is not lazy, as PyG's `Linear` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.UninitializedParameter(dtype=torch.float64)
+        self.bias, self.width = nn.Parameter(torch.full([12], 777.0, dtype=torch.float64)), -1
+        self.hook = self.register_forward_pre_hook(self.initialize)
+
+    def initialize(self, _, inputs):
+        self.width = inputs[0].shape[-1]
+        self.weight.materialize((12, self.width))
+        draws = torch.Generator().manual_seed(0)
+        for parameter in (self.weight, self.bias):
+            parameter.data.uniform_(-0.3, 0.3, generator=draws)
+        self.hook.remove()
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize("first_call", [0, 2])
+@pytest.mark.parametrize("size", ["auto", 4])
+def test_a_lazy_layer_starts_with_the_weights_that_it_draws(size, first_call):
+    def step(m, batch):
+        hidden = m.body[:3](batch[0])
+        return F.cross_entropy(m.body[4](m.body[3](hidden) if m.global_step >= first_call else hidden), batch[1])
+
+    def train(*callbacks):
+        module = Net(step, Lazy())
+        make_trainer(*callbacks).fit(module, serve(points(12, 12, 12, 12)))
+        return module
+
+    callback = MicroBatch(size)
+    got, want = train(callback), train()
+    assert distance(weights(got), weights(want)) < ROUNDING
+    assert (got.body[3].width, callback.report.route) == (12, "whole" if size == "auto" else "slices")
+
+
+class Degree(tuple):
+    """A value that is a tuple only by descent, as e3nn's `Irrep` is."""
+
+    def __new__(cls, degree):
+        return super().__new__(cls, (int(degree), 1))
+
+    def __len__(self):
+        raise NotImplementedError
+
+
+class Power(nn.Linear):
+    def __init__(self):
+        super().__init__(12, 12, dtype=torch.float64)
+        self.degrees, self.inner = [(Degree(2),)], nn.Tanh()
+
+    def forward(self, x, degree):
+        return self.inner(super().forward(x)) ** degree[0], degree
+
+
+@pytest.mark.parametrize(
+    ("options", "route"),
+    [
+        ({"size": 4}, "slices"),
+        ({"size": 4, "recompute": True}, "recompute"),
+        ({"checkpoint_activations": ["body.3"]}, "whole"),
+    ],
+)
+def test_a_tuple_with_rules_of_its_own_may_be_kept_passed_and_returned(options, route):
+    def step(m, batch):
+        (x, y), degree = batch, Degree(3)
+        hidden, same = m.body[3](m.body[:3](x), degree)
+        assert same is degree
+        m.body[3].degrees = [(Degree(2),)]
+        return F.cross_entropy(m.body[4](hidden), y)
+
+    def make():
+        torch.manual_seed(0)
+        return Net(step, Power())
+
+    got, _ = fit_both(make, points(12, 12), MicroBatch(**options), route=route)
+    assert route != "whole" or got.reports[-1].checkpointed
