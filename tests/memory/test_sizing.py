@@ -221,9 +221,18 @@ def test_the_tightest_cgroup_counts_less_its_file_cache(tmp_path):
     assert device._cgroup(tmp_path, tmp_path / "own") == (1000, 400)
 
 
-@pytest.mark.parametrize("operation", [torch.matmul, torch.mul], ids=["product", "broadcast"])
-def test_the_meter_stops_before_a_result_that_would_pass_its_limit(operation):
-    column, row, ran = torch.ones(512, 1), torch.ones(1, 256), []
+@pytest.mark.parametrize(
+    ("operation", "first", "second"),
+    [
+        (torch.matmul, (512, 1), (1, 256)),
+        (torch.mul, (512, 1), (1, 256)),
+        (torch.mul, (512, 256), (512, 256)),
+        (lambda *halves: torch.cat(halves), (256, 256), (256, 256)),
+    ],
+    ids=["product", "broadcast", "pointwise", "cat"],
+)
+def test_the_meter_stops_before_a_result_that_would_pass_its_limit(operation, first, second):
+    column, row, ran = torch.ones(first), torch.ones(second), []
 
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args, kwargs=None):

@@ -18,12 +18,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from slicewise import torch_names
-from slicewise.memory.foresight import result_bytes
+from slicewise.memory.foresight import most_bytes, result_bytes
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.torch_names import Feature
 
 _CUDA_BLOCK = 512
-_MOST_EXPANSION = 256  # how many times larger than its inputs a result is expected to be, at most
 _OPTIONS = (int, float, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _DROPOUT_STATE = "_cudnn_init_dropout_state"  # cuDNN keeps one, in place of the last
 _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
@@ -68,7 +67,6 @@ class Meter(Interceptor):
         self._live: dict[int, _Followed] = {}
         self._freed: list[_Followed] = []
         self._without_workspace: set[tuple[Any, ...]] = set()
-        self._results: dict[tuple[Any, ...], int] = {}  # the bytes that each call is known to return
 
     @property
     def level(self) -> int:
@@ -93,11 +91,10 @@ class Meter(Interceptor):
         given: list[Tensor] = []
         with torch._C.DisableTorchFunction():
             call = operation, _describe((*args, *kwargs.values()), given)
-        if self.limit < math.inf and self._is_near_limit(before, given):
-            if call not in self._results:
-                self._results[call] = result_bytes(operation, args, kwargs)
-            if before + self._results[call] > self.limit:
-                self._record(before + self._results[call])
+        if self.limit < math.inf and before + most_bytes(operation, given, self.device) > self.limit:
+            expected = before + result_bytes(operation, args, kwargs, call)
+            if expected > self.limit:
+                self._record(expected)
         # Looking for a workspace costs more than most operations do, and deep models repeat their calls.
         if call in self._without_workspace or self._autotunes(operation):
             result, during = self.proceed(operation, args, kwargs), None
@@ -124,12 +121,6 @@ class Meter(Interceptor):
         if most > self.limit:
             # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
             raise OverBudget("The memory budget is used up.", by_workspace=tensors <= self.limit)
-
-    def _is_near_limit(self, level: int, given: list[Tensor]) -> bool:
-        """Whether an operation on these tensors could pass the limit. Finding out for sure takes time."""
-        with torch._C.DisableTorchFunction():
-            size = sum(tensor.nbytes for tensor in given if tensor.device.type == self._kind)
-        return size > 0 and level + _MOST_EXPANSION * size > self.limit
 
     def _autotunes(self, operation: Operation) -> bool:
         """Whether cuDNN may try every algorithm here. It takes what is free for that, which is no measure of need."""
