@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import MicroBatch
-from tests.support import ROUNDING, Net, distance, fit_both, make_trainer, points, serve, weights
+from tests.support import ROUNDING, Net, distance, fit, fit_both, make_trainer, points, serve, weights
 
 
 class Lazy(nn.Module):
@@ -89,3 +89,16 @@ def test_a_tuple_with_rules_of_its_own_may_be_kept_passed_and_returned(options, 
 
     got, _ = fit_both(make, points(12, 12), MicroBatch(**options), route=route)
     assert route != "whole" or got.reports[-1].checkpointed
+
+
+def test_a_batch_that_cannot_be_cut_is_told_what_it_needs():
+    class Graph:
+        x, y = points(4096)[0]
+
+    def make():
+        return Net(lambda m, graph: F.cross_entropy(m.body(graph.x), graph.y))
+
+    with pytest.warns(UserWarning, match=r"cannot be kept to.*register_splitter.*Checkpointing is not enough.*need"):
+        got = fit(make(), [Graph()], MicroBatch(memory="256KiB"))
+    assert got.routes == ["whole"]
+    assert distance(got.moved, fit(make(), [Graph()]).moved) < ROUNDING
