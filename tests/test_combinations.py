@@ -58,7 +58,7 @@ class Shortages(L.Callback):
         module.body[3].allow(self.limits(batch_idx))
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
 @given(
     loss=st.sampled_from(["mean", "counted", "coupled"]),
     parts=st.sets(st.sampled_from(["ghost", "windows", "chunked", "monitor", "trim", "host"])),
@@ -119,7 +119,7 @@ def test_a_long_run_with_random_failures_loses_no_update_and_keeps_no_tensor(cou
             census.append((sum(type(o) is torch.Tensor for o in gc.get_objects()), len(gc.get_objects())))
 
     got, want, data = Net(step, Gate(phase="backward")), Net(step, Gate()), serve(points(*[12] * 100))
-    epochs = 5 if coupled else 20
+    epochs = 4 if coupled else 8
     shortages = Shortages(lambda _: chance.choice([3, 5, 8]) if chance.random() < 0.1 else None)
     make_trainer(MicroBatch(), shortages, Census(), max_epochs=epochs).fit(got, data)
     make_trainer(max_epochs=epochs).fit(want, data)

@@ -29,7 +29,7 @@ LENGTH, STEPS = 17, 5
 
 def series(*sizes, length=LENGTH):
     chance, batches = torch.Generator().manual_seed(0), []
-    for n in sizes or (7, 7, 7, 4):
+    for n in sizes or (7, 7, 4):
         lengths = torch.randint(1, length + 1, (n,), generator=chance)
         lengths[n // 2] = length
         x, y = (torch.randn(n, length, width, generator=chance).double() for width in (3, 2))
@@ -245,13 +245,15 @@ def test_earlier_windows_keep_no_graph_when_only_the_end_is_scored():
 
 @pytest.mark.parametrize("kind", [Recurrent, Explicit])
 def test_carried_state_survives_a_checkpoint_and_evaluation(tmp_path, kind):
+    data = series(7, 7, 7, 4)
+
     class Resumable:
         position = 0
 
         def __iter__(self):
             while self.position < 4:
                 self.position += 1
-                yield series()[self.position - 1]
+                yield data[self.position - 1]
 
         def __len__(self):
             return 4
@@ -273,7 +275,7 @@ def test_carried_state_survives_a_checkpoint_and_evaluation(tmp_path, kind):
         **options,
         route="windows",
     )
-    assert distance(first.moved, written_out(series(), carry=True)) < ROUNDING
+    assert distance(first.moved, written_out(data, carry=True)) < ROUNDING
     state = torch.load(tmp_path / "step=2.ckpt", weights_only=True)["callbacks"]["TruncatedBPTT"]
     assert state["version"] == 1
     second = fit(

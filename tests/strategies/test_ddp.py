@@ -47,7 +47,7 @@ def results(folder, scenario):
     return first, second
 
 
-def test_the_callbacks_under_stock_ddp_give_the_weights_of_unsliced_ddp(tmp_path):
+def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot_go_on_ends_the_job(tmp_path):
     cases = {
         "tokens": ["fixed", "forward", "backward"],
         "unused": ["backward"],
@@ -57,8 +57,9 @@ def test_the_callbacks_under_stock_ddp_give_the_weights_of_unsliced_ddp(tmp_path
         "windows": ["backward"],
     }
     scenarios = [f"{name}:{phase}" for name, phases in cases.items() for phase in ["stock", *phases]]
-    codes, text = launch(["-m", MODULE, tmp_path, "ddp", *scenarios])
-    assert codes == [0], text[-3000:]
+    codes, text = launch(["-m", MODULE, tmp_path, "ddp", *scenarios, "tokens:fatal"])
+    assert codes != [0]
+    assert "One sample does not fit" in text, text[-3000:]
     for name, phases in cases.items():
         want = results(tmp_path, f"{name}:stock")[0]
         for phase in phases:
@@ -70,18 +71,27 @@ def test_the_callbacks_under_stock_ddp_give_the_weights_of_unsliced_ddp(tmp_path
             assert phase == "fixed" or first["sizes"] == [11] * 4
 
 
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
-def test_the_other_ways_to_start_ranks(tmp_path, strategy):
-    codes, text = launch(["-m", MODULE, tmp_path, strategy, "sum:backward"])
-    assert codes == [0], text[-3000:]
-
+def assert_sums_are_averaged(folder):
     def halved(m, batch):  # DDP averages the ranks' sums
         return ranks.build("sum").step(m, batch) / 2
 
     module = ranks.build("sum")
     module.step = halved
     want = fit(module, ranks.joined("sum"), accumulate_grad_batches=2)
-    assert distance(results(tmp_path, "sum:backward")[0]["moved"], want.moved) < ROUNDING
+    assert distance(results(folder, "sum:backward")[0]["moved"], want.moved) < ROUNDING
+
+
+def test_spawned_ranks(tmp_path):
+    codes, text = launch(["-m", MODULE, tmp_path, "ddp_spawn", "sum:backward"])
+    assert codes == [0], text[-3000:]
+    assert_sums_are_averaged(tmp_path)
+
+
+def test_forked_ranks_train_and_then_end_the_job_if_their_windows_differ(tmp_path):
+    codes, text = launch(["-m", MODULE, tmp_path, "ddp_fork", "sum:backward", "windows, uneven:auto"])
+    assert codes != [0]
+    assert "[3, 1] windows" in text, text[-3000:]
+    assert_sums_are_averaged(tmp_path)
 
 
 def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
@@ -102,16 +112,6 @@ def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
         want = fit(ranks.build(name), ranks.joined(name), accumulate_grad_batches=2)
         assert distance(results(tmp_path, scenario)[0]["moved"], want.moved) < ROUNDING, scenario
     assert text.count("averaged, as in stock DDP") == 1
-
-
-@pytest.mark.parametrize(
-    ("strategy", "scenario", "reason"),
-    [("ddp", "tokens:fatal", "One sample does not fit"), ("ddp_fork", "windows, uneven:auto", "[3, 1] windows")],
-)
-def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason(tmp_path, strategy, scenario, reason):
-    codes, text = launch(["-m", MODULE, tmp_path, strategy, scenario])
-    assert codes != [0]
-    assert reason in text
 
 
 @pytest.mark.parametrize("callback", [MicroBatch(), GhostBatchNorm(), TruncatedBPTT(4)])
