@@ -46,7 +46,12 @@ def _under(owner: str, names: str) -> list[str]:
 
 _NODES, _FSDP = "torch._C._functions", "torch.distributed.fsdp._fully_shard"
 _SAVED_TENSOR_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
-_RECOMPUTE = [_SAVED_TENSOR_HOOKS, "torch._C._will_engine_execute_node", "torch.nn.utils.parametrize._cache_enabled"]
+_RECOMPUTE = [
+    _SAVED_TENSOR_HOOKS,
+    "torch._C._will_engine_execute_node",
+    "torch.nn.utils.parametrize._cache_enabled",
+    *_under("torch._C._functorch", "is_batchedtensor is_legacy_batchedtensor"),
+]
 
 NEEDS: dict[Feature, list[str]] = {
     Feature.CORE: [

@@ -55,7 +55,7 @@ class RecomputeRoute(Route):
         try:
             outcome = self._whole.call_once(step, plan.cut, start, self._submodules.sliced(slicing))
         except Restart:
-            raise Rejected(Cause.RESTART, "the check of a submodule left a trace") from None
+            raise Rejected(Cause.RESTART, "a submodule has turned out to need all its rows") from None
         finally:
             slicing.can_restart = bool  # it holds on to the batch
         outcome.execution = replace(

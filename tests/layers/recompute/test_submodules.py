@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute.slicing import Slicing
+from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.layers.recompute.submodules import Submodules
 from tests.support import Gate, distance, out_of_memory
 
@@ -593,3 +593,24 @@ def test_a_function_in_an_output_is_not_taken_from_one_slice(wrap, size):
 
     slicing = Pair(model=partial(Conditional, WRAPS[wrap])).exact(step, 12, size)
     assert list(slicing.sliced) == ["model" if wrap == "of nothing new" else "model.inner"]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_submodule_that_gets_batched_gradients_runs_whole_after_a_restart(order):
+    def step(m):
+        inner = m.encoder(rows(12))
+        out = m.field(inner)
+        if order == 2:
+            (out,) = torch.autograd.grad(out.sin().sum(), inner, create_graph=True)
+        seeds = torch.eye(4, dtype=out.dtype)[:, None].expand(4, *out.shape)
+        (jacobian,) = torch.autograd.grad(out, inner, seeds, create_graph=True, is_grads_batched=True)
+        return (torch.einsum("ini->n", jacobian) - 1).square().mean() + out.square().mean()
+
+    pair = Pair(encoder=block, field=lambda: nn.Sequential(block()))
+    with pytest.raises(Restart):
+        pair.sliced(step, 12, 4)
+    slicing = pair.exact(step, 12, 4)
+    assert list(slicing.sliced) == ["encoder"]
+    assert "batched gradients" in slicing.objections["field"]
+    with pytest.raises(SlicingError, match="is_grads_batched"):
+        Pair(encoder=block, field=block).sliced(step, 12, 4, can_restart=bool)

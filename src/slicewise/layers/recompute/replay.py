@@ -40,6 +40,7 @@ class Work:
         shrink: Makes `again` need less memory and returns True, if it can.
         replaying: Surrounds the whole backward pass.
         differentiating: Takes the position of a slice, and surrounds the backward pass through its graph.
+        vectorized: Told of a backward pass under `vmap`, which no replay can serve. It may raise an error of its own.
     """
 
     run: Callable[[int, Any], Any]
@@ -49,6 +50,7 @@ class Work:
     shrink: Callable[[], bool] = bool
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
     differentiating: Callable[[int], AbstractContextManager[Any]] = nullcontext
+    vectorized: Callable[[], object] = bool
 
 
 @dataclass
@@ -131,6 +133,12 @@ class Replay:
             raise SlicingError(
                 "A parameter or an input of a function that ran slice by slice was changed in place before its "
                 "backward pass. Clone it before the change, or run backward first."
+            )
+        if any(gradient is not None and _is_vectorized(gradient) for gradient in gradients):
+            self._work.vectorized()
+            raise SlicingError(
+                "`is_grads_batched=True` and `vectorize=True` do not work through a function that runs slice by "
+                "slice. Take the gradients one by one, or use `torch.func.jacrev` inside the function."
             )
         if torch.is_grad_enabled():
             return self._differentiable_backward(gradients, wanted)
@@ -238,7 +246,9 @@ class Replay:
         parts = [tree.map_tensors(part, self._stand_ins.source) for part in self._parts]
         pairs = list(zip(parts, self._by_slice(gradients), strict=True))
         totals: dict[int, Tensor] = {}
-        work = Work(pull_back, pull_back, shrink=self._shrink, replaying=self._work.replaying)
+        work = Work(
+            pull_back, pull_back, shrink=self._shrink, replaying=self._work.replaying, vectorized=self._work.vectorized
+        )
         with self._work.replaying():
             pulled = retry_smaller(
                 lambda: Replay(work, pairs, self._device).forward(), lambda _: self._shrink(), self._device
@@ -252,6 +262,11 @@ class Replay:
 
 def _differentiable(output: Any) -> list[Tensor]:
     return [tensor for tensor in tree.tensors(output, objects=True) if tensor.requires_grad]
+
+
+def _is_vectorized(tensor: Tensor) -> bool:
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
 
 
 def _distinct(tensors: Sequence[Tensor]) -> list[Tensor]:

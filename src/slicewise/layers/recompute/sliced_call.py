@@ -66,6 +66,7 @@ class SlicedCall:
         norms: The batch norm layers of the whole model.
         device: Where it runs.
         may_shrink: Told when a replay runs out of memory; says whether to try smaller slices on the spot.
+        vectorized: Told of a backward pass under `vmap`.
         guarded: Whether another check can be asked for. In a replay that is cut finer, it is too late.
     """
 
@@ -80,6 +81,7 @@ class SlicedCall:
     norms: BatchNorms
     device: torch.device
     may_shrink: Callable[[], bool]
+    vectorized: Callable[[], object]
     guarded: bool = True
 
     def run(self, keep_last: bool) -> tuple[Any, Replay]:
@@ -107,6 +109,7 @@ class SlicedCall:
         # A checkpoint inside the submodule runs its batch norm again in backward, and moves the statistics again.
         differentiating = partial(self._scope, self.norms.slice)
         work = Work(self._first, self._again, closure, self._trainable, self._shrink, self._replaying, differentiating)
+        work.vectorized = self.vectorized
         replay = Replay(work, split(self.rows, self.slices), self.device)
         with self.norms.pooled():
             outputs = replay.forward(keep_last and not self.verdict.stateful)

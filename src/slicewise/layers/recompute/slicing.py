@@ -12,7 +12,7 @@ _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, 
 
 
 class Restart(BaseException):
-    """A check left tensors where the step may read them, so the step must start again."""
+    """The step must start again: a check left tensors where it may read them, or a submodule has to run whole."""
 
 
 @dataclass

@@ -87,6 +87,7 @@ class Submodules:
         self._verdicts: dict[Any, Verdict] = {}
         self._graphs: dict[Any, set[Hashable]] = {}  # they outlast a verdict: a loop's are many, and dear to check
         self._passed: set[tuple[type, ...]] = set()  # the layers of each submodule that has passed a check
+        self._vectorized: set[int] = set()  # the ids of those that the step differentiates under `vmap`
         self._patches = candidates.Patches()
         self._chance = random.Random(0)
         self._busy = False
@@ -175,7 +176,7 @@ class Submodules:
                 if normed and self._norms.ghost:
                     constraints = SliceConstraints(self._norms.ghost * (per_sample or 1), 2)
                     limit = max(limit, int(slicing.size * rows.count / slicing.samples))
-                context = self._norms, slicing.device, slicing.may_shrink
+                context = self._norms, slicing.device, slicing.may_shrink, partial(self._keep_whole, slicing, sub)
                 return SlicedCall(sub.module, call, rows, axis, verdict, limit, constraints, per_sample, *context)
             objection = objection or verdict.objection
         if objection and self._named:
@@ -187,8 +188,15 @@ class Submodules:
             slicing.objections[sub.name] = objection
         return None
 
+    def _keep_whole(self, slicing: Slicing, sub: _Submodule) -> None:
+        self._vectorized.update(map(id, sub.inside))
+        if slicing.can_restart():
+            raise Restart
+
     def _plain_objection(self, sub: _Submodule, normed: list[str]) -> str | None:
         """What speaks against slicing a submodule before any check."""
+        if id(sub.module) in self._vectorized:
+            return "gets batched gradients, from `is_grads_batched` or `vectorize`"
         for name in normed:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return f"has a SyncBatchNorm (`{name}`)"
