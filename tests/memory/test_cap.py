@@ -1,5 +1,6 @@
 """What takes memory outside the step: the optimizer, sums in float32, predictions, and what no probe saw."""
 
+import copy
 import functools
 import itertools
 import mmap
@@ -18,7 +19,8 @@ from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.memory.units import Cap
-from tests.support import Net, classify, fit, make_trainer, points, serve
+from tests.capped import Peak, clips, pooled
+from tests.support import ROUNDING, Net, classify, distance, fit, make_trainer, points, serve, weights
 
 CPU = torch.device("cpu")
 
@@ -151,3 +153,27 @@ def test_kept_predictions_that_pass_the_cap_are_warned_of():
     predict(return_predictions=False)
     with pytest.warns(UserWarning, match="return_predictions=False"):
         predict()
+
+
+@pytest.mark.parametrize("batches", [3, 4], ids=["audited", "not audited"])
+def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(batches, monkeypatch):
+    def step(m, batch):
+        with torch.no_grad():
+            for average, weight in zip(m.average.parameters(), m.body.parameters(), strict=True):
+                average.lerp_(weight, 0.1)
+        return pooled(m, batch)
+
+    def build():
+        torch.manual_seed(0)
+        module = Net(step, nn.Linear(12, 256), *(nn.Linear(256, 256) for _ in range(8)), nn.Linear(256, 12))
+        module.average = copy.deepcopy(module.body).requires_grad_(False)
+        nn.init.zeros_(module.average[4].weight)
+        return module
+
+    monkeypatch.setattr("slicewise.memory.budget._MOST_GROWTH", 0)
+    network, data = weights(build()).nbytes // 2, clips(32, 32, batches)
+    lasting = 3 * network  # the weights, their average and their momentum
+    cap = lasting + 2 * network + 4 * 2**20  # with the gradients and the copy
+    got = fit(build(), data, MicroBatch(memory=cap), peak := Peak(), route="recompute", accelerator="cpu")
+    assert lasting + peak.bytes <= cap
+    assert distance(got.moved, fit(build(), data, accelerator="cpu").moved) < ROUNDING

@@ -343,3 +343,14 @@ def test_any_composition_gives_the_whole_gradient_or_a_refusal(terms, size, seed
         assert distance(got.moved, fit(net(loss)(), data).moved) < 1e-7
         assert "whole" not in got.routes
         assert_route(got, got.routes)
+
+
+@pytest.mark.parametrize("name", ["token mean", "python count", "mean times count", "loop over samples", "binary"])
+def test_an_audit_that_no_longer_fits_leaves_the_weights_of_an_earlier_one(name):
+    def step(m, batch):
+        labels = m.limit(batch[1]) if m.global_step else batch[1]
+        return ONE_PASS[name](m, m.body(batch[0]), labels)
+
+    with pytest.warns(UserWarning, match="could not be audited"):
+        got = fit(Net(step, gate=Gate(4), limit=Gate(1)), sequences(9, 9, 9), MicroBatch(), route="slices")
+    assert distance(got.moved, fit(Net(step, limit=Gate()), sequences(9, 9, 9)).moved) < ROUNDING

@@ -25,6 +25,7 @@ from slicewise.rejection import Cause, Rejected
 from slicewise.state import gradients
 from slicewise.state.hooks import new_hooks
 from slicewise.state.operations import plain_backward
+from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step, users_code
@@ -167,8 +168,10 @@ class Audit:
         learns = self._step.learns and not self._trust
         if whole is None:
             self.result.doubt = UNAUDITED
-            if learns:
+            known = self._learnt.proved and all(self._learnt.rules.match(one.record.terms) for one in scoring)
+            if learns and not known:
                 learner.guess(scoring)
+                self._learnt.proved = False
             return
         after_parts = self._step.snapshot()
         self._running.rewind()
@@ -186,23 +189,21 @@ class Audit:
             raise Again
         if learns:
             learner.learn(reference, scoring)
-            self.result.doubt = learner.doubt
+            self.result.doubt, self._learnt.proved = learner.doubt, not learner.doubt
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
         self.result.numbers += metrics.differing(metric_states, 10 * self.bound)
 
     def _run_parts(self, parts: Sequence[Run], metrics: MetricCalls) -> tuple[list[Seen], dict[str, Any]]:
         """Run the parts one after the other, as training would. Also returns the state that they leave."""
-        seen, state, after_first = [], dict[str, Any](), None
+        seen, after_first = [], None
         for part in parts:
             seen.append(self.examine(part, metrics))
             if seen[-1].record.objection and not self._chained and self._step.gradients.weigh is None:
                 raise Rejected(Cause.CHANGES_STATE, seen[-1].record.objection)
-            state = self._state()
             if len(seen) == 1:  # a cache or a flag that the first call sets is harmless, if later calls keep it
-                after_first = self._step.snapshot() if state else None
+                after_first = self._step.snapshot() if self._changed(self._running.snapshot) else None
             elif not self.result.changed:
-                names = after_first.changed() if after_first else list(state)
-                self.result.changed = [name for name in names if name not in self._exempt]
+                self.result.changed = self._changed(after_first or self._running.snapshot)
             if self.result.changed and not self._chained and self._step.learns and not self._trust:
                 if self._step.gradients.weigh is None:
                     raise Rejected(Cause.CHANGES_STATE, f"the step changes `{self.result.changed[0]}`")
@@ -212,7 +213,11 @@ class Audit:
                     raise Again
         if self._running.collectives.count:
             raise Rejected(Cause.COLLECTIVE, "the step communicates with other ranks", lasting=True)
-        return seen, state
+        del after_first  # like the state, it may hold a copy of a whole network
+        return seen, self._state()
+
+    def _changed(self, since: Snapshot) -> list[str]:
+        return [name for name in since.changed() if name not in self._exempt]
 
     def _compare_state(self, whole: dict[str, Any], parts: dict[str, Any]) -> None:
         """A setting that every call gives the same value is harmless."""

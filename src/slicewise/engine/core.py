@@ -61,6 +61,7 @@ class Engine:
         retries = self.settings.retries
         with step.gradients.collecting() if step.learns else nullcontext(), loader.batch(step) as samples:
             situation, start = Situation(self.settings, step, samples, loader.remedies), Rollback(step, retries)
+            loader.sizer.room.copied = True
             while True:
                 rung, plan = self._choose(loader, situation)
                 try:

@@ -36,9 +36,10 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
         if rejection.cause is Cause.USES_PADDING and situation.step.learns:
             notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")
     if plan.options.accept_doubt and situation.failed_guard and situation.step.learns:
+        cure = " State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
         notices.warn(
-            f"The batch cannot be recomputed, so it runs in slices although {situation.failed_guard.detail}. "
-            "State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
+            f"The batch cannot be recomputed, so it runs in slices although {situation.failed_guard.detail}."
+            + cure * (situation.failed_guard.cause is Cause.DOUBT)
         )
     if asked.cap and plan.unmeasured:
         notices.warn(f"`memory` may be passed, since the step cannot be measured: {plan.unmeasured}.", key="unmeasured")

@@ -56,6 +56,11 @@ def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> st
         f"Weights, gradients and optimizer state take {readable(fixed)} and the batch {readable(held.batch)} of the "
         f"{readable(sizer.room.budget.total)} budget, which leaves {readable(max(room, 0))} for activations."
     )
+    if held.copies:
+        sentences.append(
+            f"A copy of the weights and buffers that the step edits takes {readable(held.copies)}; a moving average "
+            "that is updated in `on_train_batch_end` needs none."
+        )
     need = _needs(situation, samples, sizer)
     if need is not None:
         sentences.append(_what_is_needed(situation, need, room))

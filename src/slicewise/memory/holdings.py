@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from slicewise.batch import tree
 from slicewise.state.shards import local
+from slicewise.state.tensors import copied_for_each_batch
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -43,6 +44,7 @@ class Holdings:
         optimizer_to_come: The state that the next update will create.
         batch: The batch, if it is on the device.
         gathered: Sharded weights that are made whole for the length of a block's call.
+        copies: What is kept during a batch to undo the step's edits to weights and buffers.
     """
 
     weights: int
@@ -52,6 +54,7 @@ class Holdings:
     optimizer_to_come: int
     batch: int
     gathered: int = 0
+    copies: int = 0
 
     @classmethod
     def of(
@@ -71,6 +74,7 @@ class Holdings:
             optimizer=size_of(tree.tensors(states), device),
             optimizer_to_come=to_come,
             batch=size_of(tree.tensors(batch, objects=True), device),
+            copies=size_of(copied_for_each_batch([*parameters, *module.buffers()]), device),
         )
 
 

@@ -28,6 +28,7 @@ class LearntRules:
 
     Attributes:
         rules: For the terms of the loss.
+        proved: They come from a comparison with a reference, and are no guess.
         merges: For logged and returned numbers.
         axes: For returned tensors.
         by_sample: Metrics and lists that are fed numbers in a loop.
@@ -41,6 +42,7 @@ class LearntRules:
     """
 
     rules: Rules = field(default_factory=Rules)
+    proved: bool = False
     merges: Merges = field(default_factory=Merges)
     axes: dict[Path, int | None] = field(default_factory=dict)
     by_sample: set[str] = field(default_factory=set)

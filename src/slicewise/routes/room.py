@@ -10,6 +10,7 @@ from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import HALF_TYPES, Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
+from slicewise.state.tensors import edits_seen
 from slicewise.step.step import Step
 
 _RECOUNT = 64  # attempts between counts of the weights and the optimizer state, while nothing is seen to change
@@ -24,13 +25,14 @@ class Room:
         bytes: The room, or None while sizes are not measured.
         held: What takes the rest of the budget, as of the last measurement.
         insists: No route was predicted to fit, so this batch tries its smallest slices all the same.
+        copied: This batch has made its copies of the tensors that the step edits.
     """
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.bytes: float | None = None
         self.held: Holdings | None = None
-        self.insists = False
+        self.insists = self.copied = False
         self._updates = 0
         self._optimizers = OptimizerNeeds(budget.device)
         self._counted: object = None  # what was trained at the last count
@@ -46,13 +48,15 @@ class Room:
         if self.held is None:
             self.budget.prepare(step.module, step.learns)
         states = [len(optimizer.state) for optimizer in step.optimization.optimizers]
-        trained = [leaf.requires_grad for leaf in step.gradients.leaves], states
+        trained = [leaf.requires_grad for leaf in step.gradients.leaves], states, edits_seen()
         if self.held is None or trained != self._counted or self._updates % _RECOUNT == 0:
             self.held, self._counted = self._count(step), trained
         held = self.held = holdings(step, self.held)
         self._updates += 1
         spare = held.gradient_set if step.gradients.holds_stale else 0
         self.bytes = self.budget.room(held, spare) - (held.gradient_set if step.learns else 0)
+        if not self.copied or devices.allocated(step.device) is None:  # an allocator counts them once they exist
+            self.bytes -= held.copies
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
 

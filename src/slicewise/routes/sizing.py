@@ -91,7 +91,7 @@ class SliceSizer:
 
     def begin(self) -> None:
         """A new batch has come."""
-        self.room.insists = False
+        self.room.insists = self.room.copied = False
         self.sizer.backoff.count_batch()
 
     def must_confirm(self, step: Step) -> bool:

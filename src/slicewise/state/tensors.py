@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate, compress, count
 from typing import Any
 
@@ -18,6 +19,7 @@ _HUGE = 32 * 2**20  # bytes; a tensor over this size is worth saving piece by pi
 
 # The tensors that a step has been seen to edit, by id: True if it edits more than a small part of a huge one.
 _edited: dict[int, bool] = {}
+_in_use: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # copies of those, by address
 
 
 class SavedTensors:
@@ -39,7 +41,9 @@ class SavedTensors:
             table.positions[key] for key in table.positions.keys() & _edited.keys() if _edited[key] or not may_lose
         ]
         with torch._C.DisableTorchFunction():
-            self._copies = {at: table.aliases[at].clone() for at in {*table.copied, *edited} - table.packed}
+            self._copies = {at: table.aliases[at].clone() for at in table.copied}
+            for at in set(edited) - table.packed - self._copies.keys():
+                self._copies[at] = _shared_copy(table.aliases[at]) if may_lose else table.aliases[at].clone()
 
     @property
     def partial(self) -> bool:
@@ -153,6 +157,24 @@ def identical(first: Tensor, second: Tensor) -> bool:
         if first.layout != torch.strided or second.layout != torch.strided or first.is_nested:
             return False
         return torch.equal(first, second) or bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def edits_seen() -> int:
+    """A number that grows whenever another tensor turns out to need a copy."""
+    return sum(_edited.values())
+
+
+def copied_for_each_batch(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The large ones that steps edit, such as the weights of a momentum encoder."""
+    return [tensor for tensor in tensors if _edited.get(id(tensor))]
+
+
+def _shared_copy(tensor: Tensor) -> Tensor:
+    """A trial starts where its batch did, so it can use the batch's copy."""
+    copy = _in_use.get(tensor.data_ptr())
+    if copy is None or not identical(tensor, copy):
+        copy = _in_use[tensor.data_ptr()] = tensor.clone()
+    return copy
 
 
 def _note_edit(tensor: Tensor, much: bool) -> None:
