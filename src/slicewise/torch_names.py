@@ -60,6 +60,7 @@ NEEDS: dict[Feature, list[str]] = {
         *_under("torch._C", "_are_functorch_transforms_active _dispatch_keyset_full_after"),
         *_under("torch._C._autograd", "_get_sequence_nr _get_current_graph_task_keep_graph"),
         "torch._C._autograd._unsafe_set_version_counter",
+        "torch.autograd.forward_ad._current_level",
         *_under("torch._C._dynamo.eval_frame", "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy"),
         *_under(_NODES, "AccumulateGrad MeanBackward1._saved_self_sym_sizes MeanBackward1._sequence_nr"),
         *_under("torch.nn.modules.batchnorm", "_BatchNorm _BatchNorm._check_input_dim"),

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from slicewise import MicroBatch
-from tests.support import ROUNDING, Net, distance, fit, fit_both, make_trainer, points, serve, weights
+from tests.support import ROUNDING, Net, distance, fit, fit_both, make_trainer, points, serve, unchanged, weights
 
 
 class Lazy(nn.Module):
@@ -102,3 +103,16 @@ def test_a_batch_that_cannot_be_cut_is_told_what_it_needs():
         got = fit(make(), [Graph()], MicroBatch(memory="256KiB"))
     assert got.routes == ["whole"]
     assert distance(got.moved, fit(make(), [Graph()]).moved) < ROUNDING
+
+
+@pytest.mark.parametrize("options", [{}, {"memory": "1GiB"}, {"checkpoint_activations": ["body"]}])
+def test_a_batch_with_a_nested_tensor_runs_whole(options):
+    def train(*callbacks):
+        module = Net(lambda m, batch: m.body[1:](batch).values().square().mean())
+        nested = torch.nested.nested_tensor([x for x, _ in points(3, 5, 7, 4)], layout=torch.jagged)
+        make_trainer(*callbacks).fit(module, DataLoader([nested] * 2, batch_size=None, collate_fn=unchanged))
+        return weights(module)
+
+    callback = MicroBatch(**options)
+    assert distance(train(callback), train()) < ROUNDING
+    assert callback.report.route == "whole"

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from slicewise.activations.surroundings import Surroundings
 from slicewise.batch import tree
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.state.collectives import Collectives
-from slicewise.state.patch import patched
+from slicewise.state.methods import replaced
+from slicewise.state.operations import is_transformed
 
 Handler = Callable[..., Any]
 """Takes a submodule's name, the submodule, its own forward, and the arguments of a call."""
@@ -34,15 +35,13 @@ def intercepted(layers: dict[str, nn.Module], handler: Handler) -> Iterator[None
     with ExitStack() as stack:
         for name, layer in layers.items():
             entry = "_compiled_call_impl" if layer._compiled_call_impl else "forward"  # stay outside the compiler
-            forward = getattr(layer, entry)
-            ours = update_wrapper(partial(handler, name, layer, forward), forward)  # some callers read its signature
-            stack.enter_context(patched(layer, entry, ours))
+            stack.enter_context(replaced(layer, entry, partial(handler, name, layer)))
         yield
 
 
 def is_ours_to_save(own_hook: Any) -> bool:
     """Whether a graph is being built, and not under the model's own checkpointing or saved-tensor hooks."""
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if not torch.is_grad_enabled() or is_transformed():
         return False
     return top_pack_hook() in (None, Tensor.detach, own_hook)  # the recompute route shields itself with `detach`
 

@@ -20,10 +20,11 @@ UNAUDITED = "two samples do not fit at once, so the loss could not be audited"
 
 @dataclass
 class Seen:
-    """A call's record, and a sketch of the gradient of each group of its terms."""
+    """A call's record, a sketch of the gradient of each group of its terms, and whether it has custom functions."""
 
     record: Record
     gradients: list[Tensor]
+    custom: bool = False
 
 
 class Again(Exception):

@@ -12,7 +12,7 @@ from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
 from slicewise.errors import Notices
 from slicewise.loss import graph
-from slicewise.loss.compare import HALF_TOLERANCE, Sketch, close, tolerance
+from slicewise.loss.compare import AMPLIFICATION, HALF_TOLERANCE, Sketch, close, is_proportional, tolerance
 from slicewise.loss.kinks import FadedKinks
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
@@ -166,6 +166,8 @@ class Audit:
         elements = "time steps" if self._chained else "samples"
         learner = RuleLearner(self._learnt.rules, self._groups, self.bound, elements, self._faded)
         learns = self._step.learns and not self._trust
+        if learns and seen[0].custom and not self._chained:
+            self._check_proportion(parts[0], seen[0])
         if whole is None:
             self.result.doubt = UNAUDITED
             known = self._learnt.proved and all(self._learnt.rules.match(one.record.terms) for one in scoring)
@@ -192,6 +194,16 @@ class Audit:
             self.result.doubt, self._learnt.proved = learner.doubt, not learner.doubt
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
         self.result.numbers += metrics.differing(metric_states, 10 * self.bound)
+
+    def _check_proportion(self, first: Run, seen: Seen) -> None:
+        """The graph is made anew, since a custom function may have overwritten what it saved."""
+        after_parts = self._step.snapshot()
+        self._running.rewind()
+        amplified = self.examine(first, self._fresh_metrics(), AMPLIFICATION)
+        after_parts.restore()
+        if not all(map(is_proportional, seen.gradients, amplified.gradients)):
+            reason = "an autograd function or a backward hook clips or normalises its gradient"
+            raise Rejected(Cause.UNREADABLE_LOSS, reason, lasting=True)
 
     def _run_parts(self, parts: Sequence[Run], metrics: MetricCalls) -> tuple[list[Seen], dict[str, Any]]:
         """Run the parts one after the other, as training would. Also returns the state that they leave."""
@@ -241,12 +253,12 @@ class Audit:
             metric.reset()
         return metrics
 
-    def examine(self, run: Run, metrics: MetricCalls) -> Seen:
+    def examine(self, run: Run, metrics: MetricCalls, seed: float = 1.0) -> Seen:
         """Call the step, and sketch the gradient of the raw sum of each group of terms."""
         with run.around():
-            return self._examine(run, metrics)
+            return self._examine(run, metrics, seed)
 
-    def _examine(self, run: Run, metrics: MetricCalls) -> Seen:
+    def _examine(self, run: Run, metrics: MetricCalls, seed: float) -> Seen:
         self._running.generators.restore()
         hooks: list[object] = []
         with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
@@ -277,12 +289,12 @@ class Audit:
         gradients.take(self._step.gradients.leaves)
         with no_autocast(self._step.device), gradients.consumed(self._step.gradients.leaves, sketch.add):
             for group in self._groups:
-                if roots := [root for at in group if at < len(terms) for root in terms[at].gradients(1.0)]:
+                if roots := [root for at in group if at < len(terms) for root in terms[at].gradients(seed)]:
                     edges, seeds = zip(*roots, strict=True)
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches)
+        return Seen(record, sketches, found.custom)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

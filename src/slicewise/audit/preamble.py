@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from slicewise.state.patch import patched
+from slicewise.state.methods import replaced
 from slicewise.torch_names import _get_current_function_mode
 
 
@@ -50,7 +50,7 @@ class Preamble:
             if self._first is not None:
                 recorder = _Recorder(seen)
                 entry = "_compiled_call_impl" if self._first._compiled_call_impl else "_call_impl"
-                stack.enter_context(patched(self._first, entry, recorder.stopping(getattr(self._first, entry))))
+                stack.enter_context(replaced(self._first, entry, recorder.stop_and_call))
                 stack.enter_context(recorder.recording())
             yield
 
@@ -77,13 +77,10 @@ class _Recorder(TorchFunctionMode):
             self._on_stack = False
             self.__exit__(None, None, None)
 
-    def stopping(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        def stop_and_call(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                self.stop()
-            return call(*args, **kwargs)
-
-        return stop_and_call
+    def stop_and_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.stop()
+        return call(*args, **kwargs)
 
     @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

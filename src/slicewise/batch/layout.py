@@ -125,6 +125,11 @@ class Layout:
         axis, named = self.axes.of(path)
         if axis is None or array.ndim == 0:
             return None
+        if getattr(array, "is_nested", False):
+            raise SlicingError(
+                f"Cannot cut {describe(path)}, a nested tensor. Put a list of tensors in the batch, and nest them in "
+                "the step."
+            )
         if -array.ndim <= axis < array.ndim:
             return axis % array.ndim
         if named and path in self.axes.named:

@@ -55,6 +55,8 @@ def drops_gradients(trainer: Trainer) -> bool:
     """Whether Lightning will drop its optimizer's gradients right after this step, unseen by any hook of the user's."""
     if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches:
         return False
+    if trainer.fit_loop._skip_backward:  # in the last epoch of `StochasticWeightAveraging`
+        return False
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
     watched = any(overrides(owner, "on_before_zero_grad") for owner in (module, *callbacks))
     return not (watched or overrides(module, "optimizer_zero_grad"))

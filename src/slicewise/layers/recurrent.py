@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slicewise.batch import tree
 from slicewise.batch.samples import Indices
 from slicewise.errors import SlicingError
-from slicewise.state.patch import patched
+from slicewise.state.methods import replaced
 
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 
@@ -128,9 +128,7 @@ class Layers:
         finals: dict[str, Any] = {}
         with ExitStack() as stack:
             for name, layer in self.layers.items():
-                stack.enter_context(
-                    patched(layer, "forward", partial(self._forward, name, layer.forward, state, finals))
-                )
+                stack.enter_context(replaced(layer, "forward", partial(self._forward, name, state, finals)))
             output = step()
         nest = {
             name: found[name] for name in self.layers for found in [{**(state.nest or {}), **finals}] if name in found
@@ -148,7 +146,7 @@ class Layers:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(
-        self, name: str, forward: Callable[..., Any], state: State, finals: dict[str, Any], /, *args: Any, **kwargs: Any
+        self, name: str, state: State, finals: dict[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         layer = self.layers[name]
         if getattr(layer, "bidirectional", False):

@@ -19,6 +19,10 @@ HALF_TOLERANCE = 5e-2
 
 SINGLE_TOLERANCE = 1e-3
 """The same in float32."""
+AMPLIFICATION = 1024.0
+"""A factor on seeds that rounds nothing."""
+CUSTOM_TOLERANCE = 0.05
+"""What a custom function may lose in backward, where it iterates to a tolerance or underflows in half precision."""
 
 
 def close(first: Any, second: Any, bound: float) -> bool:
@@ -57,6 +61,20 @@ def adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
     return bool((whole - stacked.sum(0)).norm() <= bound * stacked.norm(dim=1).sum())
 
 
+def is_proportional(plain: Tensor, amplified: Tensor) -> bool:
+    """Whether the sketch of a gradient grew by `AMPLIFICATION`, as its seeds did. An overflow proves nothing.
+
+    A custom function may clip or normalise what flows through it. A slice would give it another input than the
+    batch does, though perhaps not at the scale of an audit's seeds, nor in a check on one sample.
+    """
+    if not (plain.isfinite().all() and amplified.isfinite().all()):
+        return True
+    # A gradient that is clipped hard is too small to show beside the others, so each is looked at alone too.
+    before, after = (sketch.view(-1, Sketch.PROJECTIONS).norm(dim=1) for sketch in (plain, amplified))
+    grew = bool((after >= before * AMPLIFICATION**0.5).all())
+    return grew and adds_up(plain, [amplified / AMPLIFICATION], CUSTOM_TOLERANCE)
+
+
 def tolerance(module: nn.Module, device: torch.device) -> float:
     """The relative difference that rounding can explain between two runs. A float64 model may use float32 too."""
     own = {parameter.dtype for parameter in module.parameters()}
@@ -68,7 +86,7 @@ def tolerance(module: nn.Module, device: torch.device) -> float:
 class Sketch:
     """A few fixed projections of each gradient. They add up as gradients do, in no memory to speak of."""
 
-    _WIDTH, _PROJECTIONS = 4096, 4
+    _WIDTH, PROJECTIONS = 4096, 4
     _MOST_WAITING = 32 * 1024  # elements
 
     def __init__(self) -> None:
@@ -93,7 +111,7 @@ class Sketch:
         """What has been added, as one vector on the host; then start again."""
         self._add_waiting()
         with _plain_arithmetic():
-            vector = torch.zeros(positions, self._PROJECTIONS, dtype=torch.float64, device="cpu")
+            vector = torch.zeros(positions, self.PROJECTIONS, dtype=torch.float64, device="cpu")
             for kind in {(rows.device, rows.dtype) for _, rows in self._rows}:  # one copy to the host for each
                 alike = [(at, rows) for at, rows in self._rows if (rows.device, rows.dtype) == kind]
                 index = torch.tensor([position for at, _ in alike for position in at], device="cpu")
@@ -112,7 +130,7 @@ class Sketch:
         flat = (torch.view_as_real(stacked) if stacked.is_complex() else stacked).unsqueeze(-1).flatten(1)
         flat = flat if flat.dtype == torch.float64 else flat.float()
         blocks = flat.shape[1] // self._WIDTH
-        table = _table(max(blocks, self._WIDTH), self._PROJECTIONS, flat.device, flat.dtype)
+        table = _table(max(blocks, self._WIDTH), self.PROJECTIONS, flat.device, flat.dtype)
         body, rest = flat[:, : blocks * self._WIDTH], flat[:, blocks * self._WIDTH :]
         rows = rest @ table[: rest.shape[1]]
         if blocks:

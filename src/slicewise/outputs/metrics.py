@@ -23,6 +23,7 @@ from slicewise.batch.tree import Path
 from slicewise.loss.compare import close
 from slicewise.outputs.appends import Appends, Lists
 from slicewise.outputs.running_values import RunningValues
+from slicewise.state.methods import replaced
 from slicewise.state.patch import patched
 from slicewise.step.step import users_code
 
@@ -83,10 +84,9 @@ class MetricCalls:
         with ExitStack() as stack:
             for name, metric in self.metrics.items():
                 for method in ("forward", "update"):
-                    call = partial(self._call, name, method, getattr(metric, method))
-                    stack.enter_context(patched(metric, method, call))
-                stack.enter_context(patched(metric, "reset", partial(self._reset, name, metric.reset)))
-                stack.enter_context(patched(metric, "compute", partial(self._compute, name, metric.compute)))
+                    stack.enter_context(replaced(metric, method, partial(self._call, name, method)))
+                stack.enter_context(replaced(metric, "reset", partial(self._reset, name)))
+                stack.enter_context(replaced(metric, "compute", partial(self._compute, name)))
             # A collection joins for good the metrics whose states are equal after its first update. On a few samples
             # that happens by chance.
             for collection in self._collections:

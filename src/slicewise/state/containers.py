@@ -266,7 +266,7 @@ def equal(old: Any, new: Any, values: bool, depth: int = 4) -> bool:
     if old is new:
         return True
     if isinstance(old, Tensor) and isinstance(new, Tensor):
-        return values and new.grad_fn is None and identical(old, new)
+        return values and not new.requires_grad and identical(old, new)  # a hook may read a new leaf's `.grad`
     if type(old) is not type(new) or not depth:
         return False
     if isinstance(old, _COMPARABLE):

@@ -46,6 +46,11 @@ def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:
     return any(layer._forward_hooks for layer in layers)
 
 
+def has_backward_hooks(layers: Iterable[nn.Module]) -> bool:
+    """Whether the gradients of any of these layers go to a hook."""
+    return any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers)
+
+
 def is_collecting(since: Context) -> bool:
     """Whether a context variable has been given something that hooks could add to, as Hugging Face's models do."""
     new = (value for variable, value in copy_context().items() if since.get(variable) is not value)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from typing_extensions import Self, override
 
 from slicewise.state.patch import never_compiled
@@ -146,3 +147,8 @@ def is_plain(value: Any) -> bool:
     if type(value) is Tensor:
         return True
     return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work. A tensor then carries more than a copy would keep."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.moments import Groups, wide
+from slicewise.state.operations import is_transformed
 
 _MANY = 2**15  # elements; below that, the number of operations counts for more than the copies
 _FEW = 4  # groups, up to which a loop takes fewer operations than folding
@@ -37,7 +38,7 @@ def normalise(
             f"A ghost group of one sample leaves batch norm one value per channel (its input is {tuple(x.shape)}), "
             "which has no variance. Give GhostBatchNorm a size of at least 2."
         )
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or is_transformed()
     if not traced and x.shape[0] // rows <= _FEW and not _broadcasts(x):
         return _looped(x, weight, bias, eps, rows, tracked)
     if x.shape[0] % rows:

@@ -1,5 +1,6 @@
 """The forward that a batch norm layer has while a scope is open."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from slicewise.layers.batchnorm.moments import Groups
 from slicewise.layers.batchnorm.relay import address_of, relay
 from slicewise.layers.batchnorm.running import Move
 from slicewise.layers.batchnorm.table import Table
+from slicewise.state.methods import call_unpatched, calling_clone
 from slicewise.state.patch import never_compiled, patched
 from slicewise.torch_names import _BatchNorm, _StopRecomputationError
 
@@ -89,6 +91,10 @@ class PatchedForward:
 
         # A method around a closure: Dynamo guards on its code, where any other callable would compile for each patch.
         def forward(layer: _BatchNorm, /, *args: Any, **kwargs: Any) -> Any:
+            if layer is self.layer and not torch.compiler.is_compiling():
+                clone = calling_clone(layer, "forward", sys._getframe(1), self._forward)
+                if clone is not None:
+                    return call_unpatched(clone, "forward", self.earlier, args, kwargs)
             # A deep copy of the layer, or a reference to its forward, may outlive the patch.
             if layer is not self.layer or self.slot not in _BOARD:
                 return type(layer).forward(layer, *args, **kwargs)

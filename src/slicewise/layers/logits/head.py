@@ -18,6 +18,8 @@ from slicewise.layers.logits.chunks import Workspaces
 from slicewise.layers.logits.cross_entropy import product_dtype
 from slicewise.layers.logits.deferred import defer, projections_of
 from slicewise.layers.logits.expression import Projection
+from slicewise.state.methods import replaced
+from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
 from slicewise.state.shards import is_fleeting
 from slicewise.torch_names import Feature
@@ -60,14 +62,14 @@ class DeferredHeads:
             stack.enter_context(patched(self, "_installed", True))
             stack.enter_context(register_optimizer_step_pre_hook(self._preserve))
             for name, layer in self.layers.items():
-                stack.enter_context(patched(layer, "forward", self._deferring_forward(name, layer.forward)))
+                stack.enter_context(replaced(layer, "forward", self._deferring_forward(name)))
             yield
         self._preserve()
         if self._compiled_whole is not None:
             self._report(self._compiled_whole, "torch.compile(fullgraph=True)")
 
-    def _deferring_forward(self, name: str, own_forward: Callable[..., Any]) -> Callable[..., Any]:
-        def forward(*args: Any, **kwargs: Any) -> Any:
+    def _deferring_forward(self, name: str) -> Callable[..., Any]:
+        def forward(own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() and _needs_one_graph():
                 self._compiled_whole = name  # reported later, since a message would break the graph too
                 return own_forward(*args, **kwargs)
@@ -139,7 +141,7 @@ def _can_defer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and hidden.shape[-1:] == weight.shape[1:]
         and hidden.numel() > 0
         and (bias is None or bias.shape == weight.shape[:1])
-        and not torch._C._are_functorch_transforms_active()
+        and not is_transformed()
     )
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from slicewise.errors import SlicingError
+from slicewise.state.methods import Replacement
 
 # They keep nothing for backward but their input, which a sliced call would keep as well.
 _NOTHING_TO_SAVE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.PReLU)
@@ -49,7 +50,7 @@ class Patches:
     """The methods that have been replaced on submodules. Each can be lifted for a while."""
 
     def __init__(self) -> None:
-        self._patches: dict[int, dict[str, tuple[Any, Any]]] = {}  # by module and attribute: (ours, the earlier one)
+        self._patches: dict[int, dict[str, Replacement]] = {}  # by module and attribute
 
     def add(self, layer: nn.Module, enter: Callable[..., Any], with_hooks: bool) -> None:
         """Send the calls of a layer to `enter`, with the original method as its first argument."""
@@ -58,19 +59,17 @@ class Patches:
             entries.append("_compiled_call_impl" if layer._compiled_call_impl else "_call_impl")
         patches = self._patches[id(layer)] = {}
         for entry in filter(partial(hasattr, layer), entries):
-            ours = partial(enter, getattr(layer, entry))
-            patches[entry] = ours, vars(layer).get(entry)
-            vars(layer)[entry] = ours
+            vars(layer)[entry] = patches[entry] = Replacement(layer, entry, enter)
 
-    def remove(self, layers: Iterable[nn.Module]) -> list[tuple[nn.Module, dict[str, tuple[Any, Any]]]]:
+    def remove(self, layers: Iterable[nn.Module]) -> list[tuple[nn.Module, dict[str, Replacement]]]:
         """Take the patches off some layers, and return them."""
         removed = [(layer, self._patches.pop(id(layer))) for layer in layers if id(layer) in self._patches]
         for layer, patches in removed:
-            for entry, (_, earlier) in patches.items():
-                if earlier is None:
+            for entry, ours in patches.items():
+                if ours.earlier is None:
                     vars(layer).pop(entry, None)
                 else:
-                    vars(layer)[entry] = earlier
+                    vars(layer)[entry] = ours.earlier
         return removed
 
     @contextmanager
@@ -82,4 +81,4 @@ class Patches:
         finally:
             for layer, patches in removed:
                 self._patches[id(layer)] = patches
-                vars(layer).update({entry: ours for entry, (ours, _) in patches.items()})
+                vars(layer).update(patches)

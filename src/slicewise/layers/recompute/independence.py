@@ -23,7 +23,17 @@ from slicewise.layers.recompute.dormant import dormant, woken
 from slicewise.layers.recompute.opaque import differ_inside
 from slicewise.layers.recompute.precision import Precision, single_precision
 from slicewise.loss import graph
-from slicewise.loss.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, Sketch, adds_up, close, tolerance
+from slicewise.loss.compare import (
+    AMPLIFICATION,
+    CUSTOM_TOLERANCE,
+    HALF_TOLERANCE,
+    SINGLE_TOLERANCE,
+    Sketch,
+    adds_up,
+    close,
+    is_proportional,
+    tolerance,
+)
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
@@ -93,6 +103,7 @@ class _Run:
     state: dict[str, Any]
     differentiable: set[Path]
     gradient: Tensor
+    passed_on: float  # the squared norm of the gradient of its rows, if it has custom functions
 
 
 @dataclass
@@ -157,6 +168,8 @@ class Check:
                         single = self._measure(cuts[0][0][:1], leaves, running)
                     if single.differentiable & shared_outputs(single.output, verdict.axes).keys():
                         return Verdict(REDUCES)
+                if any(found.custom for found in self._graphs) and not self._is_linear(cuts[0][1], leaves, running):
+                    return Verdict("clips or normalises its gradient in backward")
                 if self._mixes_unseen(cuts[0], neighbours, verdict.axes, running):
                     return Verdict("mixes samples")
                 verdict.cleared = {function for found in self._graphs for function in found.functions}
@@ -228,6 +241,12 @@ class Check:
                 raise
         return differs(nullcontext)  # a kernel needs half precision, or the submodule takes gradients itself
 
+    def _is_linear(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial) -> bool:
+        with torch.enable_grad():
+            plain, amplified = (self._measure(cut, leaves, running, seed) for seed in (1.0, AMPLIFICATION))
+        same_for_rows = _is_sum(plain.passed_on, [amplified.passed_on / AMPLIFICATION**2])
+        return same_for_rows and is_proportional(plain.gradient, amplified.gradient)
+
     def _bound(self, precision: Precision) -> float:
         if precision.half:
             return HALF_TOLERANCE
@@ -236,10 +255,16 @@ class Check:
     def _call(self, cut: Sequence[int]) -> Any:
         return self._call_on(self.rows.take(cut))
 
-    def _call_on(self, part: Any) -> Any:
-        def own(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
+    def _call_on(self, part: Any, inputs: list[Tensor] | None = None) -> Any:
+        """Call it on copies of a part's tensors, and add to `inputs` the leaves of those that have rows."""
 
+        def own(tensor: Tensor) -> Tensor:
+            leaf = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            if inputs is not None and id(tensor) in with_rows:
+                inputs.append(leaf)
+            return leaf.clone()
+
+        with_rows = {id(tree.at(part, column.path)) for column in self.rows.columns}
         args, kwargs = arguments = tree.map_tensors(part, own)
         given = Snapshot(None, arguments, copy_batch=True, strict=True)
         hooks = graph.hooks_registered()
@@ -275,9 +300,10 @@ class Check:
                     return False
         return True
 
-    def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial) -> _Run:
+    def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial, seed: float = 1.0) -> _Run:
         since, hooks = graph.now(), graph.hooks_registered()
-        output, sketch = self._call(cut), Sketch()
+        inputs: list[Tensor] = []
+        output, sketch = self._call_on(self.rows.take(cut), inputs), Sketch()
         hooked = graph.hooks_registered() != hooks
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
@@ -285,7 +311,7 @@ class Check:
         if len(cut) > 1 and any(output.ndim == 0 for output in live.values()):  # a loss, so no more calls are needed
             raise _Objection(REDUCES)
         if live:
-            self._backward(list(live.values()), since, leaves, sketch, hooked)
+            self._backward(list(live.values()), since, leaves, sketch, hooked, seed)
             if hooked:
                 raise _Objection(HOOKS)
         run = _Run(
@@ -293,19 +319,20 @@ class Check:
             running.snapshot.new_values(),
             set(live),
             sketch.take(len(leaves)),
+            _squared_gradient(inputs) if live and self._graphs[-1].custom else 0.0,
         )
         running.rewind()
         return run
 
     def _backward(
-        self, outputs: list[Tensor], since: int, leaves: Sequence[Tensor], sketch: Sketch, hooked: bool
+        self, outputs: list[Tensor], since: int, leaves: Sequence[Tensor], sketch: Sketch, hooked: bool, seed: float
     ) -> None:
         found = graph.survey([output.grad_fn for output in outputs], since)
         self._graphs.append(replace(found, leaves=[]))
         with no_autocast(self.device):
             if graph.injects_gradient(outputs, found):
                 raise _Objection("adds a gradient of its own in backward")
-            seeds = [(output.detach() + 1).cos() for output in outputs]  # any function of single elements adds up
+            seeds = [seed * (output.detach() + 1).cos() for output in outputs]  # any elementwise function adds up
             if not found.foreign:
                 with consumed(leaves, sketch.add), nullcontext() if hooked or found.runs_python else plain_backward():
                     torch.autograd.backward(outputs, seeds)
@@ -350,4 +377,15 @@ class Check:
         finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
         if finite and not adds_up(whole.gradient, gradients, _GRADIENT_SLACK * bound):
             return Verdict("mixes the gradients of samples")
+        if not _is_sum(whole.passed_on, [part.passed_on for part in parts]):
+            return Verdict("mixes the gradients of samples")
         return Verdict(None, axes, stateful=bool(whole.state))
+
+
+def _squared_gradient(inputs: Sequence[Tensor]) -> float:
+    return sum(float(leaf.grad.to_dense().abs().float().square().sum()) for leaf in inputs if leaf.grad is not None)
+
+
+def _is_sum(whole: float, parts: Sequence[float]) -> bool:
+    """An overflow proves nothing."""
+    return not math.isfinite(whole + sum(parts)) or math.isclose(whole, sum(parts), rel_tol=2 * CUSTOM_TOLERANCE)

@@ -29,8 +29,11 @@ from slicewise.layers.recompute.sliced_call import SlicedCall, SlicesDisagree, U
 from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, retry_smaller
-from slicewise.state.hooks import has_forward_hooks, is_collecting
+from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
+from slicewise.state.methods import Replacement
+from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
+from slicewise.torch_names import _BatchNorm
 
 __all__ = ["Restart", "Slicing", "Submodules"]
 
@@ -91,6 +94,7 @@ class Submodules:
         self._patches = candidates.Patches()
         self._chance = random.Random(0)
         self._busy = False
+        self._forwards: list[object] = []  # those that layers had of their own, as the step found them
         self._context = Context()  # as the step found it
         self._reporting: set[str] = set()  # the submodules whose hooks have had a collector in this call of the step
 
@@ -113,11 +117,13 @@ class Submodules:
     def sliced(self, slicing: Slicing) -> Iterator[None]:
         """Slice the submodules that are called inside the block."""
         self._context, self._reporting = copy_context(), set()
+        self._forwards = [vars(layer)["forward"] for layer in self._root.modules() if "forward" in vars(layer)]
         try:
             for sub in self._candidates:
                 if self._named or not candidates.saves_nothing(sub.module):
-                    # A forward hook should see all rows, once.
-                    with_hooks = not sub.module._forward_hooks and sub.module is not self._root
+                    # A hook on its output or on a gradient should see all rows, once.
+                    hooked = has_forward_hooks([sub.module]) or has_backward_hooks([sub.module])
+                    with_hooks = not hooked and sub.module is not self._root
                     self._patches.add(sub.module, partial(self._enter, slicing, sub), with_hooks)
             yield
         finally:
@@ -126,7 +132,7 @@ class Submodules:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, slicing: Slicing, sub: _Submodule, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._busy or torch._C._are_functorch_transforms_active():
+        if self._busy or is_transformed() or self._is_overridden(sub):
             return call(*args, **kwargs)
 
         def unsliced(*args: Any, **kwargs: Any) -> Any:
@@ -158,6 +164,11 @@ class Submodules:
                 raise Restart
         with self._patches.lifted([sub.module]):
             return call(*args, **kwargs)
+
+    def _is_overridden(self, sub: _Submodule) -> bool:
+        """Whether the step has replaced the `forward` of a layer inside. A replay might find the old one back."""
+        own = (vars(layer).get("forward") for layer in sub.inside if not isinstance(layer, _BatchNorm))
+        return any(not isinstance(forward, Replacement | None) and forward not in self._forwards for forward in own)
 
     def _plan(self, slicing: Slicing, sub: _Submodule, call: Any, arguments: Arguments) -> SlicedCall | None:
         """The way to slice a call, or None if there is none."""
@@ -204,6 +215,8 @@ class Submodules:
         if sub.name in self._reporting or (is_collecting(self._context) and has_forward_hooks(sub.inside[1:])):
             self._reporting.add(sub.name)
             return "has hooks inside that may collect outputs, such as hidden states"
+        if not self._named and has_backward_hooks(sub.inside[1:]):
+            return "has a backward hook inside, which would see the gradient of one slice"
         if parametrize._cache_enabled and any(map(parametrize.is_parametrized, sub.inside)):
             return "uses weights from `parametrize.cached`, which are gone by the time of backward"
         return None
