@@ -122,3 +122,14 @@ def test_the_epoch_in_which_weight_averaging_skips_backward_is_as_in_stock():
         return fit(Net(None, nn.BatchNorm1d(12)), points(12, 12), averaging, *callbacks, max_epochs=2)
 
     assert distance(train(MicroBatch()).moved, train().moved) < ROUNDING
+
+
+def test_a_head_that_is_frozen_for_one_call_gets_no_gradient_from_it():
+    def step(m, batch):
+        m.body[3].requires_grad_(False)
+        scores = m.body(batch[0])
+        m.body[3].requires_grad_(True)
+        return F.cross_entropy(scores, batch[1])
+
+    got, _ = fit_both(lambda: Net(step), points(12, 12), ChunkedCrossEntropy(head="body.3"), route="whole")
+    assert got.reports[-1].deferred

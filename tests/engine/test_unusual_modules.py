@@ -7,7 +7,19 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from slicewise import MicroBatch
-from tests.support import ROUNDING, Net, distance, fit, fit_both, make_trainer, points, serve, unchanged, weights
+from tests.support import (
+    ROUNDING,
+    Net,
+    Witness,
+    distance,
+    fit,
+    fit_both,
+    make_trainer,
+    points,
+    serve,
+    unchanged,
+    weights,
+)
 
 
 class Lazy(nn.Module):
@@ -116,3 +128,68 @@ def test_a_batch_with_a_nested_tensor_runs_whole(options):
     callback = MicroBatch(**options)
     assert distance(train(callback), train()) < ROUNDING
     assert callback.report.route == "whole"
+
+
+class Experts(nn.Module):
+    """The first expert takes 8 tokens at most, in the order of the batch or of each sample."""
+
+    def __init__(self, across_samples):
+        super().__init__()
+        torch.manual_seed(1)
+        self.experts, self.across_samples = nn.ModuleList([Witness(12, 12), nn.Linear(12, 12)]), across_samples
+
+    def forward(self, x):
+        wishes = torch.ones(len(x), 1, 2, dtype=torch.int64, device=x.device)
+        kept = wishes.cumsum(0 if self.across_samples else 1)[:, 0, :1] <= 8
+        return torch.where(kept, self.experts[0](x), self.experts[1](x))
+
+
+@pytest.mark.parametrize(
+    ("across_samples", "recompute", "route"),
+    [(True, "auto", "recompute"), (True, True, "recompute"), (False, "auto", "slices")],
+)
+def test_a_capacity_that_only_the_whole_batch_fills_is_noticed(across_samples, recompute, route):
+    callback = MicroBatch(4, recompute=recompute)
+    fit_both(lambda: Net(None, Experts(across_samples)), points(24, 24), callback, route=route)
+
+
+SCALE = [1.0]
+
+
+class ReadsGlobal(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * SCALE[0]).tanh()
+
+
+@pytest.mark.parametrize("recompute", ["auto", True])
+def test_a_submodule_that_reads_a_global_which_the_step_resets_runs_whole(recompute):
+    def step(m, batch):
+        hidden = m.body(batch[0])
+        SCALE[0] = 2.0
+        try:
+            hidden = m.head(hidden)
+        finally:
+            SCALE[0] = 1.0
+        return F.cross_entropy(hidden, batch[1]).sqrt()
+
+    def make():
+        torch.manual_seed(1)
+        return Net(step, head=ReadsGlobal(6, 6))
+
+    got, _ = fit_both(make, points(12, 12, 12), MicroBatch(4, recompute=recompute), route="recompute")
+    assert "other values" in got.reports[-1].whole_submodules["head"]
+
+
+def test_a_named_block_whose_replay_differs_is_said_not_to_be_checkpointed(said):
+    def step(m, batch):
+        SCALE[0] = 2.0
+        scores = m.body(batch[0])
+        SCALE[0] = 1.0
+        return F.cross_entropy(scores, batch[1])
+
+    def train(*callbacks):
+        torch.manual_seed(1)
+        return fit(Net(step, nn.Sequential(ReadsGlobal(12, 12), nn.Linear(12, 12))), points(12, 12), *callbacks).moved
+
+    assert distance(train(MicroBatch(checkpoint_activations=["body.3"])), train()) < ROUNDING
+    assert sum("body.3.1` is not checkpointed: it gave other values" in line for line in said) == 1

@@ -20,11 +20,12 @@ UNAUDITED = "two samples do not fit at once, so the loss could not be audited"
 
 @dataclass
 class Seen:
-    """A call's record, a sketch of the gradient of each group of its terms, and whether it has custom functions."""
+    """A call's record, and a sketch of the gradient of each group of its terms."""
 
     record: Record
     gradients: list[Tensor]
-    custom: bool = False
+    custom: bool = False  # its graph has custom functions
+    scan: int = 0  # the length of its longest running sum
 
 
 class Again(Exception):

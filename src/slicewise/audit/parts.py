@@ -26,7 +26,7 @@ from slicewise.state import gradients
 from slicewise.state.hooks import new_hooks
 from slicewise.state.operations import plain_backward
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.trial import Trial, no_autocast
+from slicewise.state.trial import COUNTS, Trial, no_autocast
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step, users_code
 
@@ -189,6 +189,8 @@ class Audit:
         if looped - self._learnt.by_sample:
             self._learnt.by_sample |= looped
             raise Again
+        if learns and not self._chained and reference.scan > max(one.scan for one in seen):
+            raise Rejected(Cause.MIXES_SAMPLES, f"the step {COUNTS}", lasting=True)
         if learns:
             learner.learn(reference, scoring)
             self.result.doubt, self._learnt.proved = learner.doubt, not learner.doubt
@@ -260,14 +262,15 @@ class Audit:
 
     def _examine(self, run: Run, metrics: MetricCalls, seed: float) -> Seen:
         self._running.generators.restore()
+        self._running.scans.clear()
         hooks: list[object] = []
         with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
             result, denominator = run.call()
-        terms = self._reader.terms(result, denominator, self._learnt.rules)
+        terms, scan = self._reader.terms(result, denominator, self._learnt.rules), self._running.longest_scan()
         record = Record.of(result, run.count, terms, metrics, scalars)
         settle([record])
         if not terms or self._trust:
-            return Seen(record, [])
+            return Seen(record, [], scan=scan)
         found = graph.survey([edge.node for term in terms for edge in term.edges], self._since)
         if found.foreign:
             raise Rejected(Cause.UNREADABLE_LOSS, "the loss depends on a graph that was made before the step")
@@ -294,7 +297,7 @@ class Audit:
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches, found.custom)
+        return Seen(record, sketches, found.custom, scan)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

@@ -44,7 +44,8 @@ class CapWatch:
             self._notices.info(
                 f"Tensors keep to `memory` ({readable(cap)}), but the process took {readable(budget.process)} for a "
                 "batch. The rest is memory outside tensors, such as the kernels that libraries keep for each new "
-                "shape. Later batches make room for it where they can. If the cap is a hard limit, lower it.",
+                "shape, unless the step selects more data in some slices than in those that were measured. Later "
+                "batches make room for it where they can. If the cap is a hard limit, lower it.",
                 key="process",
             )
         if budget.kept:

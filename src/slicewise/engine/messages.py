@@ -17,6 +17,9 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
     """Say once how batches run, and warn of whatever differs from stock Lightning."""
     savings, asked = savings_of(situation, plan), situation.asked
     _say_route(report, situation, savings, notices)
+    activations = situation.remedies.activations
+    for reason in activations.guards.refused.values() if activations.forced.blocks else ():
+        notices.info(reason)
     if report.route == "recompute" and asked.size and not report.submodules and not savings:
         notices.warn(
             f"`size={asked.size}` saves no memory in {report.stage}: the step must see all samples at once, because "
@@ -24,7 +27,7 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
             "which lets activations be checkpointed."
         )
     if report.split_norms:
-        cure = "More `memory`" if situation.remedies.activations.can_offload else "More `memory`, or an `offload_dir`,"
+        cure = "More `memory`" if activations.can_offload else "More `memory`, or an `offload_dir`,"
         exact = "" if asked.asks_for_slices else f" {cure} may let the batch run whole."
         notices.warn(
             f"Batch norm (`{report.split_norms[0]}`) now normalises each slice by its own statistics, so results "

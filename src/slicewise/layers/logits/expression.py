@@ -83,6 +83,7 @@ class Projection(Expression):
         self.hidden, self.weight, self.bias = hidden, weight, bias
         needs = [t.requires_grad for t in (hidden, weight.tensor, bias) if t is not None]
         self.differentiable = torch.is_grad_enabled() and any(needs)
+        self._frozen = not weight.tensor.requires_grad  # the step may unfreeze it before it takes the loss
         self.report = report  # is told which operation needed real logits
         self.workspace = workspace  # the bytes that a chunk may take
         self.backward_pass = torch._C._current_graph_task_id()  # the one in which the head was called, or -1
@@ -105,7 +106,7 @@ class Projection(Expression):
     def operands(self, differentiable: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """The hidden states, the weight and the bias, with or without their graph."""
         if differentiable:
-            return self.hidden, self.weight.tensor, self.bias
+            return self.hidden, self.weight.tensor.detach() if self._frozen else self.weight.tensor, self.bias
         return self.hidden.detach(), self.weight.value(), None if self.bias is None else self.bias.detach()
 
 

@@ -3,9 +3,9 @@
 import gc
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,23 +15,31 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints, balanced
-from slicewise.batch.join import Joiner, growing_axes
+from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.layers.recompute.dormant import dormant, woken
-from slicewise.layers.recompute.opaque import differ_inside
 from slicewise.layers.recompute.precision import Precision, single_precision
+from slicewise.layers.recompute.verdict import (
+    GRADIENT_SLACK,
+    HOOKS,
+    REDUCES,
+    SETS_UP,
+    Measured,
+    Verdict,
+    compare,
+    fails_on_part,
+    is_linear,
+    shared_outputs,
+)
 from slicewise.loss import graph
 from slicewise.loss.compare import (
     AMPLIFICATION,
-    CUSTOM_TOLERANCE,
     HALF_TOLERANCE,
     SINGLE_TOLERANCE,
     Sketch,
-    adds_up,
     close,
-    is_proportional,
     tolerance,
 )
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
@@ -43,67 +51,9 @@ from slicewise.state.operations import plain_backward
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, no_autocast, trial
 
-_GRADIENT_SLACK = 5  # how much further gradients may differ than values
-REDUCES = "reduces or compares across samples"
-HIDES = "returns a function or an object whose contents cannot be joined"
-_SETS_UP = "registers hooks on its submodules"
-HOOKS = "registers a hook, which would see the gradient of one slice"
-
-
-def fails_on_part(error: Exception) -> str:
-    """The objection to a submodule that raises an error on some of its rows."""
-    return f"fails on a part of its input ({type(error).__name__})"
-
-
-@dataclass
-class Verdict:
-    """Whether a submodule can run slice by slice.
-
-    Attributes:
-        objection: Why it cannot, as the rest of a sentence about it.
-        axes: The row axis of each of its outputs.
-        stateful: It changes its state, in the same way for any slice.
-        leaks: It leaves tensors outside the module, so the check itself has left a trace.
-        cleared: The autograd functions, hooks and sets of operations of its slices that have been checked.
-        graphs: The same for graphs that differ only in their views, or in how often a loop ran.
-        arithmetic: The sets of operations that it may choose between, since they gave the same results.
-        row_bytes: The memory that a call takes for each row, if that was asked for.
-        checked: False if there was no memory for the check of two rows.
-    """
-
-    objection: str | None = None
-    axes: dict[Path, int | None] = field(default_factory=dict)
-    stateful: bool = False
-    leaks: bool = False
-    cleared: set[Hashable] = field(default_factory=set)
-    graphs: set[Hashable] = field(default_factory=set)
-    arithmetic: set[frozenset[str]] = field(default_factory=set)
-    row_bytes: float | None = None
-    checked: bool = True
-
-    @property
-    def lasting(self) -> bool:
-        """Whether there is an objection that another check would not lift. Most hooks are set up only once."""
-        return self.objection not in (None, _SETS_UP)
-
-
-def shared_outputs(output: Any, axes: dict[Path, int | None]) -> dict[Path, Any]:
-    """The leaves of an output that have no row axis. They are taken from the first slice."""
-    leaves = tree.leaves(output, objects=True)
-    return {path: leaf for path, leaf in leaves if all(axes.get(path[:n]) is None for n in range(len(path) + 1))}
-
 
 class _Objection(Exception):
     pass
-
-
-@dataclass
-class _Run:
-    output: Any
-    state: dict[str, Any]
-    differentiable: set[Path]
-    gradient: Tensor
-    passed_on: float  # the squared norm of the gradient of its rows, if it has custom functions
 
 
 @dataclass
@@ -155,12 +105,12 @@ class Check:
                 for own in cuts:
                     whole, *parts = [self._measure(cut, leaves, running) for cut in own]
                     gradients = [part.gradient for part in parts]
-                    if nearly_adds_up(whole.gradient, gradients, _GRADIENT_SLACK * self._tolerance):
+                    if nearly_adds_up(whole.gradient, gradients, GRADIENT_SLACK * self._tolerance):
                         with FadedKinks():
                             whole, *parts = [self._measure(cut, leaves, running) for cut in own]
                     if running.collectives.count or len(self.logs) != logged:
                         return Verdict("communicates with other ranks" if running.collectives.count else "logs")
-                    verdict = self._compare(whole, parts, [len(cut) for cut in own[1:]])
+                    verdict = compare(whole, parts, [len(cut) for cut in own[1:]], self._tolerance)
                     if verdict.objection:
                         return verdict
                 if grad_enabled and not with_gradients:  # one row shows hooks, injected gradients and a loss
@@ -244,8 +194,7 @@ class Check:
     def _is_linear(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial) -> bool:
         with torch.enable_grad():
             plain, amplified = (self._measure(cut, leaves, running, seed) for seed in (1.0, AMPLIFICATION))
-        same_for_rows = _is_sum(plain.passed_on, [amplified.passed_on / AMPLIFICATION**2])
-        return same_for_rows and is_proportional(plain.gradient, amplified.gradient)
+        return is_linear(plain, amplified)
 
     def _bound(self, precision: Precision) -> float:
         if precision.half:
@@ -277,7 +226,7 @@ class Check:
             given.restore()
             sets_up = graph.hooks_registered() != hooks and remove_module_hooks(self.module, hooks)
         if sets_up:
-            raise _Objection(_SETS_UP)
+            raise _Objection(SETS_UP)
         if any(isinstance(tensor, DeferredLogits) for tensor in tree.tensors(output, True)):
             raise _Objection("returns deferred logits")
         return output
@@ -300,11 +249,12 @@ class Check:
                     return False
         return True
 
-    def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial, seed: float = 1.0) -> _Run:
+    def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial, seed: float = 1.0) -> Measured:
         since, hooks = graph.now(), graph.hooks_registered()
+        running.scans.clear()
         inputs: list[Tensor] = []
         output, sketch = self._call_on(self.rows.take(cut), inputs), Sketch()
-        hooked = graph.hooks_registered() != hooks
+        hooked, scan = graph.hooks_registered() != hooks, running.longest_scan()
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
         live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
@@ -314,12 +264,13 @@ class Check:
             self._backward(list(live.values()), since, leaves, sketch, hooked, seed)
             if hooked:
                 raise _Objection(HOOKS)
-        run = _Run(
+        run = Measured(
             tree.map_tensors(output, Tensor.detach, True),
             running.snapshot.new_values(),
             set(live),
             sketch.take(len(leaves)),
             _squared_gradient(inputs) if live and self._graphs[-1].custom else 0.0,
+            scan,
         )
         running.rewind()
         return run
@@ -349,43 +300,6 @@ class Check:
             peaks.append(meter.peak)
         return max(peaks[0] - peaks[1], 0) / (len(many) - len(few))
 
-    def _compare(self, whole: _Run, parts: list[_Run], counts: list[int]) -> Verdict:
-        bound = self._tolerance
-        # What does not depend on the rows comes out the same to the bit. A mean or a moving average only comes close.
-        for part in parts:
-            if not close(whole.state, part.state, 0):
-                return Verdict(f"updates `{next(iter(whole.state or part.state))}` from its input")
-        outputs = [part.output for part in parts]
-        axes = growing_axes(whole.output, outputs)
-        # A loss has no row axis, and can be the same for a few rows by chance: NaN, zero, or that of an untrained head.
-        shared = shared_outputs(whole.output, axes)
-        floats = [
-            leaf for leaf in shared.values() if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.numel()
-        ]
-        if (
-            whole.differentiable & shared.keys()
-            or any(not t.any() or t.isnan().any() for t in floats)
-            or not all(close(shared, shared_outputs(output, axes), 0) for output in outputs)
-        ):
-            return Verdict(REDUCES)
-        joined = Joiner(counts, axes).join(outputs)
-        if not close(whole.output, joined, bound):
-            return Verdict("mixes samples")
-        if differ_inside(whole.output, joined):
-            return Verdict(HIDES)
-        gradients = [part.gradient for part in parts]
-        finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
-        if finite and not adds_up(whole.gradient, gradients, _GRADIENT_SLACK * bound):
-            return Verdict("mixes the gradients of samples")
-        if not _is_sum(whole.passed_on, [part.passed_on for part in parts]):
-            return Verdict("mixes the gradients of samples")
-        return Verdict(None, axes, stateful=bool(whole.state))
-
 
 def _squared_gradient(inputs: Sequence[Tensor]) -> float:
     return sum(float(leaf.grad.to_dense().abs().float().square().sum()) for leaf in inputs if leaf.grad is not None)
-
-
-def _is_sum(whole: float, parts: Sequence[float]) -> bool:
-    """An overflow proves nothing."""
-    return not math.isfinite(whole + sum(parts)) or math.isclose(whole, sum(parts), rel_tol=2 * CUSTOM_TOLERANCE)

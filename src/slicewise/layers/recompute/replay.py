@@ -17,11 +17,15 @@ from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.layers.recompute.stand_ins import DIFFERS, Closure, StandIns
 from slicewise.loss import graph
+from slicewise.loss.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, close
 from slicewise.memory import meter
+from slicewise.memory.holdings import HALF_TYPES
 from slicewise.memory.oom import retry_smaller
 from slicewise.state.gradients import GradientSums
-from slicewise.state.operations import plain_backward
+from slicewise.state.operations import is_plain, plain_backward
 from slicewise.state.randomness import RandomState
+
+_SAMPLED = 256  # elements
 
 
 class ReachesOutside(SlicingError):
@@ -40,7 +44,8 @@ class Work:
         shrink: Makes `again` need less memory and returns True, if it can.
         replaying: Surrounds the whole backward pass.
         differentiating: Takes the position of a slice, and surrounds the backward pass through its graph.
-        vectorized: Told of a backward pass under `vmap`, which no replay can serve. It may raise an error of its own.
+        refuse: Told why no replay can serve a backward pass. It may raise an error of its own.
+        repeated: If given, the first slice's replay is compared with its first run, and this is told if they agree.
     """
 
     run: Callable[[int, Any], Any]
@@ -50,7 +55,8 @@ class Work:
     shrink: Callable[[], bool] = bool
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
     differentiating: Callable[[int], AbstractContextManager[Any]] = nullcontext
-    vectorized: Callable[[], object] = bool
+    refuse: Callable[[str], object] = bool
+    repeated: Callable[[], object] | None = None
 
 
 @dataclass
@@ -90,6 +96,7 @@ class Replay:
         self._targets: list[Tensor] = []
         self._versions: list[tuple[Tensor, int]] = []
         self._kept: list[Tensor] | None = None
+        self._sampled: list[Tensor] = []  # from the first slice's outputs
         self._reentrant = self._random = False
         self._dtype = torch.get_default_dtype()  # Lightning's true precisions set it for the forward pass alone
         self._autocast = {
@@ -135,7 +142,7 @@ class Replay:
                 "backward pass. Clone it before the change, or run backward first."
             )
         if any(gradient is not None and _is_vectorized(gradient) for gradient in gradients):
-            self._work.vectorized()
+            self._work.refuse("gets batched gradients, from `is_grads_batched` or `vectorize`")
             raise SlicingError(
                 "`is_grads_batched=True` and `vectorize=True` do not work through a function that runs slice by "
                 "slice. Take the gradients one by one, or use `torch.func.jacrev` inside the function."
@@ -150,7 +157,8 @@ class Replay:
         return retry_smaller(attempt, lambda _: self._shrink(), self._device)
 
     def _shrink(self) -> bool:
-        """Smaller slices would draw other dropout masks than the forward pass did."""
+        """Smaller slices would draw other dropout masks than the forward pass did. They round otherwise, too."""
+        self._work.repeated = None
         return self._work.shrink() and not self._random
 
     def _call(self, function: Callable[[int, Any], Any], index: int) -> tuple[Any, set[int]]:
@@ -177,6 +185,8 @@ class Replay:
         plain = graph.hooks_registered() == hooks and not found.runs_python
         self.traces.append(Trace(generators, found, _distinct(leaves), closed_over, shapes, len(flat), plain))
         self._kept = flat if keep else None
+        if self._work.repeated and not index:
+            self._sampled = _sampled(flat)
         return _copied(output)
 
     @contextmanager
@@ -205,6 +215,12 @@ class Replay:
         outputs, trace = _differentiable(output), self.traces[index]
         if len(outputs) != trace.outputs or closed_over != trace.closed_over:
             raise SlicingError(DIFFERS)
+        if self._work.repeated and not index:
+            half = any(enabled for _, enabled in self._autocast.values()) or any(t.dtype in HALF_TYPES for t in outputs)
+            if not close(self._sampled, _sampled(outputs), HALF_TOLERANCE if half else SINGLE_TOLERANCE):
+                self._work.refuse("gave other values in backward, as it would if it read a global that the step sets")
+                raise SlicingError(DIFFERS)
+            self._work.repeated()
         return outputs
 
     def _backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -246,9 +262,7 @@ class Replay:
         parts = [tree.map_tensors(part, self._stand_ins.source) for part in self._parts]
         pairs = list(zip(parts, self._by_slice(gradients), strict=True))
         totals: dict[int, Tensor] = {}
-        work = Work(
-            pull_back, pull_back, shrink=self._shrink, replaying=self._work.replaying, vectorized=self._work.vectorized
-        )
+        work = Work(pull_back, pull_back, shrink=self._shrink, replaying=self._work.replaying, refuse=self._work.refuse)
         with self._work.replaying():
             pulled = retry_smaller(
                 lambda: Replay(work, pairs, self._device).forward(), lambda _: self._shrink(), self._device
@@ -262,6 +276,12 @@ class Replay:
 
 def _differentiable(output: Any) -> list[Tensor]:
     return [tensor for tensor in tree.tensors(output, objects=True) if tensor.requires_grad]
+
+
+def _sampled(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of a few elements from all over each dense output."""
+    dense = (t.detach().flatten() for t in outputs if is_plain(t) and t.layout == torch.strided and not t.is_nested)
+    return [t[:: max(1, len(t) // _SAMPLED) | 1].clone() for t in dense]
 
 
 def _is_vectorized(tensor: Tensor) -> bool:

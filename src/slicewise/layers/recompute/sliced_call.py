@@ -15,10 +15,10 @@ from slicewise.batch.join import Joiner, is_number
 from slicewise.batch.samples import Samples
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute.independence import HIDES, HOOKS, REDUCES, Verdict, fails_on_part, shared_outputs
 from slicewise.layers.recompute.opaque import differ_inside
 from slicewise.layers.recompute.replay import ReachesOutside, Replay, Trace, Work
 from slicewise.layers.recompute.rows import Arguments, find_rows, laid_out, split
+from slicewise.layers.recompute.verdict import HIDES, HOOKS, REDUCES, Verdict, fails_on_part, shared_outputs
 from slicewise.loss import graph
 from slicewise.loss.compare import close
 from slicewise.memory.oom import is_out_of_memory
@@ -66,7 +66,7 @@ class SlicedCall:
         norms: The batch norm layers of the whole model.
         device: Where it runs.
         may_shrink: Told when a replay runs out of memory; says whether to try smaller slices on the spot.
-        vectorized: Told of a backward pass under `vmap`.
+        refuse: Told why no replay can serve a backward pass.
         guarded: Whether another check can be asked for. In a replay that is cut finer, it is too late.
     """
 
@@ -81,7 +81,7 @@ class SlicedCall:
     norms: BatchNorms
     device: torch.device
     may_shrink: Callable[[], bool]
-    vectorized: Callable[[], object]
+    refuse: Callable[[str], object]
     guarded: bool = True
 
     def run(self, keep_last: bool) -> tuple[Any, Replay]:
@@ -109,7 +109,9 @@ class SlicedCall:
         # A checkpoint inside the submodule runs its batch norm again in backward, and moves the statistics again.
         differentiating = partial(self._scope, self.norms.slice)
         work = Work(self._first, self._again, closure, self._trainable, self._shrink, self._replaying, differentiating)
-        work.vectorized = self.vectorized
+        work.refuse = self.refuse
+        if self.guarded and not self.verdict.repeats:  # once for each check, since it is a host-device sync
+            work.repeated = partial(setattr, self.verdict, "repeats", True)
         replay = Replay(work, split(self.rows, self.slices), self.device)
         with self.norms.pooled():
             outputs = replay.forward(keep_last and not self.verdict.stateful)

@@ -12,9 +12,9 @@ from slicewise.loss import graph
 from slicewise.torch_names import tree_map_only
 
 DIFFERS = (
-    "A function that runs slice by slice used other tensors when it was replayed in backward. If it closes over a "
-    "variable that is assigned again later, bind that with a default argument or `functools.partial`. It must not "
-    "compute on other threads."
+    "A function that runs slice by slice used other tensors when it was replayed in backward. If it reads a global or "
+    "closes over a variable that is assigned again later, pass that as an argument or bind it with "
+    "`functools.partial`. It must not compute on other threads."
 )
 
 

@@ -23,10 +23,11 @@ from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.patched_forward import is_active
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.recompute import candidates
-from slicewise.layers.recompute.independence import Check, Verdict
+from slicewise.layers.recompute.independence import Check
 from slicewise.layers.recompute.rows import Arguments, find_rows, signature
 from slicewise.layers.recompute.sliced_call import SlicedCall, SlicesDisagree, Unforeseen
 from slicewise.layers.recompute.slicing import Restart, Slicing
+from slicewise.layers.recompute.verdict import Verdict
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import is_out_of_memory, retry_smaller
 from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
@@ -50,6 +51,10 @@ class _Submodule:
     @cached_property
     def inside(self) -> list[nn.Module]:
         return list(self.module.modules())
+
+    @cached_property
+    def layers(self) -> tuple[type, ...]:
+        return tuple(map(type, self.inside))
 
     @cached_property
     def _own_norms(self) -> list[str]:
@@ -90,7 +95,7 @@ class Submodules:
         self._verdicts: dict[Any, Verdict] = {}
         self._graphs: dict[Any, set[Hashable]] = {}  # they outlast a verdict: a loop's are many, and dear to check
         self._passed: set[tuple[type, ...]] = set()  # the layers of each submodule that has passed a check
-        self._vectorized: set[int] = set()  # the ids of those that the step differentiates under `vmap`
+        self._refused: dict[int, str] = {}  # by id: why a replay could not serve the backward pass
         self._patches = candidates.Patches()
         self._chance = random.Random(0)
         self._busy = False
@@ -199,15 +204,17 @@ class Submodules:
             slicing.objections[sub.name] = objection
         return None
 
-    def _keep_whole(self, slicing: Slicing, sub: _Submodule) -> None:
-        self._vectorized.update(map(id, sub.inside))
+    def _keep_whole(self, slicing: Slicing, sub: _Submodule, reason: str) -> None:
+        """Its like are refused with it, or a stack of them would have the step start again for each."""
+        alike = (other for other in self._candidates if other.layers == sub.layers)
+        self._refused.update((id(layer), reason) for other in alike for layer in other.inside)
         if slicing.can_restart():
             raise Restart
 
     def _plain_objection(self, sub: _Submodule, normed: list[str]) -> str | None:
         """What speaks against slicing a submodule before any check."""
-        if id(sub.module) in self._vectorized:
-            return "gets batched gradients, from `is_grads_batched` or `vectorize`"
+        if id(sub.module) in self._refused:
+            return self._refused[id(sub.module)]
         for name in normed:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return f"has a SyncBatchNorm (`{name}`)"
@@ -275,8 +282,7 @@ class Submodules:
         """Check a few rows, and fewer while memory runs out; at last two rows without gradients."""
         slicing.checked, failed_inside = True, slicing.failed_inside
         weigh = not self._norms.ghost and self._norms.any_active()
-        layers = tuple(map(type, sub.inside))
-        known = layers in self._passed  # the blocks of a stack run the same code
+        known = sub.layers in self._passed  # the blocks of a stack run the same code
         rounds = 1 if known else _ROUNDS
         check = Check(sub.module, call, rows, slicing.device, slicing.logs, self._chance, rounds, suspects, weigh)
         count = min(slicing.in_rows(slicing.fits, rows.count), rows.count)
@@ -301,7 +307,7 @@ class Submodules:
             earlier = (known.objection for key, known in self._verdicts.items() if key[0] == sub.name and known.lasting)
             return Verdict(next(earlier, None), checked=False)
         if verdict.objection is None:
-            self._passed.add(layers)
+            self._passed.add(sub.layers)
         return verdict
 
 
