@@ -193,3 +193,18 @@ def test_a_named_block_whose_replay_differs_is_said_not_to_be_checkpointed(said)
 
     assert distance(train(MicroBatch(checkpoint_activations=["body.3"])), train()) < ROUNDING
     assert sum("body.3.1` is not checkpointed: it gave other values" in line for line in said) == 1
+
+
+class Tagged(torch.Tensor):
+    """Takes any range on its first axis for samples, as MONAI's `MetaTensor` does."""
+
+    def __getitem__(self, index):
+        assert self.ndim > 1, "a flat tensor has no samples"
+        return super().__getitem__(index)
+
+
+def test_a_replay_is_compared_without_the_rules_of_a_subclass():
+    def make():
+        return Net(lambda m, batch: F.cross_entropy(m.body(batch[0].as_subclass(Tagged)), batch[1]))
+
+    fit_both(make, points(12, 12), MicroBatch(4, recompute=True), route="recompute")

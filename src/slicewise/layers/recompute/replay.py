@@ -280,8 +280,9 @@ def _differentiable(output: Any) -> list[Tensor]:
 
 def _sampled(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Copies of a few elements from all over each dense output."""
-    dense = (t.detach().flatten() for t in outputs if is_plain(t) and t.layout == torch.strided and not t.is_nested)
-    return [t[:: max(1, len(t) // _SAMPLED) | 1].clone() for t in dense]
+    with torch._C.DisableTorchFunction():  # a subclass may take any range for samples
+        dense = (t.detach().flatten() for t in outputs if is_plain(t) and t.layout == torch.strided and not t.is_nested)
+        return [t[:: max(1, len(t) // _SAMPLED) | 1].clone() for t in dense]
 
 
 def _is_vectorized(tensor: Tensor) -> bool:
