@@ -12,20 +12,23 @@ NEWEST := torch==2.14.1 lightning==2.6.6 pytorch-lightning==2.6.6 torchmetrics==
 
 RUN := "$(VENV)/bin/python"
 
-.PHONY: demo test test-oldest test-newest lint bench gpu-check
+.PHONY: demo test test-all test-oldest test-newest lint bench gpu-check
 
 demo: $(VENV)/.installed-examples
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
+	$(RUN) -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 # PYTHONPATH lets one environment serve several checkouts.
 test-oldest:
-	PYTHONPATH="$(CURDIR)/src" $(MAKE) test VENV="$(OLDEST_VENV)" PINS="$(OLDEST)" PYTHON="$(OLDEST_PYTHON)"
+	PYTHONPATH="$(CURDIR)/src" $(MAKE) test-all VENV="$(OLDEST_VENV)" PINS="$(OLDEST)" PYTHON="$(OLDEST_PYTHON)"
 
 test-newest:
-	PYTHONPATH="$(CURDIR)/src" $(MAKE) test VENV="$(NEWEST_VENV)" PINS="$(NEWEST)"
+	PYTHONPATH="$(CURDIR)/src" $(MAKE) test-all VENV="$(NEWEST_VENV)" PINS="$(NEWEST)"
 
 lint: $(VENV)/.installed-dev
 	$(RUN) -m ruff check .

@@ -27,6 +27,12 @@ def test_the_densenet_ends_with_stocks_weights_in_a_third_of_its_memory(tmp_path
     torch.testing.assert_close(saved(tmp_path / "ours"), saved(tmp_path / "stock"), rtol=0, atol=0)
 
 
+def test_one_sequence_trains_with_checkpointed_blocks(tmp_path):
+    output = fit("long_text", "--trainer.limit_train_batches=1", "--trainer.callbacks.warm_up=false", folder=tmp_path)
+    assert numbers(r"a batch of 1 runs whole, with (\d+) blocks checkpointed", output)[0] > 1
+
+
+@pytest.mark.slow
 def test_one_sequence_trains_in_a_quarter_of_stocks_memory(tmp_path):
     ours, stock = (fit("long_text", *more, folder=tmp_path) for more in ([], ["--stock"]))
     (peak, budget), (stock_peak, _) = peak_and_budget(ours), peak_and_budget(stock)
@@ -45,6 +51,7 @@ def test_the_benchmarks_networks_are_the_published_ones(make, weights, blocks):
     assert (sum(parameter.numel() for parameter in net.parameters()), len(found)) == (weights, blocks)
 
 
+@pytest.mark.slow
 def test_the_benchmark_counts_a_refused_budget_as_a_miss():
     roomy, hopeless = activations.Target(0.7, False, 1e9), activations.Target(0.001, False, 1e9)
     make = partial(deep_models.llama, 512, 64, 4)

@@ -105,6 +105,7 @@ def test_any_combination_gives_the_update_of_the_whole_batch(
     assert size != 4 or "whole" not in got.routes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coupled", [False, True])
 def test_a_long_run_with_random_failures_loses_no_update_and_keeps_no_tensor(coupled):
     def step(m, batch):

@@ -117,7 +117,7 @@ def test_the_demo_keeps_a_budget_that_stock_exceeds_five_times(tmp_path):
         ("contrastive", ["--data.smallest=200", "--data.largest=300"], "val_nearest_neighbour_accuracy"),
         ("densenet", [], "val_accuracy"),
         ("audio", ["--data.clips=768", "--data.batch_size=512"], "val_accuracy"),
-        ("distributed", [], "val_accuracy"),
+        pytest.param("distributed", [], "val_accuracy", marks=pytest.mark.slow),
     ],
 )
 def test_a_config_trains_in_slices(tmp_path, config, overrides, metric):

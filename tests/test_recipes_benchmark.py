@@ -35,6 +35,7 @@ def outcome(workload, count):
     return call(Setup(quick=True), recipes.compare, Setup(quick=True), recipes.Recipe("", "torch", workload, count))
 
 
+@pytest.mark.slow
 def test_an_exact_recipe_gives_its_route_and_its_error():
     result = outcome(perceptron, 2**16)
     assert "slices" in result.cells[0]

@@ -217,6 +217,7 @@ def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason_on_all(two, name,
         assert reason in rank["error"], rank["traceback"]
 
 
+@pytest.mark.slow
 def test_three_ranks(tmp_path):
     names = ["slices", "branches"]
     codes, text = launch(["-m", MODULE, tmp_path, 3, *names])
@@ -226,6 +227,7 @@ def test_three_ranks(tmp_path):
     assert_routes(load(tmp_path, "slices", 3), "whole", "slices", "slices")
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes(tmp_path):
     node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
     script = [f"--master-port={free_port()}", "-m", MODULE, tmp_path, 2, "backward"]

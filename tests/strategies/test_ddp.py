@@ -81,6 +81,7 @@ def assert_sums_are_averaged(folder):
     assert distance(results(folder, "sum:backward")[0]["moved"], want.moved) < ROUNDING
 
 
+@pytest.mark.slow
 def test_spawned_ranks(tmp_path):
     codes, text = launch(["-m", MODULE, tmp_path, "ddp_spawn", "sum:backward"])
     assert codes == [0], text[-3000:]
@@ -94,7 +95,18 @@ def test_forked_ranks_train_and_then_end_the_job_if_their_windows_differ(tmp_pat
     assert_sums_are_averaged(tmp_path)
 
 
-def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
+def on_two_torchrun_nodes(folder, *scenarios):
+    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    script = [f"--master-port={free_port()}", "-m", MODULE, folder, "sliced_ddp", *scenarios]
+    return launch(*([*node, f"--node-rank={rank}", *script] for rank in range(2)))
+
+
+def in_two_forks(folder, *scenarios):
+    return launch(["-m", MODULE, folder, "sliced_ddp_fork", *scenarios])
+
+
+@pytest.mark.parametrize("start", [in_two_forks, pytest.param(on_two_torchrun_nodes, marks=pytest.mark.slow)])
+def test_the_strategy_makes_the_update_of_one_process(tmp_path, start):
     exact = [
         "tokens:auto",
         "tokens:backward",
@@ -102,11 +114,8 @@ def test_two_torchrun_nodes_make_the_update_of_one_process(tmp_path):
         "one rank scores nothing:backward",
         "single samples:auto",
     ]
-    port = free_port()
-    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
-    script = [f"--master-port={port}", "-m", MODULE, tmp_path, "sliced_ddp", *exact, "sum:fixed"]
-    codes, text = launch(*([*node, f"--node-rank={rank}", *script] for rank in range(2)))
-    assert codes == [0, 0], text[-3000:]
+    codes, text = start(tmp_path, *exact, "sum:fixed")
+    assert not any(codes), text[-3000:]
     for scenario in exact:
         name = scenario.split(":")[0]
         want = fit(ranks.build(name), ranks.joined(name), accumulate_grad_batches=2)
