@@ -8,7 +8,7 @@ from slicewise import GhostBatchNorm
 from slicewise.torch_names import Feature
 from tests.sharding import ranks
 from tests.sharding.ranks import CASES
-from tests.strategies.test_ddp import free_port, launch
+from tests.strategies.test_ddp import launch, torchrun
 from tests.support import ROUNDING, distance, fit, needs
 
 MODULE = "tests.sharding.ranks"
@@ -229,8 +229,6 @@ def test_three_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_two_torchrun_nodes(tmp_path):
-    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
-    script = [f"--master-port={free_port()}", "-m", MODULE, tmp_path, 2, "backward"]
-    codes, text = launch(*([*node, f"--node-rank={rank}", *script] for rank in range(2)))
+    codes, text = torchrun(["-m", MODULE, tmp_path, 2, "backward"])
     assert codes == [0, 0], text[-3000:]
     assert_update(load(tmp_path, "backward", 2), one_process("backward"))

@@ -41,6 +41,13 @@ def launch(*commands, seconds=240):
     return [process.returncode for process in started], text
 
 
+def torchrun(command):
+    """`launch` a command on two nodes of one rank each."""
+    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    node.append(f"--master-port={free_port()}")
+    return launch(*([*node, f"--node-rank={rank}", *command] for rank in range(2)))
+
+
 def results(folder, scenario):
     first, second = (torch.load(folder / f"{scenario}.{rank}") for rank in range(2))
     assert torch.equal(first["moved"], second["moved"])
@@ -95,18 +102,12 @@ def test_forked_ranks_train_and_then_end_the_job_if_their_windows_differ(tmp_pat
     assert_sums_are_averaged(tmp_path)
 
 
-def on_two_torchrun_nodes(folder, *scenarios):
-    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
-    script = [f"--master-port={free_port()}", "-m", MODULE, folder, "sliced_ddp", *scenarios]
-    return launch(*([*node, f"--node-rank={rank}", *script] for rank in range(2)))
-
-
-def in_two_forks(folder, *scenarios):
-    return launch(["-m", MODULE, folder, "sliced_ddp_fork", *scenarios])
-
-
-@pytest.mark.parametrize("start", [in_two_forks, pytest.param(on_two_torchrun_nodes, marks=pytest.mark.slow)])
-def test_the_strategy_makes_the_update_of_one_process(tmp_path, start):
+@pytest.mark.parametrize(
+    ("start", "strategy", "success"),
+    [(launch, "sliced_ddp_fork", [0]), pytest.param(torchrun, "sliced_ddp", [0, 0], marks=pytest.mark.slow)],
+    ids=["fork", "torchrun"],
+)
+def test_the_strategy_makes_the_update_of_one_process(tmp_path, start, strategy, success):
     exact = [
         "tokens:auto",
         "tokens:backward",
@@ -114,8 +115,8 @@ def test_the_strategy_makes_the_update_of_one_process(tmp_path, start):
         "one rank scores nothing:backward",
         "single samples:auto",
     ]
-    codes, text = start(tmp_path, *exact, "sum:fixed")
-    assert not any(codes), text[-3000:]
+    codes, text = start(["-m", MODULE, tmp_path, strategy, *exact, "sum:fixed"])
+    assert codes == success, text[-3000:]
     for scenario in exact:
         name = scenario.split(":")[0]
         want = fit(ranks.build(name), ranks.joined(name), accumulate_grad_batches=2)
