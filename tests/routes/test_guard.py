@@ -213,6 +213,105 @@ def test_a_sparse_clamped_count_is_not_refused_in_windows():
         fit_both(build, sequences(13, seed=seed), windows, MicroBatch(memory="1GiB"), route="windows")
 
 
+def limited(divide):
+    def step(m, batch):
+        each = F.cross_entropy(m.body(batch[0]).transpose(1, 2), batch[1], reduction="sum")
+        return divide(each, (batch[1] >= 0).sum())
+
+    return step
+
+
+def with_lengths(*lengths):
+    """Batches of 12 sequences, of which so many steps are scored."""
+    batches = sequences(*[12] * len(lengths), length=12)
+    return [
+        (x, torch.where(torch.arange(12) < torch.tensor(own).reshape(-1, 1), y.clamp(min=0), -100))
+        for (x, y), own in zip(batches, lengths, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda total, count: total / count.clamp(min=10),
+        lambda total, count: total / count.double().clamp_min_(10),
+        lambda total, count: total / max(count, 10),
+        lambda total, count: total / torch.maximum(count, torch.tensor(10)),
+        lambda total, count: total * (1 / torch.where(count < 10, 10, count).double()),
+    ],
+)
+def test_a_slice_at_a_floor_that_no_audit_reached_has_its_batch_run_in_one_call(divide):
+    batches = with_lengths(*[7] * 5, [1] * 3 + [7] * 9, 7)
+    routes = ["slices"] * 5 + ["recompute", "slices"]
+    fit_both(lambda: Net(limited(divide)), batches, MicroBatch(3), route=routes)
+
+
+def test_a_batch_above_a_ceiling_that_no_slice_reaches_runs_in_one_call():
+    step = limited(lambda total, count: total / count.clamp(max=100))
+    routes = ["slices"] * 5 + ["recompute", "slices"]
+    fit_both(lambda: Net(step), with_lengths(*[7] * 5, 12, 7), MicroBatch(3), route=routes)
+
+
+def test_comparisons_that_are_no_limits_of_a_count_leave_the_batch_in_slices():
+    def divide(total, count):
+        assert count > 0
+        assert count <= 2 * count
+        return total / count * torch.tensor(5.0).clamp(max=3)
+
+    fit_both(lambda: Net(limited(divide)), with_lengths(*[7] * 5, [1] * 3 + [7] * 9), MicroBatch(3), route="slices")
+
+
+def test_a_window_at_a_floor_is_warned_of():
+    def step(m, batch):
+        return limited(lambda total, count: total / count.clamp(min=5))(m, (m.rnn(batch[0])[0], batch[1]))
+
+    batches = with_lengths(*[12] * 5, [7] * 3 + [6] * 9)
+    with pytest.warns(UserWarning, match="may be wrong, since a count in the loss reaches its limit of 5"):
+        fit(Net(step, rnn=nn.GRU(4, 4, batch_first=True)), batches, TruncatedBPTT(6), route="windows")
+
+
+def with_a_rare_class():
+    """Only the sixth batch has class 5: twice, and far apart."""
+    batches = [(x, y.clamp(max=4)) for x, y in points(*[12] * 7)]
+    batches[5][1][[0, 11]] = 5
+    return batches
+
+
+@pytest.mark.parametrize(
+    "enough",
+    [
+        lambda rare: rare.sum() > 1,
+        lambda rare: not rare.float().sum() < 2,
+        lambda rare: torch.count_nonzero(rare).float() >= 2,
+    ],
+)
+def test_a_term_that_needs_more_of_some_samples_than_any_slice_has_is_not_lost(enough):
+    def step(m, batch):
+        out, rare = m.body(batch[0]), batch[1] == 5
+        return F.cross_entropy(out, batch[1]) + (out[rare].var(0).mean() if enough(rare) else 0)
+
+    got, _ = fit_both(lambda: Net(step), with_a_rare_class(), MicroBatch(3), route="recompute")
+    assert "a count over its samples reaches" in str(got.reports[0])
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x, y: (y == 5).sum() > 0,
+        lambda x, y: (y == 5).sum() < 1,
+        lambda x, y: (y >= 0).sum() > 1,
+        lambda x, y: (y == 5).double().mean() > 0.5,
+        lambda x, y: [(row > 0).sum() > 3 for row in x],
+    ],
+)
+def test_other_tests_of_counts_leave_the_batch_in_slices(test):
+    def step(m, batch):
+        test(*batch)
+        return classify(m, batch)
+
+    fit_both(lambda: Net(step), with_a_rare_class(), MicroBatch(4), route="slices")
+
+
 def test_audits_come_to_meet_a_harmless_branch_on_a_random_number():
     def step(m, batch):
         return classify(m, (batch[0].flip(1).flip(1) if torch.rand(()) > 0.6 else batch[0], batch[1]))

@@ -1,12 +1,12 @@
 """Learns the rule of each term of a loss, from its gradient and its factors in a whole and in its parts."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from slicewise.loss import weights
+from slicewise.loss import limits, weights
 from slicewise.loss.compare import adds_up
 from slicewise.loss.kinks import nearly_adds_up
 from slicewise.loss.tail import Term
@@ -80,7 +80,7 @@ class RuleLearner:
                     bound, known = max(self.bound / 100, 1e-6), earlier[at] if earlier else None
                     rule = weights.learn(terms[at], pieces, sizes, constant, bound, known)
                     if rule is not None:
-                        rules[at] = rule
+                        rules[at] = replace(rule, limits=_limits([whole.record, *records], at))
                         break
                     for record in (whole.record, *records):
                         lower_floors(record, None)
@@ -91,6 +91,8 @@ class RuleLearner:
                 ):
                     self.doubt = "the audited samples had nothing to score"
         self._adopt(terms, rules)
+        if limit := limits.of_branch(whole.record.comparisons, [(one.comparisons, one.terms) for one in records]):
+            self.doubt = f"the step tests whether a count over its {self.elements} reaches {limit:g}"
 
     def _adopt(self, terms: list[Term], rules: dict[int, Rule]) -> None:
         self.rules.by_key = {term.key: [] for term in terms}
@@ -151,3 +153,13 @@ class RuleLearner:
                     kinds.append(Kind.ADDS if counts else Kind.SAME)
                 rules[at] = Rule(tuple(kinds), (0.0,) * len(kinds), constant)
         self._adopt(terms, rules)
+
+
+def _limits(records: list[Record], at: int) -> dict[int, frozenset[float]]:
+    """The limits of the factors of one term. What a reduction divides by itself has none."""
+    comparisons = [record.comparisons for record in records]
+    found = {
+        position: limits.of_factor([record.terms[at].factors[position] for record in records], comparisons)
+        for position in range(records[0].terms[at].outer)
+    }
+    return {position: own for position, own in found.items() if own}

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from slicewise.loss import graph
+from slicewise.loss.limits import COMPARING, Comparison
 from slicewise.loss.tail import Scalar, Term, scalar
 from slicewise.state.operations import Interceptor, Operation, is_plain
 from slicewise.torch_names import _pop_mode, _push_mode
@@ -22,6 +24,7 @@ class Scalars(Interceptor):
         divisors: In the order of the step's operations. They are the possible weights of a logged mean,
             such as an accuracy over tokens, which has no graph.
         quotients: What each division gave.
+        comparisons: The operations that compared or clamped scalars.
     """
 
     needed_in_backward = False
@@ -30,6 +33,8 @@ class Scalars(Interceptor):
         super().__init__()
         self.divisors: list[Scalar] = []
         self.quotients: list[Scalar] = []
+        self.comparisons: list[Comparison] = []
+        self._summed = WeakIdKeyDictionary()  # for each sum, of how many elements
         self._values: dict[int, Scalar] = {}
 
     def value_of(self, term: Term) -> Scalar:
@@ -43,9 +48,13 @@ class Scalars(Interceptor):
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         if operation.name in _OPENED and (result := self._decomposed(operation, args, kwargs)) is not NotImplemented:
             return result
+        if operation.name in COMPARING:
+            self._note_comparison(operation.name, [operand for operand in args if operand is not None])
         result = self.proceed(operation, args, kwargs)
         if type(result) is Tensor and result.numel() != 1:  # by far the most
             return result
+        if type(result) is Tensor and operation.name in ("sum", "count_nonzero", "_to_copy"):
+            self._summed[result] = self._summed.get(args[0], 0) if operation.name == "_to_copy" else args[0].numel()
         first = result[0] if isinstance(result, tuple) and result else result
         if is_plain(first) and first.numel() == 1 and first.is_floating_point() and not first.is_meta:
             with torch.no_grad(), torch._C.DisableTorchFunction():
@@ -64,6 +73,13 @@ class Scalars(Interceptor):
         finally:
             _pop_mode()
 
+    def _note_comparison(self, name: str, operands: list[Any]) -> None:
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            if all(map(_is_number, operands)):
+                numbers = [scalar(one.clone() if isinstance(one, Tensor) else one) for one in operands]
+                summed = self._summed.get(operands[0], 0) if isinstance(operands[0], Tensor) else 0
+                self.comparisons.append(Comparison(name, numbers, summed))
+
     def _note_divisor(self, name: str, args: Any, result: Any) -> None:
         if name in ("div", "div_", "true_divide"):
             self.divisors.append(scalar(args[1].clone() if isinstance(args[1], Tensor) else args[1]))
@@ -71,3 +87,7 @@ class Scalars(Interceptor):
             self.divisors.append(scalar(result[1]))
         elif name in _MEANS:
             self.divisors.append(float(args[0].numel()))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (is_plain(value) and value.numel() == 1 and not value.is_meta)

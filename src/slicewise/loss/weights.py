@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import cast
@@ -32,12 +32,14 @@ class Rule:
         offsets: What each count has added to it, as in `count + 1e-8`.
         constant: Its raw sum does not depend on the batch, as with weight decay.
         by_samples: Its counts are those of the samples.
+        limits: By position, the limits of the factors that have any.
     """
 
     kinds: tuple[Kind, ...]
     offsets: tuple[float, ...] = field(compare=False)
     constant: bool = False
     by_samples: bool = field(default=False, compare=False)
+    limits: Mapping[int, frozenset[float]] = field(default_factory=dict, compare=False)
 
     def counts(self, factors: Sequence[Scalar], powers: Sequence[int]) -> Iterator[tuple[int, Scalar, int]]:
         """The position, value and power of each count among a term's factors."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slicewise.batch.join import Joiner
 from slicewise.batch.tree import Path
-from slicewise.loss import weights
+from slicewise.loss import limits, weights
 from slicewise.loss.tail import Term
 from slicewise.loss.weights import Rule
 from slicewise.outputs.numbers import BY_DIVISOR, OWN_DIVISOR, agree, ways
@@ -50,6 +50,15 @@ class Combination:
         if factors is None or any(twin != part.factors for part in parts for twin in part.twins):
             raise Rejected(Cause.UNREADABLE_LOSS, "a factor of the loss differs between slices, and is no count")
         return replace(parts[0], factors=list(factors), twins=[])
+
+    def doubt(self) -> str | None:
+        """Why the weights may be wrong: the parts and the whole do not all stay clear of a count's limit."""
+        for at, rule in enumerate(self.rules if len(self.records) > 1 else ()):
+            for position, own in rule.limits.items():
+                terms = [self.terms[at], *(record.terms[at] for record in self.scoring)]
+                if limit := limits.reached(own, [term.factors[position] for term in terms]):
+                    return f"a count in the loss reaches its limit of {limit:g}, where it no longer adds up"
+        return next((record.doubt for record in self.records if record.doubt), None)
 
     def simple_value(self) -> float | None:
         """The loss of the whole from the losses of the parts, if one weight for each part is enough."""
@@ -153,6 +162,7 @@ class Combination:
             quotients=[self._quotient(at) for at in range(min(map(len, divisors)))],
             unsettled=unsettled,
             objection=next((record.objection for record in records if record.objection), None),
+            doubt=self.doubt(),
         )
 
 
@@ -171,6 +181,8 @@ def combine(records: list[Record], learnt: LearntRules, joiner: Joiner, accept_d
         raise Rejected(Cause.DOUBT, "a slice's loss is divided by 1 or less, which may be a floor and not a count")
     resolved = [lower_floors(record, rules) for record in doubtful]
     combination = Combination(records, learnt)
+    if not accept_doubt and (doubt := combination.doubt()):
+        raise Rejected(Cause.DOUBT, doubt)
     value = combination.value() if all(resolved) else None
     if value is None:
         learnt.needs_values = True

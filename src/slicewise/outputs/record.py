@@ -13,6 +13,7 @@ from slicewise.batch.join import is_number
 from slicewise.batch.tree import Path
 from slicewise.errors import Notices
 from slicewise.loss import weights
+from slicewise.loss.limits import Comparison
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Scalar, Term, scalar, to_floats
 from slicewise.loss.weights import Rules
@@ -75,8 +76,10 @@ class Record:
         parts: What each term adds to the loss, if that was recorded.
         divisors: What the step divided scalars by, if that was recorded.
         quotients: What those divisions gave.
+        comparisons: The step's comparisons of scalars, if those were recorded.
         unsettled: The numbers that had to be merged by a guess, with how far off it may be.
         objection: Why the step did on this part what it would not do on the whole batch, if it did.
+        doubt: Why the parts that it was combined from may have had wrong weights, if they may.
     """
 
     count: int
@@ -90,8 +93,10 @@ class Record:
     parts: list[Scalar] | None = None
     divisors: list[Scalar] = field(default_factory=list)
     quotients: list[Scalar] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     unsettled: dict[Path, float] = field(default_factory=dict)
     objection: str | None = None
+    doubt: str | None = None
 
     @classmethod
     def of(
@@ -125,6 +130,7 @@ class Record:
             parts=[_part(term, seen) for term in terms] if seen else None,
             divisors=seen.divisors if seen else [],
             quotients=seen.quotients if seen else [],
+            comparisons=seen.comparisons if seen else [],
             objection=f"the step reads back its log `{read[0]}`" if read else metrics.objection,
         )
 
@@ -168,7 +174,7 @@ def settle(records: Sequence[Record], others: Iterable[list[Scalar]] = ()) -> No
     values = [[record.value, *record.numbers.values()] for record in records]
     lists = [*values, *others]
     for record in records:
-        lists += [record.parts or [], record.divisors, record.quotients]
+        lists += [record.parts or [], record.divisors, record.quotients, *(one.operands for one in record.comparisons)]
         lists += [factors for term in record.terms for factors in (term.factors, *term.twins)]
     fetched = iter(to_floats([number for numbers in lists for number in numbers]))
     for numbers in lists:

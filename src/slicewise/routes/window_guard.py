@@ -69,3 +69,5 @@ class WindowGuard:
             self._notices.warn(f"The step changes `{changed[0]}`, and now does so once for each window.")
         if whole.objection and self._calls > 1:
             self._notices.warn(f"The step now runs once for each window, although {whole.objection}.")
+        if whole.doubt:
+            self._notices.warn(f"The gradient in windows may be wrong, since {whole.doubt}.")
