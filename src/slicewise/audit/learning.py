@@ -26,6 +26,7 @@ class Seen:
     gradients: list[Tensor]
     custom: bool = False  # its graph has custom functions
     scan: int = 0  # the length of its longest running sum
+    statistics: frozenset[int] = frozenset()  # the extents of those that it applied to tensors
 
 
 class Again(Exception):

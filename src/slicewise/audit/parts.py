@@ -12,7 +12,7 @@ from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
 from slicewise.errors import Notices
 from slicewise.loss import graph
-from slicewise.loss.compare import AMPLIFICATION, HALF_TOLERANCE, Sketch, close, is_proportional, tolerance
+from slicewise.loss.compare import AMPLIFICATION, HALF_TOLERANCE, Sketch, adds_up, close, is_proportional, tolerance
 from slicewise.loss.kinks import FadedKinks
 from slicewise.loss.scalars import Scalars
 from slicewise.loss.tail import Term
@@ -22,7 +22,7 @@ from slicewise.outputs.numbers import agree
 from slicewise.outputs.reader import Reader
 from slicewise.outputs.record import LearntRules, Record, name_of, settle
 from slicewise.rejection import Cause, Rejected
-from slicewise.state import gradients
+from slicewise.state import gradients, statistics
 from slicewise.state.hooks import new_hooks
 from slicewise.state.operations import plain_backward
 from slicewise.state.snapshot import Snapshot
@@ -196,6 +196,22 @@ class Audit:
             self.result.doubt, self._learnt.proved = learner.doubt, not learner.doubt
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
         self.result.numbers += metrics.differing(metric_states, 10 * self.bound)
+        if learns and not self._chained and not self.result.doubt and self._has_statistic(parts[0], seen, reference):
+            self.result.doubt = f"the gradient of a batch {statistics.DEPENDS}"
+
+    def _has_statistic(self, first: Run, seen: list[Seen], reference: Seen) -> bool:
+        """Whether the gradient changes with a statistic that happened to be the same in the parts and the whole."""
+        extents = statistics.growing(reference.statistics, [one.statistics for one in seen])
+        if not extents:
+            return False
+        self._running.rewind()
+        try:
+            with self._running.statistics.shifted(extents):
+                shifted = self.examine(first, self._fresh_metrics())
+        except Rejected:  # the step checks what it has normalised
+            return True
+        pairs = zip(seen[0].gradients, shifted.gradients, strict=False)
+        return any(after.isfinite().all() and not adds_up(before, [after], self.bound) for before, after in pairs)
 
     def _check_proportion(self, first: Run, seen: Seen) -> None:
         """The graph is made anew, since a custom function may have overwritten what it saved."""
@@ -263,9 +279,11 @@ class Audit:
     def _examine(self, run: Run, metrics: MetricCalls, seed: float) -> Seen:
         self._running.generators.restore()
         self._running.scans.clear()
+        self._running.statistics.take()
         hooks: list[object] = []
         with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
             result, denominator = run.call()
+        applied = self._running.statistics.take()
         terms, scan = self._reader.terms(result, denominator, self._learnt.rules), self._running.longest_scan()
         record = Record.of(result, run.count, terms, metrics, scalars)
         settle([record])
@@ -297,7 +315,7 @@ class Audit:
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches, found.custom, scan)
+        return Seen(record, sketches, found.custom, scan, applied)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

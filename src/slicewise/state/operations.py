@@ -34,6 +34,7 @@ class Operation:
         written: The position and the name of each argument that it writes to.
         tags: Its `torch.Tag`s.
         is_view: It returns a view, and computes nothing.
+        pointwise: It works element by element, and broadcasts its operands.
         draws: It draws random numbers, or is the backward pass of an operator with a dropout rate.
     """
 
@@ -47,6 +48,7 @@ class Operation:
         self.written = [(at, a.name) for at, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
         self.tags = frozenset(func.tags if declared else ())
         self.is_view: bool = declared and func.is_view
+        self.pointwise = torch.Tag.pointwise in self.tags
         has_rate = "dropout_p" in self.arguments or "dropout" in self.arguments
         self.draws = has_rate or torch.Tag.nondeterministic_seeded in self.tags
 

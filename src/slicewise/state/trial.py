@@ -12,10 +12,11 @@ from typing_extensions import override
 
 from slicewise.state.bounds import check_indices
 from slicewise.state.collectives import Collectives, is_distributed
-from slicewise.state.operations import Interceptor, Observer, Operation, is_plain
+from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors, is_plain
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
 from slicewise.state.snapshot import Snapshot
+from slicewise.state.statistics import Statistics
 from slicewise.torch_names import Feature, has
 
 COUNTS = "keeps a running sum across samples, as a limit on the capacity of experts does"
@@ -31,6 +32,7 @@ class Trial:
     generators: RandomState
     collectives: Collectives
     scans: list[int] = field(default_factory=list)
+    statistics: Statistics = field(default_factory=Statistics)
 
     def longest_scan(self) -> int:
         """The length of the longest running sum over a table, since this was last asked.
@@ -64,8 +66,11 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
+        for outer in active_interceptors():  # its statistics are those of its own call
+            if isinstance(outer, _Operations):
+                _set(stack, outer, "statistics", Statistics())
         operations = _Operations(snapshot.watcher(), device.type != "cpu", repeatable, variant, snapshot.lazy())
-        running.scans = stack.enter_context(operations).scans
+        running.scans, running.statistics = stack.enter_context(operations).scans, operations.statistics
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
             _set(stack, torch.backends.cudnn, "benchmark", False)  # tuning takes seconds for each new shape
@@ -88,6 +93,7 @@ class _Operations(Interceptor):
         self._before_write, self._bounded, self._repeatable = before_write, bounded, repeatable
         self._distributed = is_distributed()
         self.scans: list[int] = []
+        self.statistics = Statistics()
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
@@ -105,7 +111,10 @@ class _Operations(Interceptor):
         if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)
             return without_chance(self.proceed, operation, args, kwargs, self._variant)
+        self.statistics.before(operation, args)
         result = self.proceed(operation, args, kwargs)
+        if self._repeatable:
+            self.statistics.after(operation, args, result)
         if self._distributed and operation.name in _UNINITIALIZED:  # it may await a broadcast that will not come
             result.zero_()
         return result

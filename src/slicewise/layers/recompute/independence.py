@@ -45,6 +45,7 @@ from slicewise.loss.compare import (
 from slicewise.loss.kinks import FadedKinks, nearly_adds_up
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
+from slicewise.state import statistics
 from slicewise.state.gradients import backward_into, consumed, set_aside
 from slicewise.state.hooks import has_forward_hooks, remove_module_hooks
 from slicewise.state.operations import plain_backward
@@ -113,6 +114,8 @@ class Check:
                     verdict = compare(whole, parts, [len(cut) for cut in own[1:]], self._tolerance)
                     if verdict.objection:
                         return verdict
+                if self._has_statistic(cuts[-1][1], whole, parts, running):
+                    return Verdict(statistics.DEPENDS)
                 if grad_enabled and not with_gradients:  # one row shows hooks, injected gradients and a loss
                     with torch.enable_grad():
                         single = self._measure(cuts[0][0][:1], leaves, running)
@@ -191,6 +194,16 @@ class Check:
                 raise
         return differs(nullcontext)  # a kernel needs half precision, or the submodule takes gradients itself
 
+    def _has_statistic(self, first: Sequence[int], whole: Measured, parts: list[Measured], running: Trial) -> bool:
+        """Whether the output changes with a statistic that happened to be the same in the parts and the whole."""
+        extents = statistics.growing(whole.statistics, [part.statistics for part in parts])
+        if not extents:
+            return False
+        with running.statistics.shifted(extents):
+            output = tree.map_tensors(self._call(first), Tensor.detach, True)
+        running.rewind()
+        return not close(parts[0].output, output, self._tolerance)
+
     def _is_linear(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial) -> bool:
         with torch.enable_grad():
             plain, amplified = (self._measure(cut, leaves, running, seed) for seed in (1.0, AMPLIFICATION))
@@ -252,9 +265,11 @@ class Check:
     def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial, seed: float = 1.0) -> Measured:
         since, hooks = graph.now(), graph.hooks_registered()
         running.scans.clear()
+        running.statistics.take()
         inputs: list[Tensor] = []
         output, sketch = self._call_on(self.rows.take(cut), inputs), Sketch()
         hooked, scan = graph.hooks_registered() != hooks, running.longest_scan()
+        applied = running.statistics.take()
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
         live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
@@ -271,6 +286,7 @@ class Check:
             sketch.take(len(leaves)),
             _squared_gradient(inputs) if live and self._graphs[-1].custom else 0.0,
             scan,
+            applied,
         )
         running.rewind()
         return run

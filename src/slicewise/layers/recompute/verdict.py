@@ -82,6 +82,7 @@ class Measured:
     gradient: Tensor
     passed_on: float  # the squared norm of the gradient of its rows, if it has custom functions
     scan: int  # the length of its longest running sum
+    statistics: frozenset[int]  # the extents of those that it applied to tensors
 
 
 def compare(whole: Measured, parts: list[Measured], counts: list[int], bound: float) -> Verdict:
