@@ -499,3 +499,53 @@ def test_mixing_that_begins_inside_a_submodule_is_found_and_exact_from_then_on(s
         got = fit(build(), batches, MicroBatch(size))
     assert got.routes == ["slices", "slices", "recompute"]
     assert distance(got.moved, fit(build(), batches).moved) < ROUNDING
+
+
+@pytest.mark.parametrize("when", [lambda step: step >= 5, lambda step: step in (5, 7, 9)])
+def test_a_late_term_does_not_take_the_rule_of_others_that_look_like_it(when):
+    def step(m, batch):
+        out = m.body(batch[0])
+        penalties = sum(weight.square().sum() for weight in m.parameters())
+        if when(m.global_step):
+            penalties = penalties + out.square().sum()
+        return F.cross_entropy(out, batch[1], reduction="sum") / 10 + penalties / 100
+
+    fit_both(lambda: Net(step), points(*[12] * 10), MicroBatch(3), route="slices")
+
+
+def test_a_late_edit_of_the_weights_before_the_model_is_made_once():
+    def step(m, batch):
+        if m.global_step == 5:
+            m.body[1].weight.data.mul_(0.5)
+        return classify(m, batch)
+
+    fit_both(lambda: Net(step), points(*[12] * 6), MicroBatch(3), route=["slices"] * 5 + ["recompute"])
+
+
+def test_a_head_with_nothing_to_score_gets_a_gradient_of_zero_as_in_stock():
+    def step(m, batch):
+        labels = batch[1].masked_fill(torch.tensor(m.global_step == 5), -100)
+        return classify(m, batch) + F.cross_entropy(m.second(batch[0]), labels)
+
+    def build():
+        torch.manual_seed(1)
+        return Net(step, second=nn.Linear(4, 6))
+
+    data = points(*[12] * 7)
+    assert distance(fit(build(), data, MicroBatch(3), route="slices").moved, fit(build(), data).moved) < ROUNDING
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_batch_norm_that_is_in_training_mode_only_within_the_step_is_not_sliced_unawares(first):
+    def step(m, batch):
+        m.body.train(m.global_step >= first)
+        loss = classify(m, batch)
+        m.body.eval()
+        return loss
+
+    def build():
+        return Net(step, nn.BatchNorm1d(12)).eval()
+
+    with pytest.warns(UserWarning, match="now normalises each slice by its own statistics"):
+        got = fit(build(), points(*[12] * 7), MicroBatch(3), route="slices")
+    assert [bool(report.split_norms) for report in got.reports] == [at >= first for at in range(7)]

@@ -99,6 +99,7 @@ class RuleLearner:
         self.rules.by_key = {term.key: [] for term in terms}
         for at, term in enumerate(terms):
             self.rules.by_key[term.key].append(rules[at])
+        self.rules.mixed.update(key for key, own in self.rules.by_key.items() if len(set(own)) > 1)
 
     def _learn_loops(self, records: list[Record]) -> None:
         """A term whose number of copies varies comes from a loop over the samples or the time steps."""

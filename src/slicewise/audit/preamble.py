@@ -44,11 +44,15 @@ class Preamble:
             yield
 
     @contextmanager
-    def watching(self, seen: set[object]) -> Iterator[None]:
-        """Surrounds a call of the step on a slice, and adds its functions to `seen`."""
+    def watching(self, seen: set[object], before_write: Callable[[], object] = tuple) -> Iterator[None]:
+        """Surrounds a call of the step on a slice, and adds its functions to `seen`.
+
+        One that edits a tensor is added before it runs, and `before_write` is called. An edit to a weight can be undone
+        only once an audit has met it.
+        """
         with ExitStack() as stack:
             if self._first is not None:
-                recorder = _Recorder(seen)
+                recorder = _Recorder(seen, before_write)
                 entry = "_compiled_call_impl" if self._first._compiled_call_impl else "_call_impl"
                 stack.enter_context(replaced(self._first, entry, recorder.stop_and_call))
                 stack.enter_context(recorder.recording())
@@ -58,8 +62,9 @@ class Preamble:
 class _Recorder(TorchFunctionMode):
     """It leaves the stack as soon as it can, since it would slow down every operation of the model."""
 
-    def __init__(self, seen: set[object]) -> None:
+    def __init__(self, seen: set[object], before_write: Callable[[], object] = tuple) -> None:
         super().__init__()
+        self._before_write = before_write
         self._seen, self._on_stack, self._records = seen, False, True
 
     @contextmanager
@@ -84,13 +89,21 @@ class _Recorder(TorchFunctionMode):
 
     @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling() and self._records and _writes(func):
+            self._seen.add(func)
+            self._before_write()
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling() and self._records:
             if isinstance(result, Tensor) and result.grad_fn is not None:  # from here on, the graph shows it
                 self._records = False
-            elif isinstance(result, Tensor | tuple) or func is Tensor.__setitem__:
+            elif isinstance(result, Tensor | tuple):
                 self._seen.add(func)
         return result
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _inside_compiled_code() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdRef
 
 from slicewise.bridge.packages import Trainer
@@ -17,6 +18,7 @@ class WatchedUpdates:
 
     def __init__(self, trainer: Trainer, leaves: Sequence[Tensor]) -> None:
         self._trainer, self._leaves = trainer, leaves
+        self.optimizers = _optimizers_of(trainer)
         self._made = False
         # Weak, so that `zero_grad` frees them. A step that drops them will do so again if it is repeated.
         self._found = [(leaf, WeakIdRef(leaf.grad), leaf.grad._version) for leaf in leaves if leaf.grad is not None]
@@ -53,7 +55,7 @@ class WatchedUpdates:
         with ExitStack() as stack:
             stack.enter_context(patched(module, "manual_backward", backward))
             stack.enter_context(patched(strategy, "optimizer_step", step))
-            for optimizer in self._trainer.optimizers:
+            for optimizer in self.optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(finish))
             yield
 
@@ -69,7 +71,7 @@ class WatchedUpdates:
         with ExitStack() as stack:
             stack.enter_context(patched(trainer.lightning_module, "manual_backward", Tensor.backward))
             stack.enter_context(patched(trainer, "should_stop", trainer.should_stop))
-            for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+            for optimizer in (*self.optimizers, *trainer.strategy._lightning_optimizers):
                 stack.enter_context(patched(optimizer, "step", step))
             for config in trainer.lr_scheduler_configs:
                 stack.enter_context(patched(config.scheduler, "step", lambda *_, **__: None))
@@ -82,3 +84,14 @@ class WatchedUpdates:
             leaf.grad = restored.get(id(leaf))
         self._found = [(leaf, WeakIdRef(g), g._version) for leaf in self._leaves if (g := leaf.grad) is not None]
         self._copies = None
+
+
+def _optimizers_of(trainer: Trainer) -> list[Optimizer]:
+    """The Trainer's, those that the module keeps for itself, and those that any of them wraps, as SAM does."""
+    found: list[Optimizer] = list(trainer.optimizers)
+    owners: list[object] = [trainer.lightning_module, *found]
+    for owner in owners:
+        new = {id(own): own for own in vars(owner).values() if isinstance(own, Optimizer) and own not in found}
+        found += new.values()
+        owners += new.values()
+    return found

@@ -65,7 +65,7 @@ class Engine:
             while True:
                 rung, plan = self._choose(loader, situation)
                 try:
-                    with loader.remedies.applied(plan.savings):
+                    with loader.remedies.applied(plan.savings), start.attempt():
                         outcome = plan.route.run(step, plan, start)
                     step.gradients.agree(outcome.denominators)
                     break

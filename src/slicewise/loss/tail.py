@@ -70,7 +70,8 @@ class Term:
         """What to feed into each edge so that the raw sum gets this coefficient."""
         for denominator in self.factors[self.outer :]:
             if not isinstance(denominator, Tensor) and denominator == 0:
-                return  # nothing was scored
+                yield from self._zeros()
+                return
             coefficient = coefficient * denominator
         for edge in self.edges:
             like = edge.node._input_metadata[edge.output_nr]
@@ -78,6 +79,13 @@ class Term:
                 yield edge, coefficient.to(like.device, like.dtype).expand(like.shape)
             else:
                 yield edge, torch.full(like.shape, coefficient, dtype=like.dtype, device=like.device)
+
+    def _zeros(self) -> Iterator[tuple[GradientEdge, Tensor]]:
+        """Nothing was scored. The reduction might give NaN, but optimizers tell a gradient of zero from none."""
+        for node, output in (below for edge in self.edges for below in edge.node.next_functions):
+            if node is not None:
+                like = node._input_metadata[output]
+                yield GradientEdge(node, output), torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 
 
 def read(loss: Tensor) -> list[Term]:

@@ -52,17 +52,18 @@ class Rule:
 
 @dataclass
 class Rules:
-    """The rules of all the terms of a loss, and its loops (see `tail.fold`)."""
+    """The rules of all the terms of a loss, its loops (see `tail.fold`), and the keys that unlike terms have shared."""
 
     by_key: dict[Key, list[Rule]] = field(default_factory=dict)
     loops: dict[Key, bool] = field(default_factory=dict)
+    mixed: set[Key] = field(default_factory=set)
 
     def match(self, terms: Sequence[Term]) -> list[Rule] | None:
         """The rule of each term, or None if this is not the loss that was audited. A loop may have grown."""
         found, seen, numbers = [], Counter[Key](), Counter(term.key for term in terms)
         for term in terms:
             rules = self.by_key.get(term.key, [])
-            if len(rules) != numbers[term.key] and (len(rules) < 2 or len(set(rules)) > 1):
+            if len(rules) != numbers[term.key] and (len(rules) < 2 or term.key in self.mixed):
                 return None
             found.append(rules[min(seen[term.key], len(rules) - 1)])
             seen[term.key] += 1

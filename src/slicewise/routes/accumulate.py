@@ -67,7 +67,8 @@ class AccumulateRoute(Route):
 
         def attempt() -> Outcome:
             try:
-                return self._run(step, plan.cut, start, accept_doubt)
+                with step.norms.refusing_switches():
+                    return self._run(step, plan.cut, start, accept_doubt)
             except Rejected as rejected:
                 if rejected.rejection.cause is Cause.STEP_ERROR:
                     start.restore()

@@ -16,6 +16,7 @@ from slicewise.outputs.record import Record
 from slicewise.rejection import Cause, Rejected
 from slicewise.routes.remedies import Remedies
 from slicewise.routes.room import Room
+from slicewise.routes.term_numbers import TermNumbers
 from slicewise.state.hooks import new_hooks
 from slicewise.step.cut import Cut
 from slicewise.step.step import Step
@@ -50,6 +51,7 @@ class SliceGuard:
         self._frugal = False  # the last audit needed the remedies, so a plain one would only run into the cap
         self._audited = self._requested = Width.NONE  # for this batch
         self._known_graphs: set[_Form] = set()
+        self._numbers = TermNumbers()
         self._known_layouts: set[object] = set()
         self._graphs: set[_Form] = set()  # those of the running attempt
         self._functions: set[object] = set()  # those that it called on its slices
@@ -71,6 +73,7 @@ class SliceGuard:
     def audit_if_due(self, step: Step, cut: Cut, last_resort: bool = False) -> None:
         """An attempt begins. As a `last_resort`, it may leave the last slice's values on the module."""
         self._last_resort = last_resort and step.learns and not self._declared
+        self._numbers.begin()
         self._graphs, self._functions, self._hooks, self._layout = set(), set(), [], cut.samples.layout
         if self._requested:
             self._audit(step, cut, self._requested is Width.WIDE)
@@ -98,8 +101,12 @@ class SliceGuard:
         if self._declared or not step.learns:
             yield
             return
-        with new_hooks(self._hooks), self._auditor.preamble.watching(self._functions):
+        check = partial(self._check_preamble, step)
+        with new_hooks(self._hooks), self._auditor.preamble.watching(self._functions, check):
             yield
+        check()
+
+    def _check_preamble(self, step: Step) -> None:
         if not self._functions <= self._auditor.preamble.audited:
             reason = "the step prepares this batch in a way that no audit has met"
             if self._audited is Width.WIDE:
@@ -123,6 +130,7 @@ class SliceGuard:
             raise Rejected(Cause.UNREADABLE_LOSS, "a loop in the loss does not run equally often for each sample")
         form = frozenset(found.kinds), frozenset(term.key for term in terms), self._layout
         known = form in self._known_graphs and (form in self._graphs or self.learnt.rules.match(terms) is not None)
+        known &= self._numbers.met(terms)
         self._graphs.add(form)
         # A narrow audit vouches for the first graph of a run alone: other samples may have taken another branch.
         vouched = self._audited is Width.NARROW and not self._known_graphs and len(self._graphs) == 1
@@ -165,6 +173,7 @@ class SliceGuard:
     def passed(self, step: Step) -> None:
         """A batch has relied on the audits."""
         self._known_graphs |= self._graphs
+        self._numbers.accept()
         self._known_layouts.add(self._layout)
         # An audit of all the samples is no proof either, since its parts are not the slices.
         self._trusted_steps = [*self._trusted_steps[:1], step.source.index]

@@ -53,7 +53,8 @@ class RecomputeRoute(Route):
         slicing.can_restart = lambda: not step.irreversible
         self._running = sizer, slicing
         try:
-            outcome = self._whole.call_once(step, plan.cut, start, self._submodules.sliced(slicing))
+            with step.norms.refusing_switches() if step.learns else nullcontext():
+                outcome = self._whole.call_once(step, plan.cut, start, self._submodules.sliced(slicing))
         except Restart:
             raise Rejected(Cause.RESTART, "a submodule has turned out to need all its rows") from None
         finally:

@@ -91,7 +91,7 @@ class SavedTensors:
                 torch._C._autograd._unsafe_set_version_counter((table.tensors[at],), (self._versions[at],))
             self._versions = table.versions()
         for at in lost:
-            _note_edit(table.tensors[at], much=True)
+            note_edit(table.tensors[at], much=True)
         return [table.named[at].name for at in lost]
 
     def watch(self) -> list[tuple[int, int]]:
@@ -114,7 +114,7 @@ class SavedTensors:
             self._copies[at] = alias.clone()
         else:
             self._undo[at].append(write)
-        _note_edit(self._table.tensors[at], much=write is None)
+        note_edit(self._table.tensors[at], much=write is None)
 
     def _undo_writes(self) -> None:
         """A full copy that was taken after some partial writes has them in it, so it is mended as well."""
@@ -177,7 +177,8 @@ def _shared_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _note_edit(tensor: Tensor, much: bool) -> None:
+def note_edit(tensor: Tensor, much: bool) -> None:
+    """Steps edit this tensor: `much` of it, or a small part. So snapshots save it from now on."""
     if id(tensor) not in _edited:
         weakref.finalize(tensor, _edited.pop, id(tensor), None)
     _edited[id(tensor)] = much or _edited.get(id(tensor), False)

@@ -13,6 +13,7 @@ from typing_extensions import override
 from slicewise.state.bounds import check_indices
 from slicewise.state.collectives import Collectives, is_distributed
 from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors, is_plain
+from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
 from slicewise.state.snapshot import Snapshot
@@ -33,6 +34,7 @@ class Trial:
     collectives: Collectives
     scans: list[int] = field(default_factory=list)
     statistics: Statistics = field(default_factory=Statistics)
+    optimizers: OptimizerStates = field(default_factory=OptimizerStates)
 
     def longest_scan(self) -> int:
         """The length of the longest running sum over a table, since this was last asked.
@@ -49,6 +51,7 @@ class Trial:
         self.snapshot.restore()
         self.snapshot.remove_new_hooks()
         self.generators.restore()
+        self.optimizers.restore()
 
 
 @contextmanager
@@ -66,6 +69,7 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
+        stack.enter_context(running.optimizers.watched())
         for outer in active_interceptors():  # its statistics are those of its own call
             if isinstance(outer, _Operations):
                 _set(stack, outer, "statistics", Statistics())

@@ -1,5 +1,8 @@
 """The way back to the start of a batch."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.step.step import Step
@@ -24,6 +27,11 @@ class Rollback:
         self.lost: list[str] = []
         self._step, self._generators = step, RandomState(step.device)
         self._batch: Snapshot | None = None
+        self._optimizers = OptimizerStates(manual.optimizers if (manual := step.optimization.manual) else ())
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """Surrounds an attempt at the batch."""
+        return self._optimizers.watched() if self._retries else nullcontext()
 
     def save_batch(self, copy: bool) -> None:
         """Save the batch too, before the step gets the original. Slices are copies, and need no such care."""
@@ -44,3 +52,4 @@ class Rollback:
         self.snapshot.remove_new_hooks()
         self._batch = None
         self._generators.restore()
+        self._optimizers.restore()

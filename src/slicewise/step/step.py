@@ -73,6 +73,10 @@ class ManualUpdates(Protocol):
     """The updates that a step makes itself, under manual optimization."""
 
     @property
+    def optimizers(self) -> Sequence[optim.Optimizer]:
+        """The optimizers that make them, which may be more than the Trainer knows."""
+
+    @property
     def irreversible(self) -> bool:
         """Whether it has done something that cannot be undone."""
 
@@ -185,7 +189,10 @@ class Step:
 
     def snapshot(self, strict: bool = False, may_lose: bool = False) -> Snapshot:
         """The state that a step can change: the module's, and the learning rates with their schedulers."""
-        optimizers, schedulers = self.optimization.optimizers, self.optimization.schedulers
+        optimizers, schedulers = (
+            (self.optimization.manual or self.optimization).optimizers,
+            self.optimization.schedulers,
+        )
         others: dict[str, Any] = {f"optimizers.{i}.param_groups": o.param_groups for i, o in enumerate(optimizers)}
         others.update({f"lr_schedulers.{i}": vars(scheduler) for i, scheduler in enumerate(schedulers)})
         return Snapshot(self.module, strict=strict, exempt=self.transfer.touched, others=others, may_lose=may_lose)

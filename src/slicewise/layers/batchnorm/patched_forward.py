@@ -86,7 +86,8 @@ class PatchedForward:
     def __init__(self, name: str, layer: _BatchNorm) -> None:
         self.name, self.layer, self.address = name, layer, address_of(self)
         self.slot = -1
-        self.audited = False  # an audit has seen the step call the layer
+        self.called = False  # the step has been seen to call the layer, as a rule by an audit
+        self.normalised = False  # by the statistics of a call, since this was last reset
         self.earlier: Callable[..., Any] | None = None  # a forward that the instance had of its own
 
         # A method around a closure: Dynamo guards on its code, where any other callable would compile for each patch.
@@ -101,8 +102,10 @@ class PatchedForward:
             mode = _BOARD[self.slot]
             if not is_active(layer) or (mode.ghost is None and mode.immediate):
                 return self._original(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self.normalised = True
             if mode.fixed:
-                self.audited = True
+                self.called = True
             if self.earlier is None and type(layer).forward is _BatchNorm.forward:
                 return self._stock_forward(mode, *args, **kwargs)
             return self._own_forward(args, kwargs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from slicewise.layers.batchnorm.patched_forward import NormMode, PatchedForward, is_active, posted
 from slicewise.layers.batchnorm.running import Move, Pool, apply_all
 from slicewise.layers.batchnorm.table import Table
+from slicewise.rejection import Cause, Rejected
 from slicewise.state.patch import patched
 from slicewise.torch_names import _BatchNorm
 
@@ -65,15 +67,21 @@ class BatchNorms:
         self.ghost = ghost
         self.layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
         self._names = {layer: name for name, layer in self.layers.items()}
+        self._switched: set[_BatchNorm] = set()  # those that the step puts in training mode for a while
         self._scope = _Scope()
-        self._patches: list[PatchedForward] = []
         self._table: Table | None = None
         self._table_taken = False
         self._slot: int | None = None  # Where the patched forwards read their mode, while they are installed.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes patches of its own."""
-        return {**vars(self), "_patches": [], "_table": None, "_scope": _Scope(), "_slot": None}
+        state = {**vars(self), "_table": None, "_scope": _Scope(), "_slot": None}
+        state.pop("_patches", None)
+        return state
+
+    @cached_property
+    def _patches(self) -> list[PatchedForward]:
+        return [PatchedForward(name, layer) for name, layer in self.layers.items()]
 
     @property
     def samples(self) -> int | None:
@@ -84,21 +92,43 @@ class BatchNorms:
         """The names of the layers that are among some modules."""
         return [self._names[module] for module in modules if isinstance(module, _BatchNorm) and module in self._names]
 
+    def is_active(self, layer: _BatchNorm) -> bool:
+        """Whether a layer normalises with batch statistics: now, or when the step calls it."""
+        return is_active(layer) or layer in self._switched
+
     def any_active(self) -> bool:
-        """Whether any layer now normalises with batch statistics."""
-        return any(map(is_active, self.layers.values()))
+        """Whether any layer is active."""
+        return any(map(self.is_active, self.layers.values()))
 
     def active(self) -> list[str]:
-        """The names of the layers that now normalise with batch statistics."""
-        return [name for name, layer in self.layers.items() if is_active(layer)]
+        """The names of the layers that are active."""
+        return [name for name, layer in self.layers.items() if self.is_active(layer)]
 
     def in_use(self) -> list[str]:
-        """Those of the active layers that an audit has seen the step call."""
-        return [patch.name for patch in self._patches if patch.audited and is_active(patch.layer)]
+        """Those of the active layers that the step has been seen to call."""
+        return [patch.name for patch in self._patches if patch.called and self.is_active(patch.layer)]
 
     def synced(self) -> list[str]:
         """The names of the active `SyncBatchNorm` layers. These are never regrouped or pooled."""
         return [name for name in self.active() if isinstance(self.layers[name], nn.SyncBatchNorm)]
+
+    @contextmanager
+    def refusing_switches(self) -> Iterator[None]:
+        """A block that was planned for the layers that are active now.
+
+        Raises:
+            Rejected: The step put another layer in training mode, and back again. That one is active from now on.
+        """
+        idle = [patch for patch in self._patches if not self.is_active(patch.layer)]
+        for patch in idle:
+            patch.normalised = False
+        yield
+        switched = [patch for patch in idle if patch.normalised]
+        for patch in switched:
+            patch.called = True
+            self._switched.add(patch.layer)
+        if switched:
+            raise Rejected(Cause.RESTART, f"the step puts `{switched[0].name}` in training mode")
 
     def whole(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass over a whole batch: running statistics move with each call, by the statistics of all its groups."""
@@ -196,8 +226,6 @@ class BatchNorms:
 
     @contextmanager
     def _installed(self, slot: int) -> Iterator[None]:
-        if not self._patches:
-            self._patches = [PatchedForward(name, layer) for name, layer in self.layers.items()]
         self._slot = slot
         try:
             for patch in self._patches:

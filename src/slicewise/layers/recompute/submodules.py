@@ -20,7 +20,6 @@ from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.samples import Samples
 from slicewise.errors import Notices, SlicingError
-from slicewise.layers.batchnorm.patched_forward import is_active
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.recompute import candidates
 from slicewise.layers.recompute.independence import Check
@@ -61,7 +60,7 @@ class _Submodule:
         return self.norms.among(self.inside)
 
     def active_norms(self) -> list[str]:
-        return [name for name in self._own_norms if is_active(self.norms.layers[name])]
+        return [name for name in self._own_norms if self.norms.is_active(self.norms.layers[name])]
 
 
 class Submodules:
