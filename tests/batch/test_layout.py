@@ -128,10 +128,11 @@ def test_a_leaf_that_goes_on_matching_is_no_constant():
     assert ["images" in samples.axes for samples in read] == [False, False, True, True]
 
 
-def test_the_layout_follows_axes_and_shared_arrays_but_not_sizes():
-    batch = ones(x=(6, 6), y=(6,))
+def test_the_layout_follows_axes_keys_and_shared_arrays_but_not_sizes():
+    batch = {**ones(x=(6, 6), y=(6,)), "epoch": 2}
     plain = Layout().read(batch).layout
     assert Layout().read({**ones(x=(9, 2), y=(9,)), "epoch": 3}).layout == plain
+    assert Layout().read({**batch, "divisor": 7}).layout != plain
     assert Layout({"x": 1}).read(batch).layout != plain
     assert Layout().read({**batch, "mix": torch.eye(2)}).layout != plain
 

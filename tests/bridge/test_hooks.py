@@ -83,3 +83,29 @@ def reading_back(module, batch):
 @pytest.mark.parametrize(("size", "route"), [("auto", "whole"), (5, "recompute")])
 def test_a_step_reads_back_what_it_has_logged(size, route):
     assert_same_logs(*fit_both(lambda: Net(reading_back), points(), MicroBatch(size), route=route))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_an_optimizer_that_clears_what_backward_hooks_collect_does_so_before_backward():
+    class Collecting(torch.optim.SGD):
+        norms = ()
+
+        def zero_grad(self, set_to_none=True):
+            self.norms = ()
+            super().zero_grad(set_to_none)
+
+        def step(self, closure):
+            closure()
+            self.param_groups[0]["params"][0].grad /= sum(self.norms)
+            super().step()
+
+    class Model(Net):
+        def configure_optimizers(self):
+            def collect(layer, inputs, outputs):
+                optimizer.norms += (outputs[0].norm(),)
+
+            optimizer = Collecting(self.parameters(), 0.1)
+            self.body[-1].register_full_backward_hook(collect)
+            return optimizer
+
+    fit_both(Model, points(), MicroBatch(), route="whole")

@@ -26,7 +26,7 @@ from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import Cap
 from tests.capped import Peak, clips, deep
 from tests.memory.limited import Wide, batches
-from tests.support import ROUNDING, Gate, Net, classify, distance, fit, out_of_memory, points
+from tests.support import ACCELERATOR, ROUNDING, Gate, Net, classify, distance, fit, out_of_memory, points
 
 CPU = torch.device("cpu")
 SCENARIOS = ["cap:mean:60", "cap:coupled:60", "limit:mean:120", "failing:mean:90", "failing:coupled:90"]
@@ -283,3 +283,12 @@ def test_the_peak_of_an_audit_that_was_let_past_the_cap_takes_no_room_from_train
     budget.check_peak()
     assert (budget.audit_peak, budget.peak) == ((300 * mebibyte, 0) if lifted else (0, 300 * mebibyte))
     assert (budget.room(nothing) == before) is lifted
+
+
+def test_a_model_that_a_callback_keeps_counts_towards_the_cap():
+    class Keeper(L.Callback):
+        def setup(self, trainer, module, stage):
+            self.module, self.average = module, nn.Linear(256, 256, bias=False).to(ACCELERATOR)
+
+    plain, kept = (fit(Net(), points(8), MicroBatch(memory="1GiB"), *extra) for extra in ([], [Keeper()]))
+    assert kept.reports[0].memory["weights"] - plain.reports[0].memory["weights"] == 256 * 256 * 4

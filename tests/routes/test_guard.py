@@ -549,3 +549,32 @@ def test_batch_norm_that_is_in_training_mode_only_within_the_step_is_not_sliced_
     with pytest.warns(UserWarning, match="now normalises each slice by its own statistics"):
         got = fit(build(), points(*[12] * 7), MicroBatch(3), route="slices")
     assert [bool(report.split_norms) for report in got.reports] == [at >= first for at in range(7)]
+
+
+def test_a_setting_that_begins_to_build_on_itself_is_no_longer_harmless():
+    def step(m, batch):
+        m.temperature = 2.0 + m.global_step if m.global_step < 5 else m.temperature * 0.9
+        return F.cross_entropy(m.body(batch[0]) / m.temperature, batch[1])
+
+    routes = ["slices"] * 5 + ["recompute"] * 2
+    fit_both(lambda: Net(step, temperature=1.0), points(*[12] * 7), MicroBatch(3), route=routes)
+
+
+def test_batches_of_two_layouts_keep_the_rules_that_were_found_for_each():
+    def step(m, batch):
+        total = F.cross_entropy(m.body(batch["x"]), batch["y"], reduction="sum")
+        return total / batch.get("divisor", len(batch["y"]))
+
+    batches = [{"x": x, "y": y} | ({"divisor": 7} if at % 2 else {}) for at, (x, y) in enumerate(points(*[12] * 8))]
+    fit_both(lambda: Net(step), batches, MicroBatch(3), route="slices")
+
+
+def test_batch_norm_that_is_added_during_the_run_is_warned_of():
+    class Growing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 5:
+                self.body.append(nn.BatchNorm1d(6, affine=False).double())
+
+    with pytest.warns(UserWarning, match="`body.4`. now normalises each slice"):
+        got = fit(Growing(), points(*[12] * 7), MicroBatch(3), route="slices")
+    assert got.module.body[4].num_batches_tracked == 2

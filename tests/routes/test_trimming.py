@@ -56,6 +56,19 @@ def test_a_step_that_pools_over_padding_is_not_trimmed():
     assert got.module.shapes()[-1][1] == 40
 
 
+def test_a_late_term_that_pools_over_padding_ends_the_trimming_at_once():
+    class Late(Tagger):
+        def training_step(self, batch, batch_idx):
+            out = self.body(batch["x"])
+            loss = F.cross_entropy(out.transpose(1, 2), batch["y"])
+            return loss + out.mean(1).square().mean() if batch_idx >= 5 else loss
+
+    data, routes = padded(*[12] * 6), ["slices"] * 5 + ["counted slices"]
+    with pytest.warns(UserWarning, match="trim_padding"):
+        got, _ = fit_both(Late, data, MicroBatch(size=4, trim_padding="mask"), route=routes)
+    assert [report.trimmed for report in got.reports] == [True] * 5 + [False]
+
+
 def test_batch_norm_groups_are_not_sorted():
     class First(nn.BatchNorm1d):
         def forward(self, x):

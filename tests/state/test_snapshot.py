@@ -251,6 +251,28 @@ def test_an_iterator_keeps_its_methods_and_its_place():
     assert module.batches is source
 
 
+def test_a_trial_leaves_the_items_of_an_iterator_as_their_source_makes_them():
+    module = holding(streams={"task": ({"x": torch.randn(50, 2)} for _ in range(2))})
+    with rewindable_iterators(module):
+        with trial(Snapshot(module), CPU, repeatable=True):
+            drawn = next(module.streams["task"]).pop("x")
+            before = drawn.clone()
+            drawn.zero_()
+        item = next(module.streams["task"])
+    assert torch.equal(item["x"], before)
+    assert len(before.unique()) == 100
+
+
+def test_a_trial_sees_and_restores_the_attributes_of_a_parameter():
+    module = nn.Linear(2, 2)
+    module.weight.calls = 0
+    with trial(Snapshot(module), CPU) as running:
+        module.weight.calls += 1
+        module.bias.original = torch.ones(2)
+        assert running.snapshot.changed() == ["bias.original", "weight.calls"]
+    assert (module.weight.calls, vars(module.bias)) == (0, {})
+
+
 def test_a_generator_is_sent_a_value_once():
     def totals():
         total = 0

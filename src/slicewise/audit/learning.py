@@ -1,7 +1,7 @@
 """Learns the rule of each term of a loss, from its gradient and its factors in a whole and in its parts."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,8 +14,11 @@ from slicewise.loss.weights import Kind, Rule, Rules
 from slicewise.outputs.reader import lower_floors
 from slicewise.outputs.record import Record
 from slicewise.rejection import Cause, Rejected
+from slicewise.state.signs import Signs
 
-UNAUDITED = "two samples do not fit at once, so the loss could not be audited"
+UNAUDITED = (
+    "two samples do not fit at once in an audit, which needs more than training, so the loss could not be audited"
+)
 
 
 @dataclass
@@ -25,8 +28,7 @@ class Seen:
     record: Record
     gradients: list[Tensor]
     custom: bool = False  # its graph has custom functions
-    scan: int = 0  # the length of its longest running sum
-    statistics: frozenset[int] = frozenset()  # the extents of those that it applied to tensors
+    signs: Signs = field(default_factory=Signs)
 
 
 class Again(Exception):

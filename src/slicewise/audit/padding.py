@@ -32,6 +32,10 @@ class PaddingAuditor:
         self._schedule = AuditSchedule()
         self._audited: set[Hashable] = set()  # the pad values of the batches that passed
 
+    def audit_again(self) -> None:
+        """The step does something new, which may use the padding."""
+        self._audited.clear()
+
     def may_drop(self, step: Step, padding: Padding, cut: Cut) -> bool:
         """Whether this batch can be trimmed."""
         if padding.pad_values not in self._audited or self._schedule.due:

@@ -25,8 +25,9 @@ from slicewise.rejection import Cause, Rejected
 from slicewise.state import gradients, statistics
 from slicewise.state.hooks import new_hooks
 from slicewise.state.operations import plain_backward
+from slicewise.state.signs import COUNTS, ORDERS, RESEEDS
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.trial import COUNTS, Trial, no_autocast
+from slicewise.state.trial import Trial, no_autocast
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step, users_code
 
@@ -189,28 +190,38 @@ class Audit:
         if looped - self._learnt.by_sample:
             self._learnt.by_sample |= looped
             raise Again
-        if learns and not self._chained and reference.scan > max(one.scan for one in seen):
+        if learns and not self._chained and reference.signs.counts([one.signs for one in seen]):
             raise Rejected(Cause.MIXES_SAMPLES, f"the step {COUNTS}", lasting=True)
         if learns:
             learner.learn(reference, scoring)
             self.result.doubt, self._learnt.proved = learner.doubt, not learner.doubt
         self._learn_reports(reference.record, [one.record for one in seen], metrics, joiner)
         self.result.numbers += metrics.differing(metric_states, 10 * self.bound)
-        if learns and not self._chained and not self.result.doubt and self._has_statistic(parts[0], seen, reference):
-            self.result.doubt = f"the gradient of a batch {statistics.DEPENDS}"
+        if learns and not self._chained and not self.result.doubt:
+            self.result.doubt = self._hidden_mixing(parts[0], seen, reference)
 
-    def _has_statistic(self, first: Run, seen: list[Seen], reference: Seen) -> bool:
-        """Whether the gradient changes with a statistic that happened to be the same in the parts and the whole."""
-        extents = statistics.growing(reference.statistics, [one.statistics for one in seen])
+    def _hidden_mixing(self, first: Run, seen: list[Seen], reference: Seen) -> str | None:
+        """Why the step may mix samples, although the gradients of these have added up."""
+        whole, parts = reference.signs, [one.signs for one in seen]
+        if whole.orders(parts):
+            return f"the step {ORDERS}"
+        if whole.reseeds(parts):
+            return f"the step {RESEEDS}"
+        if self._changes_with(whole.batch_statistics(parts), first, seen[0]):
+            return f"the gradient of a batch {statistics.DEPENDS}"
+        return None
+
+    def _changes_with(self, extents: frozenset[int], first: Run, seen: Seen) -> bool:
+        """Whether the gradient of a part changes with its statistics of these extents."""
         if not extents:
             return False
         self._running.rewind()
         try:
-            with self._running.statistics.shifted(extents):
+            with self._running.signs.statistics.shifted(extents):
                 shifted = self.examine(first, self._fresh_metrics())
         except Rejected:  # the step checks what it has normalised
             return True
-        pairs = zip(seen[0].gradients, shifted.gradients, strict=False)
+        pairs = zip(seen.gradients, shifted.gradients, strict=False)
         return any(after.isfinite().all() and not adds_up(before, [after], self.bound) for before, after in pairs)
 
     def _check_proportion(self, first: Run, seen: Seen) -> None:
@@ -278,17 +289,16 @@ class Audit:
 
     def _examine(self, run: Run, metrics: MetricCalls, seed: float) -> Seen:
         self._running.generators.restore()
-        self._running.scans.clear()
-        self._running.statistics.take()
+        self._running.signs.begin()
         hooks: list[object] = []
         with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
             result, denominator = run.call()
-        applied = self._running.statistics.take()
-        terms, scan = self._reader.terms(result, denominator, self._learnt.rules), self._running.longest_scan()
+        signs = self._running.signs.take()
+        terms = self._reader.terms(result, denominator, self._learnt.rules)
         record = Record.of(result, run.count, terms, metrics, scalars)
         settle([record])
         if not terms or self._trust:
-            return Seen(record, [], scan=scan)
+            return Seen(record, [], signs=signs)
         found = graph.survey([edge.node for term in terms for edge in term.edges], self._since)
         if found.foreign:
             raise Rejected(Cause.UNREADABLE_LOSS, "the loss depends on a graph that was made before the step")
@@ -315,7 +325,7 @@ class Audit:
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches, found.custom, scan, applied)
+        return Seen(record, sketches, found.custom, signs)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

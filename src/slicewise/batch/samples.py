@@ -104,8 +104,9 @@ class Samples:
 
     @property
     def layout(self) -> Hashable:
-        """What is cut and what is shared. An audit holds only for batches with the layout that it saw."""
-        return frozenset(self.axes.items()), frozenset(self.shared)
+        """What is cut, what is shared, and any keys. An audit holds only for batches with the layout that it saw."""
+        keys = frozenset(self.batch if isinstance(self.batch, dict) else ())
+        return frozenset(self.axes.items()), frozenset(self.shared), keys
 
     def take(self, indices: Indices) -> Any:
         """A batch of some samples, which may share memory with the whole."""

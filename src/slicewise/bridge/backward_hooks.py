@@ -13,8 +13,11 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch.optim import Optimizer
+
 from slicewise.bridge import loop
 from slicewise.bridge.packages import Trainer
+from slicewise.state.hooks import has_backward_hooks
 
 _GRAPH_WORDS = frozenset({"backward", "autograd", "grad_fn", "register_hook", "retain_grad", "create_graph"})
 _VALUE_READERS = frozenset(
@@ -59,6 +62,10 @@ class BackwardHooks:
             use_graph = use_graph or bool(words & _GRAPH_WORDS) or not _reads_value_only(function)
             if "create_graph" in words or (name == "on_before_backward" and "backward" in words):
                 one_call = f"`{type(owner).__name__}.{name}` needs the graph of the whole batch"
+        for optimizer in trainer.optimizers:
+            # Lightning calls it between the step and backward. Opacus clears there what its hooks collect in backward.
+            if type(optimizer).zero_grad is not Optimizer.zero_grad and has_backward_hooks(module.modules()):
+                use_graph, one_call = True, f"`{type(optimizer).__name__}.zero_grad` must run before the backward hooks"
         later = ("on_after_backward", "on_before_optimizer_step")
         after = any(loop.overrides(owner, *later) for owner in (module, *callbacks))
         return cls(bool(hooks or passes), after, use_graph, one_call)

@@ -161,6 +161,7 @@ class Interception:
             manual=WatchedUpdates(trainer, gradients.leaves) if mode == "manual" else None,
             updates_left=trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else None,
             agree_on_updates=self._agree,
+            other_models=partial(loop.models_of_callbacks, trainer),
         )
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
         device = trainer.strategy.root_device
@@ -190,6 +191,8 @@ class Interception:
         members = self._members
         if members.update(self._trainer.lightning_module, self._trainer.optimizers):
             self._fp8_layers = fp8.layers_among(members.layers)
+            if self._norms:
+                self._norms.follow(self._trainer.lightning_module)
             for leaf in members.leaves:
                 members.outside.pop(leaf, None)
         return [*members.leaves, *members.outside] if members.outside else members.leaves

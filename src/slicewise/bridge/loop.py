@@ -143,3 +143,9 @@ def before_each_training_batch(trainer: Trainer, call: Callable[[], None]) -> Ab
 def muted(trainer: Trainer) -> AbstractContextManager[None]:
     """A block in which `self.logger` accepts anything and writes nothing."""
     return patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers])
+
+
+def models_of_callbacks(trainer: Trainer) -> list[torch.nn.Module]:
+    """The modules that callbacks keep as attributes."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [own for callback in callbacks for own in vars(callback).values() if isinstance(own, torch.nn.Module)]

@@ -23,6 +23,7 @@ AMPLIFICATION = 1024.0
 """A factor on seeds that rounds nothing."""
 CUSTOM_TOLERANCE = 0.05
 """What a custom function may lose in backward, where it iterates to a tolerance or underflows in half precision."""
+_FAR_OFF = 0.2  # more than a ReLU that rounding has switched can explain
 
 
 def close(first: Any, second: Any, bound: float) -> bool:
@@ -59,6 +60,18 @@ def adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
     """Whether the sketch of a gradient is the sum of some others, up to a relative `bound`. NaN adds up to nothing."""
     stacked = torch.stack(list(parts))
     return bool((whole - stacked.sum(0)).norm() <= bound * stacked.norm(dim=1).sum())
+
+
+def each_nearly_adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
+    """Whether no single parameter's gradient is far off. One may be too small to show in `adds_up`.
+
+    That is so for the step sizes of LSQ, which are scaled by the size of the input. Where a gradient should be zero it
+    is all rounding, so a difference must also be more than that.
+    """
+    stacked = torch.stack(list(parts)).view(len(parts), -1, Sketch.PROJECTIONS)
+    gaps = (whole.view(-1, Sketch.PROJECTIONS) - stacked.sum(0)).norm(dim=1)
+    rounding = stacked.norm() * (bound if bound >= HALF_TOLERANCE else bound / 100)
+    return not ((gaps > _FAR_OFF * stacked.norm(dim=2).sum(0)) & (gaps > rounding)).any()
 
 
 def is_proportional(plain: Tensor, amplified: Tensor) -> bool:

@@ -37,7 +37,7 @@ class Holdings:
     """Bytes on the training device, by what they hold.
 
     Attributes:
-        weights: Parameters and buffers.
+        weights: Parameters and buffers, with any copies that callbacks keep.
         gradients: The gradients that exist now.
         gradient_set: One gradient for each trainable parameter.
         optimizer: The optimizer state that exists now.
@@ -58,17 +58,22 @@ class Holdings:
 
     @classmethod
     def of(
-        cls, module: nn.Module, optimizers: Sequence[optim.Optimizer], batch: Any, device: torch.device
+        cls,
+        module: nn.Module,
+        optimizers: Sequence[optim.Optimizer],
+        batch: Any,
+        device: torch.device,
+        others: Iterable[nn.Module] = (),
     ) -> "Holdings":
-        """Count what a module, its optimizers and a batch hold."""
-        parameters = list(module.parameters())
+        """Count what a module, its optimizers, a batch and some `others` hold."""
+        parameters, models = list(module.parameters()), nn.ModuleList([module, *others])
         to_come = sum(
             state_copies(optimizer, group) * size_of([parameter], device)
             for optimizer, group, parameter in trained_without_state(optimizers)
         )
         states = [list(state.values()) for optimizer in optimizers for state in optimizer.state.values()]
         return cls(
-            weights=size_of([*parameters, *module.buffers()], device),
+            weights=size_of([*models.parameters(), *models.buffers()], device),
             gradients=size_of((p.grad for p in parameters if p.grad is not None), device),
             gradient_set=size_of((p for p in parameters if p.requires_grad), device),
             optimizer=size_of(tree.tensors(states), device),

@@ -87,6 +87,8 @@ class AccumulateRoute(Route):
         self._sizer.update(plan, failure)
         if failure is None:
             self._next_pause = self._next_pause if plan.options.accept_doubt else 0
+        elif failure.cause is Cause.RESTART:
+            self._padding.audit_again()
         elif failure.is_failed_guard:
             self._last_failure = failure
             self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause or 2, _LONGEST_PAUSE)
@@ -96,7 +98,8 @@ class AccumulateRoute(Route):
         guard = self._guard
         guard.audit_if_due(step, cut, last_resort=accept_doubt)
         guard.heed_audit(step, accept_doubt)
-        done = self._passes.run(step, start, SliceParts(cut, guard.learnt), accept_doubt, guard)
+        with guard.following_settings(start.snapshot):
+            done = self._passes.run(step, start, SliceParts(cut, guard.learnt), accept_doubt, guard)
         if done.record.objection:
             raise Rejected(Cause.CHANGES_STATE, done.record.objection)
         guard.check_hooks()

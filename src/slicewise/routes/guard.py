@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
+from itertools import zip_longest
 
 from slicewise.audit.learning import UNAUDITED
 from slicewise.audit.parts import AuditResult
@@ -18,12 +19,15 @@ from slicewise.routes.remedies import Remedies
 from slicewise.routes.room import Room
 from slicewise.routes.term_numbers import TermNumbers
 from slicewise.state.hooks import new_hooks
+from slicewise.state.patch import patched
+from slicewise.state.snapshot import Snapshot
 from slicewise.step.cut import Cut
 from slicewise.step.step import Step
 
 _MOST_EXTRA_AUDITS = 8  # for logs alone
 
-_Form = tuple[frozenset[type], frozenset[object], object]  # a graph's kinds of nodes, its terms, the batch's layout
+# A graph's kinds of nodes, its terms with their rules, and the batch's layout.
+_Form = tuple[frozenset[type], frozenset[object], object]
 
 
 class Width(IntEnum):
@@ -60,6 +64,7 @@ class SliceGuard:
         self._layout: object = None
         self._trusted_steps: list[int] = []  # the first and the last that relied on audits
         self._extra_audits = 0
+        self._after_call: Callable[[], object] = tuple
 
     def begin(self) -> None:
         """A new batch has come."""
@@ -105,6 +110,22 @@ class SliceGuard:
         with new_hooks(self._hooks), self._auditor.preamble.watching(self._functions, check):
             yield
         check()
+        self._after_call()
+
+    @contextmanager
+    def following_settings(self, start: Snapshot) -> Iterator[None]:
+        """Surrounds the slices. A setting is harmless only for as long as the first and the last leave it the same."""
+        first: list[dict[str, object]] = []
+
+        def note_first() -> None:
+            if self.learnt.harmless and not first:
+                first.append(start.new_settings(self.learnt.harmless))
+
+        with patched(self, "_after_call", note_first):
+            yield
+        if first:
+            last = start.new_settings(self.learnt.harmless)
+            self.learnt.harmless -= {name for name, value in last.items() if first[0].get(name) != value}
 
     def _check_preamble(self, step: Step) -> None:
         if not self._functions <= self._auditor.preamble.audited:
@@ -128,9 +149,10 @@ class SliceGuard:
             raise Rejected(Cause.UNREADABLE_LOSS, "the loss depends on a graph that was made before the step")
         if any(term.in_loop and len(term.edges) % count for term in terms):
             raise Rejected(Cause.UNREADABLE_LOSS, "a loop in the loss does not run equally often for each sample")
-        form = frozenset(found.kinds), frozenset(term.key for term in terms), self._layout
-        known = form in self._known_graphs and (form in self._graphs or self.learnt.rules.match(terms) is not None)
-        known &= self._numbers.met(terms)
+        # The last audit may have met another form, whose terms look the same and have other rules.
+        rules = self.learnt.rules.match(terms)
+        form = frozenset(found.kinds), frozenset(zip_longest((term.key for term in terms), rules or ())), self._layout
+        known = self._numbers.met(terms) and form in self._known_graphs and rules is not None
         self._graphs.add(form)
         # A narrow audit vouches for the first graph of a run alone: other samples may have taken another branch.
         vouched = self._audited is Width.NARROW and not self._known_graphs and len(self._graphs) == 1

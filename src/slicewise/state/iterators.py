@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from typing_extensions import override
 
+from slicewise.batch.samples import copied
 from slicewise.state.containers import equal
+from slicewise.state.operations import active_interceptors
 
 _FORWARDED = ("__len__", "__length_hint__", "__bool__", "__getitem__", "__contains__", "__call__", "__repr__")
+_MOST_MEMBERS = 64
 
 
 class _Rewindable:
@@ -34,9 +38,13 @@ class _Rewindable:
         if self.position < len(drawn) and not equal(drawn[self.position][0], sent, values=True):
             del drawn[self.position :]  # they answer another question, and a generator cannot go back
         if self.position == len(drawn):
-            drawn.append((sent, next(source) if sent is None else source.send(sent)))
+            with (
+                torch._C._DisableTorchDispatch()
+            ):  # the item will be trained on, so an audit must not take the chance out of it
+                drawn.append((sent, next(source) if sent is None else source.send(sent)))
         vars(self)["position"] += 1
-        return drawn[self.position - 1][1]
+        item = drawn[self.position - 1][1]
+        return copied(item, _own) if active_interceptors() else item  # a trial may edit it
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.hidden()[0], name)
@@ -50,6 +58,10 @@ class _Rewindable:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         source, drawn = self.hidden()
         return _wrap, (source, drawn[self.position :])
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else tensor.clone()
 
 
 @cache
@@ -79,17 +91,25 @@ def _needs_wrapper(kind: type) -> bool:
 @contextmanager
 def rewindable_iterators(module: nn.Module) -> Iterator[None]:
     """For one batch. An iterator that trials have run ahead in keeps its wrapper until it has caught up."""
-    attributes = vars(module)
-    for name, value in attributes.items():
+    for owner, key, value in _places(module):
         kind: type = type(value)
         if _needs_wrapper(kind):
-            attributes[name] = _wrap(value, [])
+            owner[key] = _wrap(value, [])
     try:
         yield
     finally:
-        for name, value in attributes.items():
+        for owner, key, value in _places(module):
             if isinstance(value, _Rewindable):
                 source, drawn = value.hidden()
                 del drawn[: value.position]
                 vars(value)["position"] = 0
-                attributes[name] = value if drawn else source
+                owner[key] = value if drawn else source
+
+
+def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
+    """The module's attributes, and the members of the short lists and dictionaries among them."""
+    attributes = vars(module)
+    for name, value in attributes.items():
+        yield attributes, name, value
+        if type(value) in (list, dict) and len(value) <= _MOST_MEMBERS:
+            yield from ((value, *pair) for pair in (value.items() if type(value) is dict else enumerate(value)))

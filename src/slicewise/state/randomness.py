@@ -88,7 +88,7 @@ def _pattern(name: str, given: dict[str, Any], result: Tensor, variant: int) -> 
         return given["self"].topk(given["num_samples"]).indices if result.shape[-1] <= given["self"].shape[-1] else None
     # Steps of the golden ratio cover the unit interval evenly. A lone axis may be the samples' own.
     steps = torch.tensor(variant % 1024, device=result.device)
-    if result.ndim > 1:
+    if result.ndim > 1 and result.shape[-1] > 1:
         steps = torch.arange(result.shape[-1], device=result.device)
     uniform = ((steps * 0.618034 + 0.37) % 1).clamp(0.01, 0.99)
     if name in ("rand", "rand_like", "uniform", "uniform_"):

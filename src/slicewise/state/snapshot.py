@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch import tree
+from slicewise.batch.members import ATOMS
 from slicewise.state.containers import Change, Saved, SavedList
 from slicewise.state.hooks import remove_module_hooks
 from slicewise.state.operations import Observer, Operation
@@ -153,6 +154,7 @@ class Snapshot:
                 history.cheap = objects <= _CHEAP_OBJECTS and size <= _CHEAP_BYTES
                 if objects > _DEAR_OBJECTS or size > _DEAR_BYTES:
                     history.trials_left -= 1
+        self._own.append(self._attributes_of_tensors())
         by_storage = defaultdict(list)
         for tensors in self._tensors():
             for at, storage in tensors.watch():
@@ -179,6 +181,11 @@ class Snapshot:
         for tensors in self._tensors():
             found.update(tree.map_tensors(tensors.changes(values=True), lambda tensor: tensor.detach().clone()))
         return found
+
+    def new_settings(self, names: Container[str]) -> dict[str, object]:
+        """The present values of those of some attributes that have changed, as text. It costs no sync."""
+        changes = self._changes(values=False)
+        return {name: repr(value) for name, value in changes if name in names and type(value) in ATOMS}
 
     def metrics(self) -> dict[str, Metric]:
         """Every metric by name, also those in plain containers and those inside other metrics."""
@@ -230,6 +237,14 @@ class Snapshot:
     def _save(self, bulky: Bulky) -> _Part:
         walk = Walk(self._strict, self._seen)
         walk.enter(bulky.value, bulky.name, bulky.manner._replace(bulky=True), bulky.depth)
+        return _Part(walk, self._may_lose)
+
+    def _attributes_of_tensors(self) -> _Part:
+        """Some libraries keep state on the parameters themselves, as in `weight.org`."""
+        walk = Walk(self._strict, self._seen)
+        for one in self._skeleton.tensors.named if self._skeleton else ():
+            if type(one.tensor) is nn.Parameter:
+                walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
         return _Part(walk, self._may_lose)
 
     def _parts(self) -> list[_Part]:

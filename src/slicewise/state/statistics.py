@@ -4,7 +4,7 @@ That mixes the samples, but values do not show it while the weights are all alik
 So a trial notes such statistics, and can run once more with them changed, to see whether they matter.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,8 +81,3 @@ class Statistics:
     def _extent(self, value: Any) -> int:
         reference, extent = self._extents.get(id(value), (None, 0))
         return extent if reference is not None and reference() is value else 0
-
-
-def growing(whole: frozenset[int], parts: Sequence[frozenset[int]]) -> frozenset[int]:
-    """The extents of the first part's statistics that are over all samples, and not over one or over some weights."""
-    return parts[0] - whole if whole.difference(*parts) else frozenset()

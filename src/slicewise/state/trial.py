@@ -12,17 +12,15 @@ from typing_extensions import override
 
 from slicewise.state.bounds import check_indices
 from slicewise.state.collectives import Collectives, is_distributed
-from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors, is_plain
+from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
+from slicewise.state.signs import SignReader
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.statistics import Statistics
 from slicewise.torch_names import Feature, has
 
-COUNTS = "keeps a running sum across samples, as a limit on the capacity of experts does"
 _UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
-_SCANS = frozenset({"cumsum", "cumsum_"})
 
 
 @dataclass
@@ -32,19 +30,8 @@ class Trial:
     snapshot: Snapshot
     generators: RandomState
     collectives: Collectives
-    scans: list[int] = field(default_factory=list)
-    statistics: Statistics = field(default_factory=Statistics)
+    signs: SignReader = field(default_factory=SignReader)
     optimizers: OptimizerStates = field(default_factory=OptimizerStates)
-
-    def longest_scan(self) -> int:
-        """The length of the longest running sum over a table, since this was last asked.
-
-        If it grows with the samples, each depends on those before it. That is how a mixture of experts fills each
-        expert's capacity, and values show it only once one is full, which a few samples do not bring about.
-        """
-        longest = max(self.scans, default=0)
-        self.scans.clear()
-        return longest
 
     def rewind(self) -> None:
         """Go back to the start."""
@@ -70,11 +57,11 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
         stack.enter_context(running.optimizers.watched())
-        for outer in active_interceptors():  # its statistics are those of its own call
+        for outer in active_interceptors():  # its signs are those of its own call
             if isinstance(outer, _Operations):
-                _set(stack, outer, "statistics", Statistics())
+                _set(stack, outer, "signs", SignReader())
         operations = _Operations(snapshot.watcher(), device.type != "cpu", repeatable, variant, snapshot.lazy())
-        running.scans, running.statistics = stack.enter_context(operations).scans, operations.statistics
+        running.signs = stack.enter_context(operations).signs
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
             _set(stack, torch.backends.cudnn, "benchmark", False)  # tuning takes seconds for each new shape
@@ -96,8 +83,7 @@ class _Operations(Interceptor):
         self._variant, self._lazy = variant, lazy
         self._before_write, self._bounded, self._repeatable = before_write, bounded, repeatable
         self._distributed = is_distributed()
-        self.scans: list[int] = []
-        self.statistics = Statistics()
+        self.signs = SignReader()
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
@@ -108,17 +94,17 @@ class _Operations(Interceptor):
                 self._before_write(operation, args, kwargs)
         if self._bounded:
             check_indices(operation, args, kwargs)
-        # One over a single column is no table: it gives the offsets of packed sequences.
-        if operation.name in _SCANS and is_plain(table := args[0]) and table.ndim > 1 and not table.is_nested:
-            self.scans += [table.shape[args[1]]] if table.numel() > table.shape[args[1]] else []
         # A lazy layer keeps the weights that it draws here, so chance is back once one has taken shape.
         if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)
-            return without_chance(self.proceed, operation, args, kwargs, self._variant)
-        self.statistics.before(operation, args)
+            self.signs.before_draw(kwargs)
+            result = without_chance(self.proceed, operation, args, kwargs, self._variant)
+            self.signs.after_draw(operation, result)
+            return result
+        self.signs.statistics.before(operation, args)
         result = self.proceed(operation, args, kwargs)
         if self._repeatable:
-            self.statistics.after(operation, args, result)
+            self.signs.note(operation, args, kwargs, result)
         if self._distributed and operation.name in _UNINITIALIZED:  # it may await a broadcast that will not come
             result.zero_()
         return result

@@ -100,6 +100,7 @@ class Optimization:
         manual: The step's own updates, under manual optimization.
         updates_left: How many updates the run may still make, if there is a limit.
         agree_on_updates: Raises unless all ranks will make this many updates for the batch.
+        other_models: Finds the models that callbacks keep, such as an average of the weights.
     """
 
     optimizers: Sequence[optim.Optimizer]
@@ -107,6 +108,7 @@ class Optimization:
     manual: ManualUpdates | None
     updates_left: int | None
     agree_on_updates: Callable[[int], None]
+    other_models: Callable[[], Sequence[nn.Module]] = tuple
 
 
 @dataclass
@@ -185,7 +187,9 @@ class Step:
 
     def holdings(self, batch: Any) -> Holdings:
         """What is on the device apart from activations, if this `batch` is."""
-        return Holdings.of(self.module, self.optimization.optimizers, batch, self.device)
+        return Holdings.of(
+            self.module, self.optimization.optimizers, batch, self.device, self.optimization.other_models()
+        )
 
     def snapshot(self, strict: bool = False, may_lose: bool = False) -> Snapshot:
         """The state that a step can change: the module's, and the learning rates with their schedulers."""

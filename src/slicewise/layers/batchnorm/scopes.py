@@ -52,7 +52,7 @@ class BatchNorms:
     hold on every thread, autograd's included. Layers in eval mode are left alone.
 
     Args:
-        module: The module. Its layers are looked up once, here.
+        module: The module. Its layers are looked up here, and again by `follow`.
         ghost: The samples in a group that is normalised by its own statistics; None for one group in each call.
 
     Example:
@@ -65,13 +65,23 @@ class BatchNorms:
 
     def __init__(self, module: nn.Module, ghost: int | None) -> None:
         self.ghost = ghost
-        self.layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
-        self._names = {layer: name for name, layer in self.layers.items()}
+        self.layers: dict[str, _BatchNorm] = {}
+        self._names: dict[_BatchNorm, str] = {}
         self._switched: set[_BatchNorm] = set()  # those that the step puts in training mode for a while
         self._scope = _Scope()
         self._table: Table | None = None
         self._table_taken = False
         self._slot: int | None = None  # Where the patched forwards read their mode, while they are installed.
+        self.follow(module)
+
+    def follow(self, module: nn.Module) -> None:
+        """Between batches, take in the layers that the module has now. If they are others, `layers` is a new object."""
+        layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
+        if layers != self.layers and self._slot is None:
+            self.layers, self._names = layers, {layer: name for name, layer in layers.items()}
+            self._switched.intersection_update(self._names)
+            self._table = None
+            vars(self).pop("_patches", None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes patches of its own."""

@@ -196,10 +196,10 @@ class Check:
 
     def _has_statistic(self, first: Sequence[int], whole: Measured, parts: list[Measured], running: Trial) -> bool:
         """Whether the output changes with a statistic that happened to be the same in the parts and the whole."""
-        extents = statistics.growing(whole.statistics, [part.statistics for part in parts])
+        extents = whole.signs.batch_statistics([part.signs for part in parts])
         if not extents:
             return False
-        with running.statistics.shifted(extents):
+        with running.signs.statistics.shifted(extents):
             output = tree.map_tensors(self._call(first), Tensor.detach, True)
         running.rewind()
         return not close(parts[0].output, output, self._tolerance)
@@ -264,12 +264,10 @@ class Check:
 
     def _measure(self, cut: Sequence[int], leaves: Sequence[Tensor], running: Trial, seed: float = 1.0) -> Measured:
         since, hooks = graph.now(), graph.hooks_registered()
-        running.scans.clear()
-        running.statistics.take()
+        running.signs.begin()
         inputs: list[Tensor] = []
         output, sketch = self._call_on(self.rows.take(cut), inputs), Sketch()
-        hooked, scan = graph.hooks_registered() != hooks, running.longest_scan()
-        applied = running.statistics.take()
+        hooked, signs = graph.hooks_registered() != hooks, running.signs.take()
         if running.snapshot.left_graph():
             raise _Objection(f"keeps `{running.snapshot.changed()[0]}` for later")
         live = {path: t for path, t in tree.leaves(output, True) if isinstance(t, Tensor) and t.requires_grad}
@@ -285,8 +283,7 @@ class Check:
             set(live),
             sketch.take(len(leaves)),
             _squared_gradient(inputs) if live and self._graphs[-1].custom else 0.0,
-            scan,
-            applied,
+            signs,
         )
         running.rewind()
         return run

@@ -326,7 +326,10 @@ class _Attach(torch.autograd.Function):
     @override
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.replay is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Pass `retain_graph=True`.")
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass `retain_graph=True` to the first backward "
+                "pass. All the outputs of a submodule that runs slice by slice share one node of the graph."
+            )
         found = ctx.replay.backward(gradients, [graph.is_wanted(node) for node, _ in ctx.next_functions])
         if not graph.keeps_graph():
             ctx.replay = None  # frees the inputs, as autograd frees saved tensors

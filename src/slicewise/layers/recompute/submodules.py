@@ -83,14 +83,8 @@ class Submodules:
         notices: Notices,
     ) -> None:
         self._root, self._norms, self._notices, self._named = module, norms, notices, names is not None
-        if names is None:
-            found = candidates.automatic(module)
-        else:
-            found = dict(pair for name in names for pair in candidates.by_name(module, name))
-        skipped = {*map(id, spared), *map(id, norms.layers.values())}
-        self._candidates = [
-            _Submodule(name or "forward", layer, norms) for name, layer in found.items() if id(layer) not in skipped
-        ]
+        self._names, self._spared = names, list(spared)
+        self._find_candidates()
         self._verdicts: dict[Any, Verdict] = {}
         self._graphs: dict[Any, set[Hashable]] = {}  # they outlast a verdict: a loop's are many, and dear to check
         self._passed: set[tuple[type, ...]] = set()  # the layers of each submodule that has passed a check
@@ -101,6 +95,16 @@ class Submodules:
         self._forwards: list[object] = []  # those that layers had of their own, as the step found them
         self._context = Context()  # as the step found it
         self._reporting: set[str] = set()  # the submodules whose hooks have had a collector in this call of the step
+
+    def _find_candidates(self) -> None:
+        if self._names is None:
+            found = candidates.automatic(self._root)
+        else:
+            found = dict(pair for name in self._names for pair in candidates.by_name(self._root, name))
+        self._norm_layers = self._norms.layers
+        skipped = {*map(id, self._spared), *map(id, self._norm_layers.values())}
+        kept = ((name, layer) for name, layer in found.items() if id(layer) not in skipped)
+        self._candidates = [_Submodule(name or "forward", layer, self._norms) for name, layer in kept]
 
     def check_again(self) -> None:
         """Forget the checks that passed. Weights that start at zero can hide a mixing of samples."""
@@ -120,6 +124,9 @@ class Submodules:
     @contextmanager
     def sliced(self, slicing: Slicing) -> Iterator[None]:
         """Slice the submodules that are called inside the block."""
+        if self._norms.layers is not self._norm_layers:  # the model has been rebuilt
+            self._find_candidates()
+            self.check_again()
         self._context, self._reporting = copy_context(), set()
         self._forwards = [vars(layer)["forward"] for layer in self._root.modules() if "forward" in vars(layer)]
         try:

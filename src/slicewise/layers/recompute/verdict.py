@@ -16,9 +16,10 @@ from slicewise.loss.compare import (
     CUSTOM_TOLERANCE,
     adds_up,
     close,
+    each_nearly_adds_up,
     is_proportional,
 )
-from slicewise.state.trial import COUNTS
+from slicewise.state.signs import COUNTS, ORDERS, SHARES_A_DRAW, Signs
 
 GRADIENT_SLACK = 5  # how much further gradients may differ than values
 REDUCES = "reduces or compares across samples"
@@ -81,8 +82,7 @@ class Measured:
     differentiable: set[Path]
     gradient: Tensor
     passed_on: float  # the squared norm of the gradient of its rows, if it has custom functions
-    scan: int  # the length of its longest running sum
-    statistics: frozenset[int]  # the extents of those that it applied to tensors
+    signs: Signs
 
 
 def compare(whole: Measured, parts: list[Measured], counts: list[int], bound: float) -> Verdict:
@@ -107,14 +107,17 @@ def compare(whole: Measured, parts: list[Measured], counts: list[int], bound: fl
     joined = Joiner(counts, axes).join(outputs)
     if not close(whole.output, joined, bound):
         return Verdict("mixes samples")
-    if whole.scan > max(part.scan for part in parts):
-        return Verdict(COUNTS)
+    for shows, objection in ((Signs.counts, COUNTS), (Signs.orders, ORDERS), (Signs.shares_a_draw, SHARES_A_DRAW)):
+        if shows(whole.signs, [part.signs for part in parts]):
+            return Verdict(objection)
     if differ_inside(whole.output, joined):
         return Verdict(HIDES)
     gradients = [part.gradient for part in parts]
     finite = all(gradient.isfinite().all() for gradient in (whole.gradient, *gradients))
     if finite and not adds_up(whole.gradient, gradients, GRADIENT_SLACK * bound):
         return Verdict("mixes the gradients of samples")
+    if finite and not each_nearly_adds_up(whole.gradient, gradients, bound):
+        return Verdict("gives a parameter a gradient that depends on the number of samples")
     if not _is_sum(whole.passed_on, [part.passed_on for part in parts]):
         return Verdict("mixes the gradients of samples")
     return Verdict(None, axes, stateful=bool(whole.state))
