@@ -256,7 +256,8 @@ def test_comparisons_that_are_no_limits_of_a_count_leave_the_batch_in_slices():
     def divide(total, count):
         assert count > 0
         assert count <= 2 * count
-        return total / count * torch.tensor(5.0).clamp(max=3)
+        assert total / count < 100
+        return total / count * torch.tensor(5.0).clamp(max=3) * 0.01
 
     fit_both(lambda: Net(limited(divide)), with_lengths(*[7] * 5, [1] * 3 + [7] * 9), MicroBatch(3), route="slices")
 
@@ -300,6 +301,8 @@ def test_a_term_that_needs_more_of_some_samples_than_any_slice_has_is_not_lost(e
         lambda x, y: (y == 5).sum() > 0,
         lambda x, y: (y == 5).sum() < 1,
         lambda x, y: (y >= 0).sum() > 1,
+        lambda x, y: max(1, (y == 5).sum()),
+        lambda x, y: torch._assert((y >= 0).sum() <= 4096, "too many"),
         lambda x, y: (y == 5).double().mean() > 0.5,
         lambda x, y: [(row > 0).sum() > 3 for row in x],
     ],

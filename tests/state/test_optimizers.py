@@ -8,15 +8,23 @@ from slicewise import MicroBatch
 from tests.support import ROUNDING, Net, classify, distance, fit, fit_both, out_of_memory, points
 
 
+class PlainWrapper(torch.optim.Optimizer):
+    """As many do, it leaves out the base class's `__init__`."""
+
+    def __init__(self, base):
+        self.base, self.param_groups = base, base.param_groups
+
+
 class Wrapper(torch.optim.Optimizer):
     """As SAM does, it updates through a method of its own."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {})
         self.base = torch.optim.Adam(self.param_groups)
+        self.plain = PlainWrapper(self.base)
 
     def update(self):
-        self.base.step()
+        self.plain.base.step()
 
 
 class Wrapping(Net):

@@ -9,8 +9,17 @@ from slicewise import MicroBatch
 from tests.support import Net, classify, fit, fit_both, points
 
 
+def each(m, x, y):
+    return F.cross_entropy(m.body(x), y, reduction="none")
+
+
+def detached_ranks(m, x, y):
+    losses = each(m, x, y)
+    return losses[losses.detach().argsort()[: len(x) - len(x) // 20]].mean()
+
+
 def without_the_worst(m, x, y):
-    losses = F.cross_entropy(m.body(x), y, reduction="none")
+    losses = each(m, x, y)
     return losses[losses.argsort()[: len(x) - len(x) // 20]].mean()
 
 
@@ -23,19 +32,24 @@ def seeded_globally(m, x, y):
     return classify(m, (x + torch.randn_like(x), y))
 
 
-STEPS = {
-    "ranks": without_the_worst,
-    "ranks or shuffles": lambda m, x, y: classify(m, (x + x[torch.rand(len(x)).argsort()], y)),
-    "shuffles": lambda m, x, y: classify(m, (x.where(torch.rand(len(x), 1) > 0.3, x[torch.randperm(len(x))]), y)),
-    "seeds a random generator": seeded,
-    "each slice would get the same draws": seeded_globally,
-}
+RANKING = [
+    without_the_worst,
+    lambda m, x, y: classify(m, (x + x[torch.rand(len(x)).argsort()], y)),
+    lambda m, x, y: classify(m, (x.where(torch.rand(len(x), 1) > 0.3, x[torch.randperm(len(x))]), y)),
+    detached_ranks,
+    lambda m, x, y: each(m, x, y).topk(len(x) - len(x) // 20).values.mean(),
+    lambda m, x, y: classify(m, (x + m.global_step * x.roll(1, 0), y)),
+    lambda m, x, y: classify(m, (x + m.global_step * x.flip(0), y)),
+]
 
 
-@pytest.mark.parametrize("reason", STEPS)
-def test_such_a_step_is_called_once(reason):
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [(step, "ranks or shuffles") for step in RANKING] + [(seeded, "seeds a"), (seeded_globally, "seeds a")],
+)
+def test_such_a_step_is_called_once(step, reason):
     def build():
-        return Net(lambda m, batch: STEPS[reason](m, *batch))
+        return Net(lambda m, batch: step(m, *batch))
 
     got, _ = fit_both(build, points(12, 24), MicroBatch(4), route="recompute")
     assert reason in str(got.reports[0])
@@ -47,6 +61,9 @@ def test_such_a_step_is_called_once(reason):
         lambda m, x, y: classify(m, (x + torch.randn_like(x), y)),
         lambda m, x, y: classify(m, (x.gather(1, torch.rand(x.shape).argsort(1)), y)),
         lambda m, x, y: classify(m, (x + torch.randn(4, generator=torch.Generator().manual_seed(0)), y)),
+        lambda m, x, y: classify(m, (x + torch.randn_like(x) * torch.rand(4, generator=torch.Generator()), y)),
+        lambda m, x, y: ((losses := each(m, x, y)).topk(1), losses.mean())[1],
+        lambda m, x, y: classify(m, (x.flip(1).roll(1, -1), y)),
         lambda m, x, y: F.cross_entropy((out := m.body(x)) + out.topk(2).values[:, 1:], y),
         lambda m, x, y: classify(m, (x[order := y.argsort()], y[order])),
         lambda m, x, y: classify(m, (torch.func.grad(lambda x: (x * torch.rand_like(x)).square().sum())(x), y)),

@@ -29,6 +29,7 @@ class Seen:
     gradients: list[Tensor]
     custom: bool = False  # its graph has custom functions
     signs: Signs = field(default_factory=Signs)
+    selects: bool = False  # its graph picks elements by rank
 
 
 class Again(Exception):
@@ -94,8 +95,6 @@ class RuleLearner:
                 ):
                     self.doubt = "the audited samples had nothing to score"
         self._adopt(terms, rules)
-        if limit := limits.of_branch(whole.record.comparisons, [(one.comparisons, one.terms) for one in records]):
-            self.doubt = f"the step tests whether a count over its {self.elements} reaches {limit:g}"
 
     def _adopt(self, terms: list[Term], rules: dict[int, Rule]) -> None:
         self.rules.by_key = {term.key: [] for term in terms}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from slicewise.audit.learning import UNAUDITED, Again, NearlyAddsUp, RuleLearner
 from slicewise.batch import tree
 from slicewise.batch.join import Joiner, growing_axes, is_number
 from slicewise.errors import Notices
-from slicewise.loss import graph
+from slicewise.loss import graph, limits
 from slicewise.loss.compare import AMPLIFICATION, HALF_TOLERANCE, Sketch, adds_up, close, is_proportional, tolerance
 from slicewise.loss.kinks import FadedKinks
 from slicewise.loss.scalars import Scalars
@@ -45,12 +45,14 @@ class Run:
         call: Gives its result and its declared denominator.
         around: Surrounds it and its backward passes, in which a checkpoint runs layers again.
         reference: It is the whole that parts are compared with.
+        reversed_at: Its tests of a count against this number are to give the opposite answer.
     """
 
     count: int
     call: Callable[[], tuple[StepResult, float | None]]
     around: Callable[[], AbstractContextManager[None]] = nullcontext
     reference: bool = False
+    reversed_at: float | None = None
 
 
 @dataclass
@@ -202,27 +204,35 @@ class Audit:
 
     def _hidden_mixing(self, first: Run, seen: list[Seen], reference: Seen) -> str | None:
         """Why the step may mix samples, although the gradients of these have added up."""
-        whole, parts = reference.signs, [one.signs for one in seen]
-        if whole.orders(parts):
+        whole, signs = reference.signs, [one.signs for one in seen]
+        if whole.orders(signs) or (reference.selects and whole.ranks(signs)):
             return f"the step {ORDERS}"
-        if whole.reseeds(parts):
+        if whole.reseeds(signs):
             return f"the step {RESEEDS}"
-        if self._changes_with(whole.batch_statistics(parts), first, seen[0]):
-            return f"the gradient of a batch {statistics.DEPENDS}"
+        if extents := whole.batch_statistics(signs):
+            with self._running.signs.statistics.shifted(extents):
+                if self._differs(first, seen[0]):
+                    return f"the gradient of a batch {statistics.DEPENDS}"
+        compared = [comparison for one in seen for comparison in one.record.comparisons]
+        limit = limits.of_branch(reference.record.comparisons, compared)
+        if limit and self._differs(replace(first, reversed_at=limit), seen[0]):
+            return f"the step tests whether a count over its samples reaches {limit:g}"
         return None
 
-    def _changes_with(self, extents: frozenset[int], first: Run, seen: Seen) -> bool:
-        """Whether the gradient of a part changes with its statistics of these extents."""
-        if not extents:
-            return False
+    def _differs(self, run: Run, before: Seen) -> bool:
+        """Whether a part that is run again, with some number changed, has other terms or another gradient."""
         self._running.rewind()
+        forms = set(self._learnt.forms)
         try:
-            with self._running.signs.statistics.shifted(extents):
-                shifted = self.examine(first, self._fresh_metrics())
-        except Rejected:  # the step checks what it has normalised
+            after = self.examine(run, self._fresh_metrics())
+        except Rejected as rejected:  # a sanity check of the step's own shows no other way to the loss
+            return not isinstance(rejected.rejection.error, AssertionError | ValueError)
+        finally:
+            self._learnt.forms = forms
+        if [term.key for term in after.record.terms] != [term.key for term in before.record.terms]:
             return True
-        pairs = zip(seen.gradients, shifted.gradients, strict=False)
-        return any(after.isfinite().all() and not adds_up(before, [after], self.bound) for before, after in pairs)
+        pairs = zip(before.gradients, after.gradients, strict=True)
+        return any(new.isfinite().all() and not adds_up(old, [new], self.bound) for old, new in pairs)
 
     def _check_proportion(self, first: Run, seen: Seen) -> None:
         """The graph is made anew, since a custom function may have overwritten what it saved."""
@@ -291,7 +301,7 @@ class Audit:
         self._running.generators.restore()
         self._running.signs.begin()
         hooks: list[object] = []
-        with metrics.watching(), new_hooks(hooks), Scalars() as scalars:
+        with metrics.watching(), new_hooks(hooks), Scalars(run.reversed_at) as scalars:
             result, denominator = run.call()
         signs = self._running.signs.take()
         terms = self._reader.terms(result, denominator, self._learnt.rules)
@@ -325,7 +335,7 @@ class Audit:
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches, found.custom, signs)
+        return Seen(record, sketches, found.custom, signs, found.has(*_SELECTING))
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdRef
 
 from slicewise.bridge.packages import Trainer
@@ -38,8 +39,12 @@ class WatchedUpdates:
         """Surrounds the batch."""
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
 
-        def finish(*_: object) -> None:
+        def finish() -> None:
             self._made, self._copies = True, {}
+
+        def before_step(optimizer: Optimizer, *_: object) -> None:
+            if optimizer in self.optimizers:
+                finish()
 
         def backward(*args: Any, original: Callable[..., None] = module.manual_backward, **kwargs: Any) -> None:
             if self._trainer.world_size > 1:
@@ -55,8 +60,7 @@ class WatchedUpdates:
         with ExitStack() as stack:
             stack.enter_context(patched(module, "manual_backward", backward))
             stack.enter_context(patched(strategy, "optimizer_step", step))
-            for optimizer in self.optimizers:
-                stack.enter_context(optimizer.register_step_pre_hook(finish))
+            stack.enter_context(register_optimizer_step_pre_hook(before_step))  # a wrapper may have no hooks of its own
             yield
 
     @contextmanager

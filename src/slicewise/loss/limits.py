@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slicewise.loss.tail import Scalar, Term
+from slicewise.loss.tail import Scalar
 
-_TESTS = frozenset({"lt", "le", "gt", "ge"})
-COMPARING = _TESTS | {"clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clamp_max_", "maximum", "minimum"}
+TESTS = frozenset({"lt", "le", "gt", "ge"})
+COMPARING = TESTS | {"clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clamp_max_", "maximum", "minimum"}
 
 _ROUNDING = 1e-6
 
@@ -22,7 +22,7 @@ class Comparison(NamedTuple):
     Attributes:
         name: One of `COMPARING`.
         operands: Its operands.
-        summed: Of how many elements the first of them is the sum; 0 if it is no sum.
+        summed: Of how many elements the first of them is the sum; 0 if it is no sum, or has a gradient.
     """
 
     name: str
@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
 
     def falls_short(self) -> bool:
         """Whether it tests a sum that is too small, though the sums of several such parts could be enough."""
-        if not self.summed or self.name not in _TESTS:
+        if not self.summed or self.name not in TESTS:
             return False
         total, limit = map(float, self.operands)
         return limit > 0 and total <= limit if self.name in ("gt", "le") else limit > 1 and total < limit
@@ -39,9 +39,11 @@ class Comparison(NamedTuple):
 
 def of_factor(factors: Sequence[Scalar], comparisons: Sequence[Sequence[Comparison]]) -> frozenset[float]:
     """The limits of one factor of a loss, from its value and the comparisons in each of several calls."""
-    operands = []
+    operands, varies = [], len(set(map(_size, factors))) > 1
     for size, made in zip(map(_size, factors), comparisons, strict=True):
-        own = (one for one in made if any(math.isclose(n, size, rel_tol=_ROUNDING) for n in one.operands))
+        # A constant factor may be a count at its limit. It may also be a weight that happens to equal a threshold.
+        possible = (one for one in made if varies or one.summed)
+        own = (one for one in possible if any(math.isclose(n, size, rel_tol=_ROUNDING) for n in one.operands))
         operands.append(frozenset(float(number) for one in own for number in one.operands))
     if len(set(operands)) == 1:  # nothing there depends on the samples, as with a weight that is warmed up
         return frozenset()
@@ -55,17 +57,12 @@ def reached(limits: frozenset[float], factors: Sequence[Scalar]) -> float | None
     return next((limit for limit in sorted(limits) if low <= limit <= high), None)
 
 
-def of_branch(whole: Sequence[Comparison], parts: Sequence[tuple[Sequence[Comparison], list[Term]]]) -> float | None:
+def of_branch(whole: Sequence[Comparison], in_parts: Sequence[Comparison]) -> float | None:
     """A limit that a count over all samples falls short of in some part, as in `if mask.sum() > 1`.
 
     Every slice of a batch may fall short of it while the batch does not, and then no guard would see a branch.
     """
-    short: set[float] = set()
-    for made, terms in parts:
-        # `max(1, count)` is such a test too, but its floor shows as a divisor.
-        floors = {float(t.factors[at]) for t in terms for at in range(t.outer) if t.powers[at] < 0}
-        short |= {float(one.operands[1]) for one in made if one.falls_short()} - floors
-    in_parts = [one for made, _ in parts for one in made]
+    short = {float(one.operands[1]) for one in in_parts if one.falls_short()}
     return min((limit for limit in short if _most_summed(whole, limit) > _most_summed(in_parts, limit)), default=None)
 
 

@@ -8,17 +8,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from slicewise.loss import graph
-from slicewise.loss.limits import COMPARING, Comparison
+from slicewise.loss.limits import COMPARING, TESTS, Comparison
 from slicewise.loss.tail import Scalar, Term, scalar
 from slicewise.state.operations import Interceptor, Operation, is_plain
 from slicewise.torch_names import _pop_mode, _push_mode
 
 _OPENED = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d", "l1_loss")  # whole under inference mode
+_COUNTING = ("sum", "count_nonzero", "_to_copy")
 _MEANS = ("mean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")
 
 
 class Scalars(Interceptor):
     """The values of scalar nodes, and what scalars were divided by.
+
+    Args:
+        reversed_at: Tests of a sum against this number give the opposite answer.
 
     Attributes:
         divisors: In the order of the step's operations. They are the possible weights of a logged mean,
@@ -29,8 +33,9 @@ class Scalars(Interceptor):
 
     needed_in_backward = False
 
-    def __init__(self) -> None:
+    def __init__(self, reversed_at: float | None = None) -> None:
         super().__init__()
+        self._reversed_at = reversed_at
         self.divisors: list[Scalar] = []
         self.quotients: list[Scalar] = []
         self.comparisons: list[Comparison] = []
@@ -51,9 +56,11 @@ class Scalars(Interceptor):
         if operation.name in COMPARING:
             self._note_comparison(operation.name, [operand for operand in args if operand is not None])
         result = self.proceed(operation, args, kwargs)
+        if operation.name in TESTS and self._reversed_at and self._is_reversed(args):
+            return result.logical_not()
         if type(result) is Tensor and result.numel() != 1:  # by far the most
             return result
-        if type(result) is Tensor and operation.name in ("sum", "count_nonzero", "_to_copy"):
+        if type(result) is Tensor and operation.name in _COUNTING and not args[0].requires_grad:
             self._summed[result] = self._summed.get(args[0], 0) if operation.name == "_to_copy" else args[0].numel()
         first = result[0] if isinstance(result, tuple) and result else result
         if is_plain(first) and first.numel() == 1 and first.is_floating_point() and not first.is_meta:
@@ -72,6 +79,9 @@ class Scalars(Interceptor):
             return operation.func.decompose(*args, **kwargs)
         finally:
             _pop_mode()
+
+    def _is_reversed(self, args: Any) -> bool:
+        return bool(self._summed.get(args[0]) and _is_number(args[1]) and scalar(args[1]) == self._reversed_at)
 
     def _note_comparison(self, name: str, operands: list[Any]) -> None:
         with torch.no_grad(), torch._C.DisableTorchFunction():

@@ -22,6 +22,7 @@ RESEEDS = "seeds a random generator, so that each slice would get the same draws
 
 _SCANS = frozenset({"cumsum", "cumsum_"})
 _AXIS_AT = {"sort": 1, "topk": 2, "kthvalue": 2}  # among the arguments
+_PICKS = frozenset({"index", "index_select", "gather"})
 
 
 @dataclass
@@ -30,16 +31,20 @@ class Signs:
 
     Attributes:
         scan: The length of its longest running sum over a table.
-        orderings: The lengths of its permutations, and of the axes along which it ranked activations or draws.
+        orderings: The lengths of the axes that it shuffled, rolled or flipped, or picked activations from by rank.
+        rankings: The lengths of the axes along which it sorted activations, perhaps only to log some.
         statistics: The extents of the statistics that it applied to tensors.
-        draws: How often it drew each shape, dropout aside.
-        seeds: Hashes of the states from which it drew, other than that of torch's own generator at its start.
+        draws: How often it drew each shape from torch's own generator as it found it, dropout aside.
+        seeded: The same for the draws from any other state.
+        seeds: Hashes of those other states.
     """
 
     scan: int = 0
     orderings: set[int] = field(default_factory=set)
+    rankings: set[int] = field(default_factory=set)
     statistics: frozenset[int] = frozenset()
     draws: Counter[torch.Size] = field(default_factory=Counter)
+    seeded: Counter[torch.Size] = field(default_factory=Counter)
     seeds: set[int] = field(default_factory=set)
 
     def counts(self, parts: Sequence["Signs"]) -> bool:
@@ -47,8 +52,12 @@ class Signs:
         return self.scan > max(part.scan for part in parts)
 
     def orders(self, parts: Sequence["Signs"]) -> bool:
-        """Whether samples are ranked or shuffled. Dropping the worst tenth of five samples drops none."""
+        """Whether samples are shuffled, or picked by rank. Dropping the worst tenth of five samples drops none."""
         return bool(self.orderings.difference(*(part.orderings for part in parts)))
+
+    def ranks(self, parts: Sequence["Signs"]) -> bool:
+        """Whether samples are sorted. That mixes them only if the sorted values are used."""
+        return bool(self.rankings.difference(*(part.rankings for part in parts)))
 
     def shares_a_draw(self, parts: Sequence["Signs"]) -> bool:
         """Whether all samples get the same noise or mask. Single numbers are left out: LayerDrop draws them always."""
@@ -56,7 +65,7 @@ class Signs:
 
     def reseeds(self, parts: Sequence["Signs"]) -> bool:
         """Whether parts that ran one after the other drew for their samples from the same state."""
-        return len(parts) > 1 and bool(parts[0].seeds & parts[1].seeds) and self.draws != parts[0].draws
+        return len(parts) > 1 and bool(parts[0].seeds & parts[1].seeds) and self.seeded != parts[0].seeded
 
     def batch_statistics(self, parts: Sequence["Signs"]) -> frozenset[int]:
         """The extents of the first part's statistics that are over all samples, and not over one or over weights."""
@@ -71,13 +80,15 @@ class SignReader:
         self.statistics = Statistics()
         self._signs = Signs()
         self._start: int | None = None
-        self._generators: set[int | None] = set()  # those that the call has drawn from
+        self._seeded: dict[int | None, bool] = {}  # for each generator that the call has drawn from
+        self._ranks: list[tuple[WeakIdRef, int]] = []  # the indices that sorting gave, and the length of their axis
         self._last_draw: WeakIdRef | None = None
 
     def begin(self) -> None:
         """A call begins."""
         self.statistics.take()
-        self._signs, self._generators, self._start = Signs(), set(), _state_of(torch.default_generator)
+        self._signs, self._seeded, self._ranks = Signs(), {}, []
+        self._start = _state_of(torch.default_generator)
 
     def take(self) -> Signs:
         """The call has ended."""
@@ -92,28 +103,48 @@ class SignReader:
         if name in _SCANS and _has_axes(table := args[0]) and table.numel() > table.shape[args[1]]:
             # One over a single column is no table: it gives the offsets of packed sequences.
             self._signs.scan = max(self._signs.scan, table.shape[args[1]])
-        elif name in _AXIS_AT and _has_axes(ranked := args[0]):
-            drawn = self._last_draw is not None and self._last_draw() is ranked
-            if drawn or (ranked.requires_grad and torch.is_grad_enabled()):
-                axis = args[_AXIS_AT[name]] if len(args) > _AXIS_AT[name] else kwargs.get("dim", -1)
-                self._signs.orderings.add(ranked.shape[axis])
+        elif name in _AXIS_AT and _has_axes(args[0]) and args[0].is_floating_point():
+            axis = args[_AXIS_AT[name]] if len(args) > _AXIS_AT[name] else kwargs.get("dim", -1)
+            self._note_ranking(args[0], args[0].shape[axis], result[1])
+        elif name in _PICKS and self._ranks and args[0].requires_grad and torch.is_grad_enabled():
+            self._note_pick(args[1] if name == "index" else [args[2]])
+        elif name in ("roll", "flip") and _has_axes(args[0]) and args[0].is_floating_point():
+            axes = args[1] if name == "flip" else args[2] if len(args) > 2 else ()
+            self._signs.orderings.update(args[0].shape[axis] for axis in axes)
+
+    def _note_ranking(self, ranked: Tensor, length: int, indices: Tensor) -> None:
+        self._ranks.append((WeakIdRef(indices), length))
+        if self._last_draw is not None and self._last_draw() is ranked:
+            self._signs.orderings.add(length)
+        elif ranked.requires_grad and torch.is_grad_enabled():
+            self._signs.rankings.add(length)
+
+    def _note_pick(self, indices: Sequence[Tensor | None]) -> None:
+        with torch._C.DisableTorchFunction():
+            used = [index if index._base is None else index._base for index in indices if index is not None]
+        self._signs.orderings.update(length for ref, length in self._ranks if any(ref() is index for index in used))
 
     def before_draw(self, kwargs: Any) -> None:
         """An operation is about to draw. `torch.manual_seed` seeds every device, so the host's generator tells."""
-        generator = kwargs.get("generator")
-        if (key := generator and generator._cdata) not in self._generators:
-            self._generators.add(key)
-            if (state := _state_of(generator or torch.default_generator)) != self._start:
+        if (key := _generator_key(kwargs)) not in self._seeded:
+            state = _state_of(kwargs.get("generator") or torch.default_generator)
+            self._seeded[key] = state != self._start
+            if self._seeded[key]:
                 self._signs.seeds.add(state)
 
-    def after_draw(self, operation: Operation, result: Any) -> None:
+    def after_draw(self, operation: Operation, kwargs: Any, result: Any) -> None:
         """It has drawn."""
         if type(result) is not Tensor or "dropout" in operation.name or operation.name == "bernoulli_":
             return
         self._last_draw = WeakIdRef(result)
-        self._signs.draws[result.shape] += 1
+        (self._signs.seeded if self._seeded[_generator_key(kwargs)] else self._signs.draws)[result.shape] += 1
         if operation.name == "randperm":
             self._signs.orderings.add(len(result))
+
+
+def _generator_key(kwargs: Any) -> int | None:
+    generator = kwargs.get("generator")
+    return None if generator is None else int(generator._cdata)
 
 
 def _has_axes(value: Any) -> bool:

@@ -99,7 +99,7 @@ class _Operations(Interceptor):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)
             self.signs.before_draw(kwargs)
             result = without_chance(self.proceed, operation, args, kwargs, self._variant)
-            self.signs.after_draw(operation, result)
+            self.signs.after_draw(operation, kwargs, result)
             return result
         self.signs.statistics.before(operation, args)
         result = self.proceed(operation, args, kwargs)

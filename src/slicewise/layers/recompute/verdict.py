@@ -26,6 +26,7 @@ REDUCES = "reduces or compares across samples"
 HIDES = "returns a function or an object whose contents cannot be joined"
 SETS_UP = "registers hooks on its submodules"
 HOOKS = "registers a hook, which would see the gradient of one slice"
+_SIGNS = ((Signs.counts, COUNTS), (Signs.orders, ORDERS), (Signs.ranks, ORDERS), (Signs.shares_a_draw, SHARES_A_DRAW))
 
 
 def fails_on_part(error: Exception) -> str:
@@ -107,7 +108,7 @@ def compare(whole: Measured, parts: list[Measured], counts: list[int], bound: fl
     joined = Joiner(counts, axes).join(outputs)
     if not close(whole.output, joined, bound):
         return Verdict("mixes samples")
-    for shows, objection in ((Signs.counts, COUNTS), (Signs.orders, ORDERS), (Signs.shares_a_draw, SHARES_A_DRAW)):
+    for shows, objection in _SIGNS:
         if shows(whole.signs, [part.signs for part in parts]):
             return Verdict(objection)
     if differ_inside(whole.output, joined):
