@@ -581,3 +581,15 @@ def test_batch_norm_that_is_added_during_the_run_is_warned_of():
     with pytest.warns(UserWarning, match="`body.4`. now normalises each slice"):
         got = fit(Growing(), points(*[12] * 7), MicroBatch(3), route="slices")
     assert got.module.body[4].num_batches_tracked == 2
+
+
+def test_an_empty_slice_of_a_declared_mean_adds_no_nan():
+    def count(batch):
+        return (batch[1] >= 0).sum()
+
+    def smooth(m, batch):
+        scored = batch[1] >= 0
+        return (m.body(batch[0]).square().sum(-1) * scored).sum() / scored.sum() / 2
+
+    batches = with_lengths([0] * 3 + [7] * 9)
+    fit_both(lambda: Net(smooth), batches, MicroBatch(3, reduction=count), route="slices")

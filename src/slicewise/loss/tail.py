@@ -41,6 +41,7 @@ class Term:
         inner: How many of the last factors the reduction divides by itself.
         understood: False if the operation is not a known sum or mean.
         twins: For a term that stands for all the rounds of a loop, the factors of the other rounds.
+        declared: Its edge is that of the whole loss, so the division by a count lies somewhere below.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Term:
     inner: int = 0
     understood: bool = True
     twins: list[list[Scalar]] = field(default_factory=list)
+    declared: bool = False
 
     @property
     def key(self) -> Key:
@@ -70,7 +72,8 @@ class Term:
         """What to feed into each edge so that the raw sum gets this coefficient."""
         for denominator in self.factors[self.outer :]:
             if not isinstance(denominator, Tensor) and denominator == 0:
-                yield from self._zeros()
+                if not self.declared:  # there, even zeros would be divided by the count
+                    yield from self._zeros()
                 return
             coefficient = coefficient * denominator
         for edge in self.edges:

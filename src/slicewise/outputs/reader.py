@@ -57,7 +57,7 @@ class Reader:
         edges = [torch.autograd.graph.get_gradient_edge(result.loss)]
         if denominator is None:
             return [Term(_NAME, edges, [1.0], (1,))]
-        return [Term(_NAME, edges, [1.0, denominator], (1, -1), inner=1)]
+        return [Term(_NAME, edges, [1.0, denominator], (1, -1), inner=1, declared=True)]
 
 
 def floors(record: Record, rules: list[Rule] | None) -> list[tuple[int, int]]:
