@@ -312,8 +312,9 @@ class Audit:
         found = graph.survey([edge.node for term in terms for edge in term.edges], self._since)
         if found.foreign:
             raise Rejected(Cause.UNREADABLE_LOSS, "the loss depends on a graph that was made before the step")
+        selects = found.has(*_SELECTING)
         # A loop that runs once for each class looks like one over the samples, on a few samples of different classes.
-        self.result.selects |= found.has(*_SELECTING) or any(term.in_loop for term in terms)
+        self.result.selects |= selects or any(term.in_loop for term in terms)
         if not run.reference:
             self._learnt.forms.add((frozenset(found.kinds), frozenset(term.key for term in terms)))
         if found.has("ToCopy") and graph.has_half_precision(result.loss.grad_fn):  # the step's own autocast block
@@ -335,7 +336,7 @@ class Audit:
                     with users_code(), around():
                         torch.autograd.backward(edges, seeds, self._chained or group is not self._groups[-1])
                 sketches.append(sketch.take(len(self._step.gradients.leaves)))
-        return Seen(record, sketches, found.custom, signs, found.has(*_SELECTING))
+        return Seen(record, sketches, found.custom, signs, selects)
 
     def _learn_reports(self, whole: Record, parts: list[Record], metrics: MetricCalls, joiner: Joiner | None) -> None:
         learnt, bound = self._learnt, max(self.bound / 10, 1e-5) if self.bound < 0.01 else self.bound

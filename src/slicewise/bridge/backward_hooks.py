@@ -7,12 +7,13 @@ the code. Code that cannot be read gets the graph.
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from slicewise.bridge import loop
@@ -42,8 +43,8 @@ class BackwardHooks:
     one_call: str | None
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "BackwardHooks":
-        """Look at the module, the callbacks, the strategy and the precision plugin."""
+    def of(cls, trainer: Trainer, layers: Iterable[nn.Module]) -> "BackwardHooks":
+        """Look at the module and its `layers`, the callbacks, the strategy and the precision plugin."""
         module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
         hooks: list[tuple[Any, str]] = [(owner, "on_before_backward") for owner in (module, *callbacks)]
         passes: list[tuple[Any, str]] = [(module, "backward")]
@@ -64,7 +65,7 @@ class BackwardHooks:
                 one_call = f"`{type(owner).__name__}.{name}` needs the graph of the whole batch"
         for optimizer in trainer.optimizers:
             # Lightning calls it between the step and backward. Opacus clears there what its hooks collect in backward.
-            if type(optimizer).zero_grad is not Optimizer.zero_grad and has_backward_hooks(module.modules()):
+            if type(optimizer).zero_grad is not Optimizer.zero_grad and has_backward_hooks(layers):
                 use_graph, one_call = True, f"`{type(optimizer).__name__}.zero_grad` must run before the backward hooks"
         later = ("on_after_backward", "on_before_optimizer_step")
         after = any(loop.overrides(owner, *later) for owner in (module, *callbacks))

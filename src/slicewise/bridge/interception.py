@@ -171,7 +171,7 @@ class Interception:
         trainer, leaves = self._trainer, self._leaves()
         if mode != "automatic":
             return Gradients(leaves if mode == "manual" else ())
-        hooks = BackwardHooks.of(trainer)
+        hooks = BackwardHooks.of(trainer, self._members.layers)
         return Gradients(
             leaves=leaves,
             zeroed=self._members.optimized if loop.drops_gradients(trainer) else (),

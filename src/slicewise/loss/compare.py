@@ -23,7 +23,8 @@ AMPLIFICATION = 1024.0
 """A factor on seeds that rounds nothing."""
 CUSTOM_TOLERANCE = 0.05
 """What a custom function may lose in backward, where it iterates to a tolerance or underflows in half precision."""
-_FAR_OFF = 0.2  # more than a ReLU that rounding has switched can explain
+KINK_TOLERANCE = 0.2
+"""The most that a gradient can move where rounding switches ReLU units on or off."""
 
 
 def close(first: Any, second: Any, bound: float) -> bool:
@@ -71,7 +72,7 @@ def each_nearly_adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) ->
     stacked = torch.stack(list(parts)).view(len(parts), -1, Sketch.PROJECTIONS)
     gaps = (whole.view(-1, Sketch.PROJECTIONS) - stacked.sum(0)).norm(dim=1)
     rounding = stacked.norm() * (bound if bound >= HALF_TOLERANCE else bound / 100)
-    return not ((gaps > _FAR_OFF * stacked.norm(dim=2).sum(0)) & (gaps > rounding)).any()
+    return not ((gaps > KINK_TOLERANCE * stacked.norm(dim=2).sum(0)) & (gaps > rounding)).any()
 
 
 def is_proportional(plain: Tensor, amplified: Tensor) -> bool:

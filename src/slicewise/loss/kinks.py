@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from slicewise.loss.compare import adds_up
+from slicewise.loss.compare import KINK_TOLERANCE, adds_up
 from slicewise.state.operations import Interceptor, Operation
 
-_NEARLY = 0.2  # the largest relative difference that gets a second look
 _WIDTH = 0.25  # of the typical distance from the kink; a narrower fade is steep enough to amplify rounding itself
 
 # Each takes the gradient first and the activation second. The function finds the kinks, given all its arguments.
@@ -33,7 +32,7 @@ _KINKS: dict[str, Callable[[Sequence[Any]], Sequence[float]]] = {
 
 def nearly_adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
     """Whether sketches of gradients miss the `bound`, but by no more than rounding at kinks could explain."""
-    return not adds_up(whole, parts, bound) and adds_up(whole, parts, _NEARLY)
+    return not adds_up(whole, parts, bound) and adds_up(whole, parts, KINK_TOLERANCE)
 
 
 class FadedKinks(Interceptor):

@@ -152,7 +152,8 @@ class SliceGuard:
         # The last audit may have met another form, whose terms look the same and have other rules.
         rules = self.learnt.rules.match(terms)
         form = frozenset(found.kinds), frozenset(zip_longest((term.key for term in terms), rules or ())), self._layout
-        known = self._numbers.met(terms) and form in self._known_graphs and rules is not None
+        self._numbers.note(terms)
+        known = not self._numbers.new and form in self._known_graphs and rules is not None
         self._graphs.add(form)
         # A narrow audit vouches for the first graph of a run alone: other samples may have taken another branch.
         vouched = self._audited is Width.NARROW and not self._known_graphs and len(self._graphs) == 1

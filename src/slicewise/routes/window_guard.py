@@ -29,11 +29,11 @@ class WindowGuard:
         self._met: set[object] = set()  # those of the running attempt
         self._hooks: list[object] = []
         self._calls = 0
-        self._numbers, self._new_terms = TermNumbers(), False
+        self._numbers = TermNumbers()
 
     def begin(self) -> None:
         """An attempt begins."""
-        self._met, self._hooks, self._calls, self._new_terms = set(), [], 0, False
+        self._met, self._hooks, self._calls = set(), [], 0
         self._numbers.begin()
 
     @contextmanager
@@ -54,7 +54,7 @@ class WindowGuard:
         """Note the kinds of operations of a window."""
         if step.learns and not self._declared:
             self._met |= graph.survey([edge.node for term in terms for edge in term.edges], since).kinds
-            self._new_terms |= not self._numbers.met(terms)
+            self._numbers.note(terms)
 
     def check(self, whole: Record, changed: list[str], harmless: Container[str], audited: bool) -> None:
         """All windows have run.
@@ -66,7 +66,7 @@ class WindowGuard:
             raise Rejected(Cause.HOOK, "the step registers a hook, which must see the whole gradient", lasting=True)
         changed = [name for name in changed if name not in harmless]
         met = self._met | self._preamble.audited | set(changed)
-        if self._known and not audited and (self._new_terms or not met <= self._known):
+        if self._known and not audited and (self._numbers.new or not met <= self._known):
             raise Rejected(Cause.RESTART, "the step does something that no audit has met")
         self._known |= met
         self._numbers.accept()

@@ -13,9 +13,9 @@ from typing_extensions import override
 from slicewise.batch.samples import copied
 from slicewise.state.containers import equal
 from slicewise.state.operations import active_interceptors
+from slicewise.state.walk import MOST_ENTERED
 
 _FORWARDED = ("__len__", "__length_hint__", "__bool__", "__getitem__", "__contains__", "__call__", "__repr__")
-_MOST_MEMBERS = 64
 
 
 class _Rewindable:
@@ -38,9 +38,8 @@ class _Rewindable:
         if self.position < len(drawn) and not equal(drawn[self.position][0], sent, values=True):
             del drawn[self.position :]  # they answer another question, and a generator cannot go back
         if self.position == len(drawn):
-            with (
-                torch._C._DisableTorchDispatch()
-            ):  # the item will be trained on, so an audit must not take the chance out of it
+            # The item will be trained on, so an audit must not take the chance out of it.
+            with torch._C._DisableTorchDispatch():
                 drawn.append((sent, next(source) if sent is None else source.send(sent)))
         vars(self)["position"] += 1
         item = drawn[self.position - 1][1]
@@ -111,5 +110,5 @@ def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
     attributes = vars(module)
     for name, value in attributes.items():
         yield attributes, name, value
-        if type(value) in (list, dict) and len(value) <= _MOST_MEMBERS:
+        if type(value) in (list, dict) and len(value) <= MOST_ENTERED:
             yield from ((value, *pair) for pair in (value.items() if type(value) is dict else enumerate(value)))

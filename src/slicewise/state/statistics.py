@@ -48,8 +48,8 @@ class Statistics:
         if not (self._extents and operation.pointwise):
             return
         for operand in args:
-            if id(operand) in self._extents and self._spreads(operation, operand, args):
-                extent = self._extent(operand)
+            extent = self._extent(operand)
+            if extent and _spreads(operation, operand, extent, args):
                 self._spread.add(extent)
                 if extent in self._shifted:  # in place, since autograd has saved it already
                     with torch._C.DisableTorchFunction():
@@ -68,16 +68,13 @@ class Statistics:
             if extent:
                 self._extents[id(first)] = WeakIdRef(first), extent
 
-    def _spreads(self, operation: Operation, operand: Tensor, args: Any) -> bool:
-        """Whether a statistic is applied to a larger tensor. A part of one sample may have none that is larger."""
-        extent = self._extent(operand)
-        # A whole number that is not divided by is more likely an index or a length, which must not be changed.
-        if not extent or not (
-            operand.is_floating_point() or (operation.name in _DIVISIONS and operand.dtype != torch.bool)
-        ):
-            return False
-        return extent == 1 or any(isinstance(other, Tensor) and other.numel() > 1 for other in args)
-
     def _extent(self, value: Any) -> int:
         reference, extent = self._extents.get(id(value), (None, 0))
         return extent if reference is not None and reference() is value else 0
+
+
+def _spreads(operation: Operation, statistic: Tensor, extent: int, args: Any) -> bool:
+    """Whether a statistic is applied to a larger tensor. A part of one sample may have none that is larger."""
+    # A whole number that is not divided by is more likely an index or a length, which must not be changed.
+    is_value = statistic.is_floating_point() or (operation.name in _DIVISIONS and statistic.dtype != torch.bool)
+    return is_value and (extent == 1 or any(isinstance(other, Tensor) and other.numel() > 1 for other in args))

@@ -34,7 +34,7 @@ IGNORED = _BOOKKEEPING | TRANSIENT
 """The attributes of a module that are not its state."""
 DEPTH = 5
 # Past these limits a value is bulky: too dear to save for every batch, unless steps are known to change it.
-_MOST_ENTERED, _MOST_COPIED, _MOST_BYTES = 64, 50_000, 2**20
+MOST_ENTERED, _MOST_COPIED, _MOST_BYTES = 64, 50_000, 2**20
 _MOST_SHARED = 1000  # in place of `_MOST_COPIED`, inside an object that only comes along with a batch
 
 
@@ -140,7 +140,7 @@ class Walk:
             self.saved.append(containers.SavedSet(name, value, manner.quiet))
         if not depth or members.only_atoms(values):
             return
-        if len(values) > _MOST_ENTERED and not (manner.wide or manner.bulky):
+        if len(values) > MOST_ENTERED and not (manner.wide or manner.bulky):
             self.bulky.append(Bulky(name, value, manner, depth))
             return
         for key, member in dict.items(value) if isinstance(value, dict) else enumerate(values):

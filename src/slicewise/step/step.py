@@ -193,10 +193,8 @@ class Step:
 
     def snapshot(self, strict: bool = False, may_lose: bool = False) -> Snapshot:
         """The state that a step can change: the module's, and the learning rates with their schedulers."""
-        optimizers, schedulers = (
-            (self.optimization.manual or self.optimization).optimizers,
-            self.optimization.schedulers,
-        )
+        optimizers = (self.optimization.manual or self.optimization).optimizers
+        schedulers = self.optimization.schedulers
         others: dict[str, Any] = {f"optimizers.{i}.param_groups": o.param_groups for i, o in enumerate(optimizers)}
         others.update({f"lr_schedulers.{i}": vars(scheduler) for i, scheduler in enumerate(schedulers)})
         return Snapshot(self.module, strict=strict, exempt=self.transfer.touched, others=others, may_lose=may_lose)

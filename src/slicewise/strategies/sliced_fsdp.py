@@ -169,7 +169,7 @@ def _refuse_unsupported(trainer: Trainer, settings: Settings) -> None:
         what, cure = "`recompute`", "Leave it out, and the batch runs whole with checkpointing where it must"
     elif fitting and not module.automatic_optimization:
         what, cure = "manual optimization", "Return the loss from `training_step`"
-    elif fitting and (needs_graph := BackwardHooks.of(trainer).one_call):
+    elif fitting and (needs_graph := BackwardHooks.of(trainer, trainer.lightning_module.modules()).one_call):
         what, cure = f"a backward pass outside the step: {needs_graph}", "Move that into `training_step`"
     elif loop.scaler(trainer):
         what, cure = "a gradient scaler", 'Use `precision="bf16-mixed"`'
