@@ -53,6 +53,11 @@ class Rejection:
         return self.cause in (Cause.OUT_OF_MEMORY, Cause.RESTART)
 
     @property
+    def is_shortage(self) -> bool:
+        """Whether memory ran out, or would have passed the cap."""
+        return self.cause in (Cause.OUT_OF_MEMORY, Cause.TOO_LARGE)
+
+    @property
     def is_failed_guard(self) -> bool:
         """Whether it speaks against calling the step on parts of the batch, however much memory there is."""
         return not self.allows_retry and self.cause not in (Cause.TOO_LARGE, Cause.USES_PADDING, Cause.BATCH_NORM)

@@ -1,19 +1,19 @@
 """Measures what a step saves for backward, and when, in one run that itself takes the least memory possible.
 
-The run drops every saved tensor, and gives backward zeros in its place. Its gradients mean nothing, but its memory
-is the floor that no savings can go below. What any choice of savings adds to that floor can then be calculated.
+The run drops every saved tensor, and gives backward zeros in place of floats. Its gradients mean nothing, but its
+memory is the floor that no savings can go below. What any choice of savings adds to that floor can then be calculated.
 Times are positions in the meter's trace.
 """
 
 import sys
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -32,6 +32,7 @@ from slicewise.state.collectives import Collectives
 from slicewise.state.operations import Interceptor, Operation, active_interceptors
 
 NEVER = sys.maxsize // 2
+_PIECE = 2**20  # bytes
 
 
 @dataclass(eq=False)
@@ -205,9 +206,10 @@ class Recorder(Interceptor):
 
 
 class _StandIn:
-    """Zeros in place of a storage, from their first use until autograd lets go of it.
+    """Zeros in place of a storage of floats, from their first use until autograd lets go of it.
 
-    A mask keeps its values, as bits on the host: in the backward pass of `x[mask]`, shapes depend on them.
+    Masks and integers keep their values, packed on the host. In the backward pass of `x[mask]` shapes depend on them,
+    and an accelerator's kernel asserts on a pivot of zero. Many bytes, though, are a kernel's workspace.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -215,18 +217,20 @@ class _StandIn:
         self._original = WeakIdRef(original)
         self._size, self._device = original.nbytes(), original.device
         self._held: torch.UntypedStorage | None = None
-        self._bits: np.ndarray | None = None
-        if tensor.dtype is torch.bool:
+        self._packed: list[bytes] = []
+        opaque = tensor.dtype is torch.uint8 and self._size > _PIECE
+        if not (tensor.is_floating_point() or tensor.is_complex() or opaque):
             with torch._C._DisableTorchDispatch():
-                self._bits = np.packbits(bytes_of(original).cpu().numpy())
+                pieces = bytes_of(original).split(_PIECE)
+                self._packed = [zlib.compress(piece.cpu().numpy().data, 1) for piece in pieces]
 
     def storage(self) -> torch.UntypedStorage:
         storage = self._original() if self._held is None else self._held
         if storage is None:
             data = torch.zeros(self._size, dtype=torch.uint8, device=self._device)
-            if self._bits is not None:
-                with torch._C._DisableTorchDispatch():
-                    data.copy_(torch.from_numpy(np.unpackbits(self._bits, count=self._size)))
+            with torch._C._DisableTorchDispatch():
+                for piece, packed in zip(data.split(_PIECE), self._packed, strict=False):
+                    piece.copy_(torch.frombuffer(bytearray(zlib.decompress(packed)), dtype=torch.uint8))
             storage = data.untyped_storage()
         self._held = None if graph.keeps_graph() else storage
         return storage

@@ -5,9 +5,8 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from io import RawIOBase
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from slicewise.batch.worker import start_worker
 from slicewise.errors import SlicingError
 from slicewise.memory import device as devices
 from slicewise.memory.units import readable
@@ -50,29 +50,24 @@ class PinnedStore:
     def __init__(self, device: torch.device, backend: Any = None) -> None:
         self._device, self._backend = device, backend or torch.get_device_module(device)
         self._stream = self._backend.Stream(device)
-        self._held = 0
-        self._most_held = 0  # torch keeps freed pinned memory for the next use
+        # torch rounds a pinned buffer up to a power of two, and keeps a freed one for the next of that size alone.
+        self._in_use: Counter[int] = Counter()
+        self._pinned: Counter[int] = Counter()
         self._granted = 0.0
 
     def capacity(self) -> float:
-        """What the host has free. torch rounds pinned buffers up to a power of two, which may double them."""
-        return (self._most_held + devices.available(_HOST)) / 2
+        """What the host has free. Rounding up may double every buffer."""
+        return (_total(self._pinned) + devices.available(_HOST)) / 2
 
     def put(self, data: Tensor) -> tuple[Tensor, Wait]:
         """Start copying bytes out."""
         size = _rounded_up(len(data))
-        if self._held + size > max(self._most_held, self._granted):
-            free = devices.available(_HOST)  # it takes a millisecond, so it is asked rarely
-            if self._held + size > self._most_held + free:
-                raise SlicingError(
-                    f"The host has no room for more than {readable(self._held)} of offloaded activations. "
-                    "Set `offload_dir` to offload to a disk."
-                )
-            self._granted = self._most_held + free / 2
+        if self._in_use[size] == self._pinned[size]:
+            self._make_room(size)
+            self._pinned[size] += 1
         place = self._allocate(len(data))
-        self._held += size
-        self._most_held = max(self._most_held, self._held)
-        weakref.finalize(place, self._freed, size)
+        self._in_use[size] += 1
+        weakref.finalize(place, self._in_use.subtract, [size])
         return place, self._copy(place, data)
 
     def get(self, place: Tensor, into: Tensor) -> Wait:
@@ -80,8 +75,24 @@ class PinnedStore:
         return self._copy(into, place)
 
     def close(self) -> None:
-        """Wait for the last copies."""
+        """Wait for the last copies, and give the pinned memory back to the system."""
         self._stream.synchronize()
+        devices.release_pinned()
+
+    def _make_room(self, size: int) -> None:
+        """One more buffer is needed. Those of other sizes that lie unused go first, if the host is short."""
+        if _total(self._pinned) + size <= self._granted:
+            return
+        free = devices.available(_HOST)  # it takes a millisecond, so it is asked rarely
+        if size > free and self._pinned != self._in_use:
+            self.close()
+            self._pinned, free = self._in_use.copy(), devices.available(_HOST)
+        if size > free:
+            raise SlicingError(
+                f"The host has no room for more than {readable(_total(self._in_use))} of offloaded activations. "
+                "Set `offload_dir` to offload to a disk."
+            )
+        self._granted = _total(self._pinned) + free / 2
 
     def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
@@ -100,9 +111,6 @@ class PinnedStore:
 
         return wait
 
-    def _freed(self, size: int) -> None:
-        self._held -= size
-
 
 class _Extent:
     """A part of the file."""
@@ -117,14 +125,15 @@ class FileStore:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._file = open_scratch_file(directory)
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="slicewise-offload")
+        self._worker = start_worker("slicewise-offload")
         self._end = 0
         self._written = 0
         self._free: dict[int, list[int]] = defaultdict(list)  # offsets by size
 
     def capacity(self) -> float:
-        """What the disk has free."""
-        return self._written + shutil.disk_usage(self._directory).free
+        """What the disk has free. The folder looks empty, so a cleaner may have removed it while the file lives on."""
+        folder = next(path for path in (self._directory, *self._directory.absolute().parents) if path.exists())
+        return self._written + shutil.disk_usage(folder).free
 
     def put(self, data: Tensor) -> tuple[_Extent, Wait]:
         """Start writing bytes."""
@@ -205,6 +214,10 @@ def open_scratch_file(directory: Path) -> RawIOBase:
 
 def _memory_of(data: Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * len(data)).from_address(data.data_ptr())).cast("B")
+
+
+def _total(buffers: Counter[int]) -> int:
+    return sum(size * count for size, count in buffers.items())
 
 
 def _rounded_up(size: int) -> int:

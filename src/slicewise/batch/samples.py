@@ -136,6 +136,19 @@ class Samples:
         dense = [_size(c.value) / self.count for c in self.columns if isinstance(c.value, Array) and self.count]
         return (*dense, float(self._ragged.mean())) if self._ragged is not None else tuple(dense)
 
+    @cached_property
+    def nbytes(self) -> int:
+        """The bytes of all the dense tensors in the batch."""
+        tensors = tree.tensors(self.batch, objects=True)
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.layout is torch.strided)
+
+    @cached_property
+    def bulk(self) -> tuple[float, ...]:
+        """`shape`, with the bytes outside the dense columns, and the size of the largest sample."""
+        dense = [c.value for c in self.columns if isinstance(c.value, Tensor) and c.value.layout is torch.strided]
+        rest = self.nbytes - sum(value.nbytes for value in dense)
+        return (*self.shape, rest) if self._ragged is None else (*self.shape, rest, float(self._ragged.max()))
+
     def load(self, indices: Indices) -> float:
         """How many samples of mean size these amount to."""
         if self._ragged is None:

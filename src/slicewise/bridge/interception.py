@@ -1,11 +1,12 @@
 """Puts the engine between Lightning's strategy and the module's steps.
 
 The strategy's method is wrapped, and inside it the module's step is replaced for that one call. So the engine
-runs under the precision plugin's autocast and inside DDP's forward, and nothing stays on the module.
+runs under the precision plugin's autocast and inside DDP's forward, and nothing stays on the module. The loop's
+closure is wrapped too, so that a failure in its backward pass comes back to the engine.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slicewise.bridge import fp8, loop, shortages, updates
-from slicewise.bridge.backward_hooks import BackwardHooks
+from slicewise.bridge.closure import RetriedClosure
 from slicewise.bridge.logs import HeldLogs
 from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
 from slicewise.bridge.packages import Trainer, refuse_old
 from slicewise.bridge.replacement import wrapped
+from slicewise.engine.batch import BatchRun
 from slicewise.engine.core import Engine
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
@@ -68,6 +70,9 @@ class Interception:
         self.patches.enter_context(wrapped(strategy, "batch_to_device", self._move_batch))
         optimization = trainer.fit_loop.epoch_loop.automatic_optimization
         self.patches.enter_context(wrapped(optimization, "run", partial(updates.optimize, trainer, self.engine)))
+        self._closure = RetriedClosure(trainer, finished=lambda: self._cap.after_batch(self.engine.budget, None))
+        self.patches.enter_context(wrapped(optimization, "_make_closure", self._closure.make))
+        self.patches.enter_context(wrapped(trainer.precision_plugin, "backward", self._closure.backward))
 
     @classmethod
     def find(cls, trainer: Trainer) -> "Interception | None":
@@ -121,12 +126,18 @@ class Interception:
 
             def run(batch: Any, *rest: Any, **named: Any) -> Any:
                 replacement.close()  # the step may copy the module, and other steps may call this one
+                if name == "training_step" and (failed := self._closure.batch):
+                    return self._call_again(failed)
                 return self._run(self._describe(name, step, args[0] if hidden else batch, rest, named))
 
             # DDP would move the whole batch to the device.
             hidden = isinstance(self._trainer.strategy.model, DistributedDataParallel) and self.transfer.streams
             replacement.enter_context(patched(module, name, run))
-            return strategy_step(None if hidden else args[0], *args[1:], **kwargs)
+            with self._closure.around_step():
+                output = strategy_step(None if hidden else args[0], *args[1:], **kwargs)
+        if name == "training_step":
+            self._closure.step_returned()
+        return output
 
     def _describe(
         self, name: str, step: Callable[..., Any], batch: Any, rest: tuple[Any, ...], named: dict[str, Any]
@@ -147,6 +158,7 @@ class Interception:
             logs=self._logs.logs,
             muted=partial(loop.muted, trainer),
             takes_hiddens="hiddens" in arguments,
+            is_compiled=plain is not step,
         )
         self.transfer.loader, starts_epoch = self._loader, self._loader_is_new or loop.is_first_batch(trainer)
         paths, batch_size = loop.loaders(trainer, self.transfer.loader)
@@ -165,23 +177,25 @@ class Interception:
         )
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
         device = trainer.strategy.root_device
-        return Step(module, batch, device, mode, function, source, optimization, gradients, self.transfer, self._norms)
+        loop_side = source, optimization, gradients, self.transfer
+        return Step(module, batch, device, mode, function, *loop_side, self._norms, self._members.sizes)
 
     def _gradients(self, mode: Mode) -> Gradients:
         trainer, leaves = self._trainer, self._leaves()
         if mode != "automatic":
             return Gradients(leaves if mode == "manual" else ())
-        hooks = BackwardHooks.of(trainer, self._members.layers)
+        model, one_pass = trainer.strategy.model, loop.runs_own_backward(trainer)
         return Gradients(
             leaves=leaves,
             zeroed=self._members.optimized if loop.drops_gradients(trainer) else (),
             seed=partial(loop.seed, trainer),
             scaled=loop.scaler(trainer) is not None,
-            own_backward=hooks.use_graph,
-            backward_hooks=hooks.before or hooks.after,
+            in_closure=self._closure.running,
+            one_pass=one_pass,
+            reduces=isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync,
             weigh=self.weigh,
-            needs_one_call=hooks.one_call,
-            plain_backward=not hooks.before and not loop.overrides(type(trainer.strategy), "training_step"),
+            needs_one_call=loop.why_one_call(trainer, self._members.layers),
+            plain_backward=one_pass and not loop.sees_loss(trainer),
             local="SingleDeviceStrategy" in loop.lineage(trainer.strategy),
             find_leaves=partial(self._members.with_added, trainer.optimizers),
             outside=self._members.outside,
@@ -216,27 +230,47 @@ class Interception:
         manual = step.optimization.manual
         self.transfer.begin(step.batch)
         try:
-            with self._logs.holding(self._trainer), manual.watched() if manual else nullcontext():
-                result = self._run_engine(step)
-        except StopIteration as error:  # Lightning would end the epoch without a word
-            raise SlicingError(
-                "The step raised StopIteration. It is called more than once for a batch, so an iterator that it "
-                "draws from must be an attribute of the module, where it can be rewound."
-            ) from error
+            with self._calling(), manual.watched() if manual else nullcontext(), self.around(step) as adapted:
+                result = self._first_call(self.engine.begin(adapted))
         finally:
             if not step.learns:  # a training step may be called again, until its update is made
                 self.engine.advance()
         if self.engine.settings.slices or self.engine.settings.windows:
             fp8.refuse_active(self._fp8_layers)
-        self._cap.after_batch(self.engine.budget, result.output)
+        if self._closure.batch is None:
+            self._cap.after_batch(self.engine.budget, result.output)
         for log in result.logs:
             self._trainer.lightning_module.log(log.name, log.value, *log.args, **log.options)
         return result.returned()
 
-    def _run_engine(self, step: Step) -> StepResult:
+    def _first_call(self, batch: BatchRun) -> StepResult:
+        if batch.backward is not None:
+            self._closure.batch = batch  # which finishes it
+            return batch.call()
         try:
-            with self.around(step) as adapted:
-                return self.engine.run(adapted)
+            result = batch.call()
+            batch.finish()
+        except BaseException as error:
+            batch.close(error)
+            raise
+        return result
+
+    def _call_again(self, batch: BatchRun) -> Any:
+        """Backward has failed. Lightning has the logs of the first call."""
+        with self._calling():
+            return batch.call().returned()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Surrounds the engine's calls of a step."""
+        try:
+            with self._logs.holding(self._trainer):
+                yield
         except StepFailed as failed:
             error = failed.__cause__ or failed
             raise error from error.__cause__
+        except StopIteration as error:  # Lightning would end the epoch without a word
+            raise SlicingError(
+                "The step raised StopIteration. It is called more than once for a batch, so an iterator that it "
+                "draws from must be an attribute of the module, where it can be rewound."
+            ) from error

@@ -26,6 +26,14 @@ class Members:
         self.outside = WeakIdKeyDictionary()
         self._tables: list[Any] = []  # views, which follow their dictionaries
         self._found: list[object] = []
+        self._sizes: set[int] | None = None
+
+    def sizes(self) -> set[int]:
+        """The sizes along every axis of the parameters and buffers."""
+        if self._sizes is None:
+            tensors = chain(self.layers[0].parameters(), self.layers[0].buffers())
+            self._sizes = {size for tensor in tensors if not nn.parameter.is_lazy(tensor) for size in tensor.shape}
+        return self._sizes
 
     def with_added(self, optimizers: Sequence[optim.Optimizer]) -> list[Tensor]:
         """The leaves, and the parameters that the step has given to the first optimizer, which will zero them."""
@@ -40,10 +48,14 @@ class Members:
         found = [module, *chain(*self._tables, *groups)]
         if len(found) == len(self._found) and all(map(is_, found, self._found)):
             return False
-        self.layers = list(module.modules())
+        self.layers, self._sizes = list(module.modules()), None
         self._tables = [table.values() for layer in self.layers for table in (layer._modules, layer._parameters)]
         self._found = [module, *chain(*self._tables, *groups)]
         distinct = {id(leaf): leaf for leaf in chain(module.parameters(), *groups)}
         self.leaves = [leaf for leaf in distinct.values() if leaf.is_leaf]
         self.optimized = [leaf for first in optimizers[:1] for group in first.param_groups for leaf in group["params"]]
+        if sorted(map(id, self.optimized)) == sorted(
+            map(id, self.leaves)
+        ):  # `Gradients.kept` then has nothing to look for
+            self.leaves = self.optimized
         return True

@@ -83,8 +83,8 @@ def after_step(trainer: Trainer, error: BaseException) -> DoesNotFit:
     """Memory ran out in Lightning's backward pass or in the update."""
     if _passed_through(error, "backward_fn"):
         return DoesNotFit(
-            "Memory ran out in Lightning's own backward pass, which cannot be repeated once its hooks have run. "
-            f"{_held(trainer)} Leave more room with `MicroBatch(memory=...)`, or set a smaller `size`."
+            "Memory ran out in a hook after backward, or in a backward pass of sharded weights, which cannot be "
+            f"repeated. {_held(trainer)} Leave more room with `MicroBatch(memory=...)`, or set a smaller `size`."
         )
     return DoesNotFit(
         f"Memory ran out in the optimizer's update, which slices do not make smaller. {_held(trainer)} The update "

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,13 @@ def folder(argument: str, value: Any) -> Path | None:
         return None
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError(f"`{argument}` must be the path of a folder, not {value!r}.")
-    return Path(value).expanduser()
+    expanded = os.path.expandvars(str(value).strip())  # no shell has seen a YAML file
+    if unset := re.search(r"\$\{?(\w+)", expanded):
+        raise ValueError(
+            f"`{argument}` is {str(value)!r}, but the environment variable {unset[1]} is not set. Set it, or give "
+            "the path in full."
+        )
+    return Path(expanded).expanduser()
 
 
 def path(argument: str, value: Any) -> str:

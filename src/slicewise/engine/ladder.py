@@ -156,6 +156,18 @@ def _saving(level: Saving, route: str, name: str, condition: Callable[[Situation
     return Rung(f"{name}, {suffix}", route, may_save, Options(saving=level))
 
 
+def _as_stock(now: Situation) -> bool:
+    """Whether nothing that the user asked for needs the engine before memory runs out."""
+    if now.rejected or now.settings.windows or now.asked.mask is not None:
+        return False
+    if now.step.gradients.weigh or now.step.sharded:
+        return False
+    return now.samples.count <= (now.asked.size or now.samples.count)
+
+
+STOCK = Rung("whole", "whole", _as_stock, Options(measure=False, stock=True))
+"""Comes before the ladder: Lightning runs the batch, with no trial."""
+
 _INEXACT = Options(split_norms=True, saving=Saving.OFFLOAD)
 
 LADDER = (

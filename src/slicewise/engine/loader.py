@@ -1,23 +1,27 @@
 """What has been learnt about the batches of one loader in one stage."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from operator import attrgetter
 
+from slicewise.activations.blocks import is_compiled
 from slicewise.activations.manager import Activations
 from slicewise.audit.schedule import AuditSchedule
 from slicewise.audit.slices import SliceAuditor
 from slicewise.batch.layout import Layout
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
+from slicewise.engine.ladder import STOCK
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
 from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.budget import Budget
 from slicewise.outputs.reader import Reader
+from slicewise.rejection import Cause, Rejection
 from slicewise.routes.accumulate import AccumulateRoute
-from slicewise.routes.base import Route
+from slicewise.routes.base import Plan, Route
+from slicewise.routes.cap import CapGuard, Extent
 from slicewise.routes.deferral import Deferral
 from slicewise.routes.guard import SliceGuard
 from slicewise.routes.recompute import RecomputeRoute
@@ -29,6 +33,8 @@ from slicewise.routes.windows import WindowRoute
 from slicewise.settings import Settings, SliceSettings
 from slicewise.state.iterators import rewindable_iterators
 from slicewise.state.signals import signals_deferred
+from slicewise.step.cut import Cut
+from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -41,6 +47,9 @@ class LoaderState:
         remedies: Checkpointing, offloading and deferred logits.
         sizer: Finds slices that fit.
         guard: Checks that slices are exact.
+        cap: Keeps the cap in real runs.
+        is_new: No batch has run yet, so it is not known what the step edits.
+        in_pieces: See `ResumableBackward`.
         routes: By the names that the ladder uses.
         windows: The route of `TruncatedBPTT`, if that is in use.
     """
@@ -59,7 +68,10 @@ class LoaderState:
         self.sizer = SliceSizer(asked, room, self.remedies)
         auditor = SliceAuditor(reader, submodules, self.sizer.probe, budget, self.remedies.saving_most)
         self.guard = SliceGuard(auditor, room, self.remedies, notices)
-        whole = WholeRoute(self.sizer, self.remedies, self.guard, reader)
+        self.cap = CapGuard(room)
+        self.is_new = True
+        self.in_pieces: bool | None = None
+        whole = WholeRoute(self.sizer, self.remedies, self.guard, reader, retries=settings.slices is not None)
         self.routes: dict[str, Route] = {
             "whole": whole,
             "accumulate": AccumulateRoute(asked, self.sizer, self.guard, reader),
@@ -75,25 +87,75 @@ class LoaderState:
         self._settings, self._layout, self._notices = settings, Layout(axes), notices
         self._remeasuring = AuditSchedule()
         self._most_trained: int | None = None
+        self._stock_failed = False
+        self._compiled: bool | None = None
 
     @contextmanager
     def batch(self, step: Step) -> Iterator[Samples]:
-        """Surrounds a batch: finds its samples, tells the routes of it, and installs the lasting remedies."""
+        """Surrounds a batch: finds its samples, and installs the lasting remedies."""
         samples = self._read(step)
         self.sizer.begin()
-        self.guard.begin()
-        self.look(step)
+        if self.sizer.room.budget.strict:
+            self.look(step)
         with signals_deferred(), ExitStack() as stack:
             stack.callback(self.sizer.end)
             stack.enter_context(self.remedies.installed(step))
             if self._settings.slices or self._settings.windows:
                 stack.enter_context(rewindable_iterators(step.module))
-            for route in self.routes.values():
-                route.begin(step, samples)
-            if self._settings.slices:
-                self.sizer.prepare(step, samples)
-                self._notice_more_work(step, samples)
             yield samples
+
+    def stock_plan(self, step: Step, samples: Samples) -> Plan | None:
+        """The plan to let Lightning run a batch with no trial, unless a failure is likely or could not be made good."""
+        plan = Plan(self.routes["whole"], STOCK.options, Cut.whole(samples))
+        if self._settings.slices is None:
+            return plan
+        unseen = self.sizer.room.budget.strict and (step.transfer.streams or self._is_compiled(step))
+        if self._stock_failed or unseen or self.sizer.must_confirm(step):
+            return plan if self.cap.covers(self.cap.extent(samples, plan)) else None
+        return plan
+
+    def enter_ladder(self, step: Step, samples: Samples, again: bool) -> None:
+        """The batch needs the routes. It may come `again`, after a failure in the training loop's backward pass."""
+        self.guard.begin()
+        self.look(step)
+        if again:
+            return
+        for route in self.routes.values():
+            route.begin(step, samples)
+        if self._settings.slices:
+            self.sizer.prepare(step, samples)
+            self._notice_more_work(step, samples)
+
+    def guarding(self, step: Step, extent: Extent, as_stock: bool) -> AbstractContextManager[None]:
+        """Surrounds an attempt with the meter, if it needs one and could start again after being stopped."""
+        if self._settings.slices is None:
+            return nullcontext()
+        can_stop = not (step.sharded or self.sizer.must_confirm(step) or self._is_compiled(step))
+        return self.cap.guarding(step, extent, metered=can_stop and self.cap.must_meter(extent, as_stock))
+
+    def passed(self, plan: Plan, start: Rollback) -> None:
+        """A batch has run."""
+        self.is_new = False
+        self.sizer.edits_batch |= start.learn()
+        plan.route.update(plan, None)
+
+    def failed(self, samples: Samples, plan: Plan, extent: Extent, failure: Rejection, as_stock: bool) -> None:
+        """An attempt has failed, and has been undone."""
+        if failure.is_shortage:
+            if as_stock and failure.cause is Cause.TOO_LARGE and self.cap.covers(extent):
+                self._forget()  # the step has come to do more
+            self.cap.failed(extent)
+            self.sizer.room.budget.refresh()
+            self._stock_failed = True
+        if failure.cause is Cause.TOO_LARGE:
+            self.sizer.sizer.stopped(samples, self.sizer.room.limit)
+        plan.route.update(plan, failure)
+
+    def _is_compiled(self, step: Step) -> bool:
+        """The meter cannot see inside compiled code, and running it uncompiled would not give stock's bits."""
+        if self._compiled is None:
+            self._compiled = step.function.is_compiled or any(map(is_compiled, step.module.modules()))
+        return self._compiled
 
     def look(self, step: Step) -> None:
         """Find the room for the next attempt."""
@@ -122,6 +184,7 @@ class LoaderState:
     def _forget(self) -> None:
         self.sizer.forget()
         self.remedies.forget()
+        self.cap.forget()
         for route in self.routes.values():
             route.forget()
 

@@ -1,19 +1,18 @@
 """What the engine tells the user: how batches run, and where they differ from stock Lightning."""
 
 import traceback
-from collections.abc import Sequence
 
 from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import OnePiece
 from slicewise.engine.ladder import Situation
 from slicewise.engine.report import Report, listed, savings_of
-from slicewise.errors import DoesNotFit, Notices
-from slicewise.rejection import Cause
+from slicewise.errors import DoesNotFit, Notices, SlicingError
+from slicewise.rejection import Cause, Rejection
 from slicewise.routes.base import Plan
 from slicewise.step.step import Step
 
 
-def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[str], notices: Notices) -> None:
+def announce(report: Report, situation: Situation, plan: Plan, notices: Notices) -> None:
     """Say once how batches run, and warn of whatever differs from stock Lightning."""
     savings, asked = savings_of(situation, plan), situation.asked
     _say_route(report, situation, savings, notices)
@@ -49,8 +48,6 @@ def announce(report: Report, situation: Situation, plan: Plan, lost: Sequence[st
     if asked.cap and not plan.options.measure and isinstance(situation.samples, OnePiece):
         why = situation.samples.reason + _with_savings(situation)
         notices.warn(f"`memory` cannot be kept to, since the batch runs whole. {why}", key="one piece")
-    for name in lost:
-        notices.warn(f"`{name}` was edited in place by an attempt that had to be repeated, so it was edited twice.")
 
 
 def _with_savings(situation: Situation) -> str:
@@ -118,9 +115,11 @@ def why_once(situation: Situation) -> str:
     return "one sample does not fit" + (f" beside {listed(shared)}, which all samples share" if shared else "")
 
 
-def too_late(step: Step) -> DoesNotFit:
-    """Say that memory ran out in a step that cannot be run again."""
+def too_late(step: Step, failure: Rejection) -> SlicingError:
+    """Say that an attempt failed in a step that cannot be run again."""
     done = "communicated with other ranks" if step.collectives.count else "updated its weights"
+    if not failure.is_shortage:
+        return SlicingError(f"The batch must be run again, because {failure.detail}, but the step has {done}.")
     return DoesNotFit(
         f"Memory ran out after the step had {done}, so it cannot be run again in smaller slices. Leave more room "
         "with `MicroBatch(memory=...)`, or set a smaller `size`."

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from slicewise.state.gradients import backward_into
@@ -145,6 +146,20 @@ def _survey(roots: Iterable[Any], since: int) -> Survey:
                     stack.append(child)
     found.kinds, found.fingerprint = set(order), hash(tuple(order))
     return found
+
+
+def leaves_below(roots: Iterable[Any]) -> list[Tensor]:
+    """Every tensor that gets a gradient from some tensors or gradient edges, however old the graph in between."""
+    stack = [get_gradient_edge(root).node if isinstance(root, Tensor) else root.node for root in roots]
+    seen, leaves = {None, *stack}, []
+    while stack:
+        node = stack.pop()
+        if type(node) is _LEAF:
+            leaves.append(node.variable)
+        new = {child for child, _ in node.next_functions} - seen
+        seen |= new
+        stack += new
+    return leaves
 
 
 def injects_gradient(outputs: Sequence[Tensor], found: Survey) -> bool:

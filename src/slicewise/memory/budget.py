@@ -26,9 +26,11 @@ class Budget:
     Attributes:
         cap: The user's cap in bytes, if there is one.
         total: The budget as of the last batch.
+        left: What it left then beside what was held and what the optimizer will add, with no margin.
         update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
         lifted: An audit of the running batch was let past the cap, since it could take no fewer samples.
+        new_shapes: The running batch has given the kernels shapes that they may not have met.
         audit_peak: The real peak of the last such batch that went over the cap.
         process: What a CPU's process took at a peak above the cap, if that came from what its libraries keep.
         kept: The bytes of freed tensors that glibc was found to keep, if that was far more than the cap.
@@ -37,9 +39,9 @@ class Budget:
     def __init__(self, cap: Cap | None, device: torch.device) -> None:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
-        self.total = self.cap or math.inf
+        self.total = self.left = self.cap or math.inf
         self.update = self.peak = self.audit_peak = self.process = self.kept = 0
-        self.lifted = False
+        self.lifted = self.new_shapes = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._earlier_resident = 0
@@ -68,6 +70,8 @@ class Budget:
         held = devices.allocated(self.device)
         if held is None:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
+        else:
+            held -= spare
         self._lasting = held
         if time.monotonic() - self._looked > (_REFRESH if self.cap else _REFRESH_WITHOUT_CAP):
             self._looked = time.monotonic()
@@ -77,7 +81,7 @@ class Budget:
             if self.cap and self.device.type == "cpu":
                 self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
-        left = self.total - held - holdings.optimizer_to_come - holdings.gathered
+        left = self.left = self.total - held - holdings.optimizer_to_come - holdings.gathered
         if self.total != self.cap:
             return left
         unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
@@ -94,7 +98,8 @@ class Budget:
         resident, self._earlier_resident = self._earlier_resident, 0
         lifted, self.lifted = self.lifted, False
         peak = None if earlier is None else devices.peak(self.device)
-        if self.cap is None or earlier is None or peak is None or peak <= earlier:
+        tuned, self.new_shapes = self.new_shapes and devices.may_autotune(self.device), False
+        if self.cap is None or earlier is None or peak is None or peak <= earlier or tuned:
             return
         tolerated = self.cap
         if self.device.type == "cpu":

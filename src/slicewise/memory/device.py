@@ -11,11 +11,14 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 # Past the system's or a cgroup's limit Linux kills the process, and the heap fragments, so keep well clear.
 _FATAL_SHARE = 0.8
 _RECOVERABLE_SHARE = 0.95
+# NCCL takes its buffers past torch's allocator, some only when a kind of collective is first used, and cannot try again.
+_FOR_NCCL, _MOST_FOR_NCCL = 512 * 2**20, 0.05  # bytes, and a share of the device
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 _NO_LIMIT = 2**62  # the first version of cgroups gives a number where the second says "max"
 
@@ -71,7 +74,23 @@ def available(device: torch.device) -> float:
         return (capacity(device) - live) * _RECOVERABLE_SHARE
     free, total = backend.mem_get_info(device)
     fraction = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    free -= min(_FOR_NCCL, _MOST_FOR_NCCL * total) if _uses_nccl() else 0
     return float(min(free + backend.memory_reserved(device), fraction * total) - live) * _RECOVERABLE_SHARE
+
+
+def _uses_nccl() -> bool:
+    return dist.is_available() and dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+def may_autotune(device: torch.device) -> bool:
+    """Whether cuDNN or Triton may try out kernels on a new shape. They take what is free, and do with less."""
+    return device.type != "cpu" and (torch.backends.cudnn.benchmark or "triton" in sys.modules)
+
+
+def release_pinned() -> None:
+    """Give the pinned memory that torch keeps for reuse back to the system."""
+    if empty_cache := getattr(torch._C, "_host_emptyCache", None):  # only builds for CUDA and ROCm have it
+        empty_cache()
 
 
 def claim_workspaces(device: torch.device, backward: bool) -> None:

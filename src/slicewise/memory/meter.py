@@ -6,8 +6,10 @@ allocates for itself. It works alike on every device and leaves the allocator's 
 
 import gc
 import math
+import sys
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -18,11 +20,15 @@ from torch import Tensor
 from typing_extensions import override
 
 from slicewise import torch_names
-from slicewise.memory.foresight import most_bytes, result_bytes
+from slicewise.memory import device as devices
+from slicewise.memory.foresight import most_bytes, rehearsed_peak, result_bytes
+from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.torch_names import Feature
 
 _CUDA_BLOCK = 512
+_UNSPLIT = 2**20  # CUDA's allocator leaves a remainder of up to this in a block that is larger than this
+_TUNERS = ("triton.testing", "triton.runtime.autotuner", "torch._inductor.runtime.benchmarking")
 _OPTIONS = (int, float, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _DROPOUT_STATE = "_cudnn_init_dropout_state"  # cuDNN keeps one, in place of the last
 _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
@@ -52,12 +58,22 @@ class Meter(Interceptor):
         trace: The most held during each operation outside `sliced` blocks.
         inner: The same inside such blocks, less what was held on entering them.
         held: The positions in `trace` at which such a block began or ended.
+        highest: The most held anywhere.
+        depends_on_values: The size of some result did, as that of `x[mask]` does.
     """
 
-    def __init__(self, device: torch.device, limit: float = math.inf) -> None:
-        """An operation that passes `limit` bytes raises `OverBudget`: before it runs, if its result alone would."""
+    sees_inside_composites = True
+
+    def __init__(self, device: torch.device, limit: float = math.inf, guards: bool = False) -> None:
+        """An operation that passes `limit` bytes raises `OverBudget`: before it runs, if that can be foreseen.
+
+        A meter that `guards` a real run, and does not measure for a prediction, ignores trials. It also counts what the
+        allocator has added to each block, which is no line that could be extended to other sizes.
+        """
         super().__init__()
-        self.device, self.limit = device, limit
+        self.device, self.limit, self.sees_trials = device, limit, not guards
+        self.highest, self.depends_on_values = 0, False
+        self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
         self.trace: list[int] = []
         self.inner: list[int] = []
         self.held: list[int] = []
@@ -66,6 +82,7 @@ class Meter(Interceptor):
         self._level = 0
         self._live: dict[int, _Followed] = {}
         self._freed: list[_Followed] = []
+        self._rehearsed: dict[tuple[Any, ...], int] = {}
         self._without_workspace: set[tuple[Any, ...]] = set()
 
     @property
@@ -83,18 +100,22 @@ class Meter(Interceptor):
         """The most that was held outside `sliced` blocks."""
         return max(self.trace, default=0)
 
+    def count(self, tensors: Iterable[Tensor]) -> None:
+        """Before the first operation: count some tensors that exist already, for as long as they live."""
+        allocated, self._allocated = self._allocated, None
+        self.highest = counted = self._follow(list(tensors), [])
+        self._allocated = None if allocated is None else allocated - counted
+
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
-        if operation.is_view or operation.name == _DROPOUT_STATE:
+        if operation.is_view or operation.name == _DROPOUT_STATE or self.paused or _times_a_kernel(operation):
             return self.proceed(operation, args, kwargs)
         before = self.level
         given: list[Tensor] = []
         with torch._C.DisableTorchFunction():
             call = operation, _describe((*args, *kwargs.values()), given)
         if self.limit < math.inf and before + most_bytes(operation, given, self.device) > self.limit:
-            expected = before + result_bytes(operation, args, kwargs, call)
-            if expected > self.limit:
-                self._record(expected)
+            self._foresee(operation, args, kwargs, call, before)
         # Looking for a workspace costs more than most operations do, and deep models repeat their calls.
         if call in self._without_workspace or self._autotunes(operation):
             result, during = self.proceed(operation, args, kwargs), None
@@ -102,23 +123,37 @@ class Meter(Interceptor):
             result, during = _with_peak(partial(self.proceed, operation, args, kwargs), self.device)
         with torch._C.DisableTorchFunction():
             made = self._follow(result, given)
-        if (
-            during is not None
-            and during <= made
-            and operation.arguments
-            and _DEPENDS_ON_VALUES.isdisjoint(operation.tags)
-        ):
+        by_values = not _DEPENDS_ON_VALUES.isdisjoint(operation.tags)
+        if during is not None and during <= made and operation.arguments and not by_values:
             self._without_workspace.add(call)
-        self._record(self.level, before + (made if during is None else during))
+        if by_values and made and (operation.name != "index" or any(t.dtype is torch.bool for t in given[1:])):
+            self.depends_on_values = True
+        self._record(self.level, before + (made if during is None else during), grew=bool(made or during))
         return result
 
-    def _record(self, tensors: int, with_workspace: int = 0) -> None:
+    def _foresee(self, operation: Operation, args: Any, kwargs: Any, call: tuple[Any, ...], before: int) -> None:
+        """Stop before an operation that would pass the limit."""
+        tensors = result_bytes(operation, args, kwargs, call, self.device)
+        if self._allocated is not None and tensors > _UNSPLIT:
+            tensors += _UNSPLIT
+        if before + tensors > self.limit:
+            self._record(before + tensors)
+        elif not self.sees_trials and call not in self._without_workspace and not self._autotunes(operation):
+            # A measurement comes to its size by steps. A real run has had none.
+            if call not in self._rehearsed:
+                peak_of = lambda run: _with_peak(run, self.device)[1] or 0  # noqa: E731
+                self._rehearsed[call] = rehearsed_peak(operation, args, kwargs, peak_of)
+            if before + self._rehearsed[call] > self.limit:
+                self._record(before + tensors, before + self._rehearsed[call])
+
+    def _record(self, tensors: int, with_workspace: int = 0, grew: bool = True) -> None:
         most = max(tensors, with_workspace)
+        self.highest = max(self.highest, most)
         if self._base is None:
             self.trace.append(most)
         else:
             self.inner.append(most - self._base)
-        if most > self.limit:
+        if most > self.limit and grew and (self.sees_trials or not is_reducing()):  # DDP could not go on from there
             # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
             raise OverBudget("The memory budget is used up.", by_workspace=tensors <= self.limit)
 
@@ -144,6 +179,9 @@ class Meter(Interceptor):
         followed.key, followed.size = storage._cdata, storage.nbytes()
         if self._kind != "cpu":
             followed.size = math.ceil(followed.size / _CUDA_BLOCK) * _CUDA_BLOCK
+        if self._allocated is not None and followed.size > _UNSPLIT:
+            uncounted = (devices.allocated(self.device) or 0) - self._allocated - self.level - followed.size
+            followed.size += min(max(uncounted, 0), _UNSPLIT)
         self._level += followed.size
         return int(followed.size)
 
@@ -169,6 +207,13 @@ def sliced(keeps: bool = False) -> Iterator[None]:
             meter._base = None
             if keeps:
                 meter._mark()
+
+
+def _times_a_kernel(operation: Operation) -> bool:
+    """Whether Triton's autotuner is making the large buffer with which it flushes the caches between timings."""
+    if operation.name != "empty" or "triton" not in sys.modules:
+        return False
+    return any(frame.f_globals.get("__name__") in _TUNERS for frame, _ in traceback.walk_stack(None))
 
 
 def _describe(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:

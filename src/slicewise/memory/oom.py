@@ -67,8 +67,18 @@ def release(device: torch.device, thorough: bool = False) -> None:
 
     A `thorough` collection looks at every object in the process, which can take a second.
     """
-    with torch.inference_mode(False), torch.enable_grad():  # the CPU's queue drops dead tasks in the next backward pass
-        torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True).backward()
+    for place in {torch.device("cpu"), device}:
+        _drain(place)
     gc.collect(2 if thorough else 1)
     if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
         empty_cache()
+
+
+def _drain(device: torch.device) -> None:
+    """Run a backward pass that allocates nothing. Its thread first drops the tasks of one that has failed."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        last = nothing.view(0)
+        assert last.grad_fn is not None
+        last.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]  # the queue gives the newest node first
+        torch.autograd.grad(last, nothing, nothing.detach())

@@ -112,12 +112,21 @@ class Sizer:
                 return size
             curve, scale = self.curve(request.samples.shape)
             size, probe = self._next(request, size, curve, request.room / scale)
-            if probe is None or not self._measure(request, probe, curve, scale):
+            if probe is None:
                 return size
+            news = self._measure(request, probe, curve, scale)
+            if news is None:  # it has been measured
+                return size
+            if not news:  # it does not fit, and that was known
+                return min(size, probe - 1)
 
     def failed(self, samples: Measurable, load: float) -> None:
         """A slice of this load ran out of memory."""
         self.backoff.failed(_work(samples, load))
+
+    def stopped(self, samples: Measurable, room: float) -> None:
+        """A real run of all the samples was stopped, since it would have passed this room."""
+        self.curve(samples.shape)[0].over[samples.count] = room
 
     def passed(self, samples: Measurable, load: float) -> None:
         """A batch ran in slices of at most this load."""
@@ -146,13 +155,16 @@ class Sizer:
     def _roomy(self, request: SizeRequest, size: int, shape: Shape, curve: Curve) -> bool:
         """Whether `size` samples fit even on the worst reading of what another shape needed."""
         most = max(1, growth(request.samples.shape, shape)[1])
+        if any(count <= size and budget >= (request.room or 0) for count, budget in curve.over.items()):
+            return False
         return bool(curve.traces) and most < math.inf and curve.bound(size) * most**2 <= (request.room or 0)
 
     def _next(self, request: SizeRequest, size: int, curve: Curve, room: float) -> tuple[int, int | None]:
         """The size that is predicted to fit, and the size to measure before relying on that."""
         first = min(max(request.smallest, self._first, self.least), size)
         if not curve.traces:
-            return (0, None) if any(budget >= room for budget in curve.over.values()) else (first, first)
+            stopped = any(count <= first and budget >= room for count, budget in curve.over.items())
+            return (0, None) if stopped else (first, first)
         fitting = curve.limit(room, size)
         if len(curve.traces) == 1 and not curve.over and curve.at(curve.top) <= room and curve.top < size:
             fitting = max(fitting, math.floor(curve.top) + 1)  # one point does not tell the fixed cost
@@ -172,13 +184,13 @@ class Sizer:
             low, count = (middle, count) if request.samples.load(range(middle)) <= load else (low, middle - 1)
         return max(low, math.floor(load))
 
-    def _measure(self, request: SizeRequest, count: int, curve: Curve, scale: float) -> bool:
-        """Learn from one probe; False if nothing new can come of another."""
+    def _measure(self, request: SizeRequest, count: int, curve: Curve, scale: float) -> bool | None:
+        """Learn from one probe. False if it failed and nothing new can come of another; None if none was needed."""
         if count < request.samples.count:
             count = max(request.smallest, count - count % request.unit)
         load = request.samples.load(range(count))
         if load in curve.traces:
-            return False
+            return None
         try:
             curve.add(load, np.asarray(repeatable_errors(partial(request.probe, count)), dtype=float))
             return True
@@ -194,7 +206,7 @@ class Sizer:
             if not is_out_of_memory(error):
                 raise
             self.failed(request.samples, count)
-            news = count > request.smallest
+            news = count > request.smallest or not self.keeps_failing(request.samples, count)
         release(self._device)
         return news
 

@@ -1,5 +1,7 @@
 """The route that calls the step on each slice, and accumulates the gradients."""
 
+from contextlib import ExitStack
+
 from torch import Tensor
 
 from slicewise.audit.padding import PaddingAuditor
@@ -62,7 +64,7 @@ class AccumulateRoute(Route):
                 return self._last_failure
         return Plan(self, options, cut, savings)
 
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         accept_doubt = plan.options.accept_doubt or self._settings.reduction is not None
 
         def attempt() -> Outcome:

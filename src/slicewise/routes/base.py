@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,6 +27,7 @@ class Options:
         split_norms: Let batch norm normalise each slice by its own statistics.
         saving: How far to shrink the activations, if the route does not fit as it is.
         measure: Run only what is predicted to fit.
+        stock: No trial has come before, so the step must not do what cannot be undone.
     """
 
     trim: bool = False
@@ -33,6 +35,7 @@ class Options:
     split_norms: bool = False
     saving: Saving = Saving.NONE
     measure: bool = True
+    stock: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,11 @@ class Route(ABC):
         """How this route would run the batch, or why it cannot. None if it has nothing to offer this batch."""
 
     @abstractmethod
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
-        """Run the batch. Raises `Rejected` when a guard fails."""
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
+        """Run the batch. Raises `Rejected` when a guard fails.
+
+        A route may leave backward to the training loop. What must surround that goes on the `scope`.
+        """
 
     @abstractmethod
     def update(self, plan: Plan, failure: Rejection | None) -> None:

@@ -1,6 +1,7 @@
 """The rung that turns on deferred logits."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from slicewise.batch.samples import Samples
 from slicewise.errors import Notices
@@ -28,7 +29,7 @@ class Deferral(Route):
             self._promising = has_wide_head(step.module)
         return Plan(self, options, Cut.whole(samples)) if self._promising and not self._remedies.heads else None
 
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         self._remedies.defer(DeferredHeads(step.module, None, self._notices))
         raise Rejected(Cause.RESTART, "the logits are deferred from here on")
 

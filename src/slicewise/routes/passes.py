@@ -64,6 +64,7 @@ class Sweep:
         denominator, since = self.reader.denominator(part, size), graph.now()
         with ExitStack() as stack:
             stack.enter_context(self.metrics.watching())
+            stack.enter_context(self.step.checking_inputs(size))
             if self.recording:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             scalars = stack.enter_context(Scalars()) if self.recording else None

@@ -1,15 +1,15 @@
 """The route that calls the step once, while its submodules run slice by slice and are replayed in backward."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 from slicewise.audit.schedule import AuditSchedule
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
-from slicewise.layers.recompute.slicing import Restart, Slicing
+from slicewise.layers.recompute.slicing import Slicing
 from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.units import readable
-from slicewise.rejection import Cause, Rejected, Rejection
+from slicewise.rejection import Cause, Rejection
 from slicewise.routes.base import Options, Outcome, Plan, Route
 from slicewise.routes.recompute_sizing import RecomputeSizer
 from slicewise.routes.remedies import Remedies, Saving
@@ -46,19 +46,15 @@ class RecomputeRoute(Route):
             return self._sized(step, Plan(self, options, cut, self._remedies.most(step, options.saving)))
         return plan
 
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         sizer, room = self._sizer_for(plan), self._sizer.room
         slicing = sizer.slicing(step, plan.cut.samples.count, plan.size)
         slicing.keep_last = self._keep_last and step.trains and not (room.bytes is not None and room.budget.strict)
         slicing.can_restart = lambda: not step.irreversible
         self._running = sizer, slicing
-        try:
-            with step.norms.refusing_switches() if step.learns else nullcontext():
-                outcome = self._whole.call_once(step, plan.cut, start, self._submodules.sliced(slicing))
-        except Restart:
-            raise Rejected(Cause.RESTART, "a submodule has turned out to need all its rows") from None
-        finally:
-            slicing.can_restart = bool  # it holds on to the batch
+        scope.callback(setattr, slicing, "can_restart", lambda: False)  # it holds on to the batch
+        with step.norms.refusing_switches() if step.learns else nullcontext():
+            outcome = self._whole.call_once(step, plan, start, scope, self._submodules.sliced(slicing))
         outcome.execution = replace(
             outcome.execution,
             route="recompute",

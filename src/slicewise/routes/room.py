@@ -1,5 +1,6 @@
 """The memory that a batch's activations may take."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,16 +24,18 @@ class Room:
     Attributes:
         budget: The budget.
         bytes: The room, or None while sizes are not measured.
+        limit: All that an attempt may hold beside weights, optimizer state and the batch, with no margin.
+        gradients: The bytes of that which the gradients of earlier batches take when it begins.
         held: What takes the rest of the budget, as of the last measurement.
         insists: No route was predicted to fit, so this batch tries its smallest slices all the same.
-        copied: This batch has made its copies of the tensors that the step edits.
     """
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.bytes: float | None = None
         self.held: Holdings | None = None
-        self.insists = self.copied = False
+        self.limit, self.gradients = math.inf, 0
+        self.insists = False
         self._updates = 0
         self._optimizers = OptimizerNeeds(budget.device)
         self._counted: object = None  # what was trained at the last count
@@ -53,10 +56,9 @@ class Room:
             self.held, self._counted = self._count(step), trained
         held = self.held = holdings(step, self.held)
         self._updates += 1
-        spare = held.gradient_set if step.gradients.holds_stale else 0
-        self.bytes = self.budget.room(held, spare) - (held.gradient_set if step.learns else 0)
-        if not self.copied or devices.allocated(step.device) is None:  # an allocator counts them once they exist
-            self.bytes -= held.copies
+        spare = size_of(step.gradients.stale, step.device)
+        self.bytes = self.budget.room(held, spare) - (held.gradient_set if step.learns else 0) - held.copies
+        self.limit, self.gradients = self.budget.left + held.gradients - held.copies, held.gradients + spare
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
 

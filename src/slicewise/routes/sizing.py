@@ -46,23 +46,24 @@ class SliceSizer:
         size: The user's limit on the samples in a slice.
         room: The memory that a slice may take.
         sizer: Predicts the memory of the whole step on a slice.
-        edits_batch: Whether the step edits its batch in place; None until that has been seen.
+        edits_batch: The step has been seen to edit its batch in place.
+        communicates: It has been seen to call a collective.
         kept: Bytes for each sample that stay until the batch ends, beside its outputs.
         refused: The finest cut of this batch, if even that does not fit.
     """
 
     def __init__(self, settings: SliceSettings, room: Room, remedies: Remedies) -> None:
         self.size, self.room, self.sizer = settings.size, room, Sizer(room.budget.device)
-        self.edits_batch: bool | None = None
+        self.edits_batch = self.communicates = False
         self.kept = 0.0
         self.refused: Cut | None = None
         self._multiple_of, self._remedies = settings.multiple_of, remedies
-        self._prepared = self._communicates = False
+        self._prepared = False
         self._output = 0.0  # bytes for each sample
         self._cut: tuple[Samples, Cut | Rejection] | None = None  # several rungs ask for the same one
 
     def prepare(self, step: Step, samples: Samples) -> None:
-        """Before the first batch: let lazy layers initialise, and see what the step writes and if it communicates."""
+        """Before the first plan: let lazy layers initialise, and see what the step writes and if it communicates."""
         if self._prepared:
             return
         self._prepared = True
@@ -75,11 +76,12 @@ class SliceSizer:
         def call() -> None:
             with step.trial(samples) as running, step.norms.silent(known_count(samples, count)):
                 try:
-                    step.call_on_part(step.part(samples, range(count)))
+                    with Meter(step.device, self.room.limit) if self.room.budget.strict else nullcontext():
+                        step.call_on_part(step.part(samples, range(count)))
                 finally:
-                    self._communicates |= running.collectives.count > 0
-                if lazy:  # keep the generators' state from after lazy initialisation
-                    running.generators = RandomState(step.device)
+                    self.communicates |= running.collectives.count > 0
+                    if lazy:  # keep the generators' state from after lazy initialisation
+                        running.generators = RandomState(step.device)
 
         try:
             repeatable_errors(call)
@@ -91,12 +93,12 @@ class SliceSizer:
 
     def begin(self) -> None:
         """A new batch has come."""
-        self.room.insists = self.room.copied = False
+        self.room.insists = False
         self.sizer.backoff.count_batch()
 
     def must_confirm(self, step: Step) -> bool:
         """Whether a size must have run in a trial first, since running out of memory could not be made good."""
-        return step.mode == "manual" or step.gradients.own_backward or self._communicates
+        return step.mode == "manual" or self.communicates
 
     def look(self, step: Step) -> None:
         """Find the room for the next attempt. Without a reason to measure, it is enough to try and to shrink."""
@@ -206,12 +208,12 @@ class SliceSizer:
             before, since = Snapshot(None, part, strict=True), graph.now()
             with around:
                 result = step.call_on_part(part)
-                self.edits_batch = bool(self.edits_batch or before.changed())
+                self.edits_batch = self.edits_batch or bool(before.changed())
                 returned = step.transfer.retrieve(result.output, wait=True)
                 if count > 1:
                     self._output = max(self._output, size_of(tree.tensors(returned, True), step.device) / count)
                 backward_in_trial(step, result, since)
-            self._communicates |= running.collectives.count > 0
+            self.communicates |= running.collectives.count > 0
         return meter
 
     def _fitting_cut(self, step: Step, samples: Samples, padding: Padding | None) -> Cut | Rejection:

@@ -1,17 +1,15 @@
 """The route that calls the step once, on the whole batch, as stock Lightning does."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from slicewise.activations.savings import Savings
-from slicewise.batch import tree
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.loss import weights
-from slicewise.memory.holdings import size_of
 from slicewise.memory.meter import Meter
 from slicewise.memory.sizer import Sizer
 from slicewise.outputs.metrics import MetricCalls
@@ -34,9 +32,11 @@ _ALWAYS_COPIED = 4 * 2**20  # bytes of batch
 
 
 class WholeRoute(Route):
-    """Runs a batch that fits. Backward runs here too, where running out of memory can still be made good."""
+    """Runs a batch that fits. Backward is left to the training loop."""
 
-    def __init__(self, sizer: SliceSizer, remedies: Remedies, guard: SliceGuard, reader: Reader) -> None:
+    def __init__(self, sizer: SliceSizer, remedies: Remedies, guard: SliceGuard, reader: Reader, retries: bool) -> None:
+        """With `retries`, a batch that runs out of memory will be run again."""
+        self._retries = retries
         self._sizer, self._remedies, self._guard, self._reader = sizer, remedies, guard, reader
         self._undivided = Sizer(sizer.room.budget.device)  # for a step that fails on parts of the batch
         self._undivided.backoff = sizer.sizer.backoff
@@ -62,8 +62,8 @@ class WholeRoute(Route):
             return replace(plan, unmeasured=self._undivided.broken.detail if self._undivided.broken else None)
         return Rejection(Cause.TOO_LARGE, "the whole batch does not fit")
 
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
-        return self.call_once(step, plan.cut, start)
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
+        return self.call_once(step, plan, start, scope)
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         if plan.savings is None:
@@ -99,29 +99,44 @@ class WholeRoute(Route):
         return self._undivided.limit(request) >= samples.count
 
     def call_once(
-        self, step: Step, cut: Cut, start: Rollback, sliced: AbstractContextManager[None] | None = None
+        self,
+        step: Step,
+        plan: Plan,
+        start: Rollback,
+        scope: ExitStack,
+        sliced: AbstractContextManager[None] | None = None,
     ) -> Outcome:
-        """Call the step and run backward, inside a block that makes submodules run `sliced` if there is one."""
+        """Call the step, inside a block that makes submodules run `sliced` if there is one."""
+        cut = plan.cut
         count, reads_loss = known_count(cut.samples), self._can_read_loss(step, cut)
-        small = size_of(tree.tensors(step.batch, True), step.device) <= _ALWAYS_COPIED
-        start.save_batch(copy=small or self._sizer.edits_batch is not False)
+        start.save_batch(copy=self._sizer.edits_batch or self._is_small(cut.samples))
         batch = _on_device(step)
         declared = self._reader.denominator(batch, cut.samples.count) if reads_loss else None
-        with step.collectives.watched(), sliced or nullcontext():
-            with step.norms.whole(count):
-                result = step.call(batch, None if sliced or reads_loss else step.function.compiled)
-            step.transfer.copy_ahead()
-            result.output = step.transfer.retrieve(result.output, wait=True)
-            outcome = Outcome(result, Execution("whole", (count,) if count else ()))
-            if step.learns and is_differentiable(result.loss):
-                if reads_loss:
-                    outcome.denominators = self._denominators(step, result, cut.samples.count, declared)
-                if not _needs_graph(step, start):
-                    step.gradients.expect(lambda: outcome.denominators)
-                    outcome.seed = _backward(step, result.loss, count)
-        if self._sizer.edits_batch is None:
-            self._sizer.edits_batch = start.batch_edited()
+        if sliced:
+            scope.enter_context(sliced)
+        scope.enter_context(step.norms.whole(count))  # a model's own checkpoint runs its layers again in backward
+        with step.collectives.watched(self._before_collective if plan.options.stock else None):
+            result = step.call(batch, None if sliced or reads_loss else step.function.compiled)
+        step.transfer.copy_ahead()
+        result.output = step.transfer.retrieve(result.output, wait=True)
+        outcome = Outcome(result, Execution("whole", (count,) if count else ()))
+        if step.learns and is_differentiable(result.loss):
+            if reads_loss:
+                outcome.denominators = self._denominators(step, result, cut.samples.count, declared)
+            if step.sharded:  # the training loop's backward pass would not be in lockstep
+                step.gradients.expect(lambda: outcome.denominators)
+                outcome.seed = _backward(step, result.loss)
         return outcome
+
+    def _is_small(self, samples: Samples) -> bool:
+        """Whether a copy of the batch costs so little that it is made before any step has edited one."""
+        return samples.nbytes <= min(_ALWAYS_COPIED, self._sizer.room.budget.total / 256)
+
+    def _before_collective(self) -> None:
+        """After a collective no rank can start again alone, so a trial must first show that the batch fits."""
+        if self._retries and not self._sizer.communicates:
+            self._sizer.communicates = True
+            raise Rejected(Cause.RESTART, "the step communicates with other ranks, so its memory is measured first")
 
     def _can_read_loss(self, step: Step, cut: Cut) -> bool:
         """Ranks weigh their losses by its denominators, and it takes an audit to tell which factors those are."""
@@ -157,15 +172,10 @@ def _on_device(step: Step) -> Any:
         return next_part()
 
 
-def _needs_graph(step: Step, start: Rollback) -> bool:
-    """Whether the module will use the graph after the step, so that backward must be left to the training loop."""
-    return step.gradients.own_backward or (step.gradients.backward_hooks and start.snapshot.left_graph())
-
-
-def _backward(step: Step, loss: Any, count: int | None) -> Any:
+def _backward(step: Step, loss: Any) -> Any:
     step.gradients.free_stale()
     take([leaf for leaf in step.gradients.zeroed if leaf.grad is not None])  # those of a backward pass inside the step
     seed = step.gradients.seed(loss)
-    with no_autocast(step.device), step.norms.whole(count):  # a model's own checkpoint runs its layers again
+    with no_autocast(step.device):
         loss.backward(seed)
     return seed

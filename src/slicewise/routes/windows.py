@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -110,7 +111,7 @@ class WindowRoute(Route):
             )
         return Plan(self, options, *found)
 
-    def run(self, step: Step, plan: Plan, start: Rollback) -> Outcome:
+    def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         progress, cut = self._progress, plan.cut
         assert progress is not None
         weighed = len(cut.slices) > 1 or (step.gradients.weigh is not None and cut.samples.count > 1)

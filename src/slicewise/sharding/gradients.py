@@ -40,7 +40,6 @@ class ShardedGradients(Gradients):
 
     def __init__(self, plain: Gradients, root: Root, traffic: Traffic, notices: Notices) -> None:
         super().__init__(**vars(plain))
-        self.own_backward = self.backward_hooks = False  # the training loop's backward would not be in lockstep
         if self.leaves:  # the module may show gathered weights in place of its shards
             self.leaves = [parameter for unit in root.units for parameter in unit.parameters]
         self.find_leaves = lambda: self.leaves

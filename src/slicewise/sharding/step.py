@@ -29,6 +29,11 @@ class ShardedStep(Step):
 
     @property
     @override
+    def sharded(self) -> bool:
+        return True
+
+    @property
+    @override
     def recomputes(self) -> bool:
         """A replay's gradients would go past the hooks at which FSDP gathers and reduces."""
         return False

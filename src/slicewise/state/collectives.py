@@ -56,10 +56,15 @@ class Collectives:
         self.count = 0
 
     @contextmanager
-    def watched(self, before: Callable[[], None] | None = None) -> Iterator[None]:
-        """Let them run, unless `before` raises. Those that an inner block fakes are not seen."""
+    def watched(self, before: Callable[[], None] | None = None, in_backward: bool = False) -> Iterator[None]:
+        """Let them run, unless `before` raises. Not seen: those that an inner block fakes, and DDP's `in_backward`."""
+        if not is_distributed():
+            yield
+            return
 
         def choose(real: Answer, faked: Answer) -> Any:
+            if in_backward and is_reducing():
+                return real()
             if before is not None:
                 before()
             self.count += 1
@@ -82,6 +87,14 @@ class Collectives:
 
         with _intercepted(choose):
             yield
+
+
+def is_reducing() -> bool:
+    """Whether a backward pass is storing a gradient or ending, which is where DDP's reducer works."""
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    node = torch._C._current_autograd_node()
+    return node is None or type(node).__name__ == "AccumulateGrad"
 
 
 def is_distributed() -> bool:

@@ -1,8 +1,9 @@
 """Keeps backward passes of our own away from the gradients and hooks that belong to the user."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +12,26 @@ from torch.utils.hooks import RemovableHandle
 from slicewise.state.shards import local
 
 
-@contextmanager
-def hooks_suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
+def hooks_suspended(leaves: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Silence the gradient hooks of some tensors, so that they fire once, when the sum is delivered."""
-    tables = [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+    return tables_emptied([t for leaf in leaves for t in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if t])
+
+
+def run_accumulation_hooks(leaf: Tensor) -> None:
+    """Call the hooks that autograd calls once it has added to a tensor's `.grad`."""
+    with torch.no_grad():
+        for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
+            hook(leaf)
+
+
+def placeholder_for(gradient: Tensor) -> Tensor:
+    """`torch.autograd.grad` holds what a hook returns until it is done: give it a single element."""
+    return gradient if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
+
+
+@contextmanager
+def tables_emptied(tables: Sequence[Any]) -> Iterator[None]:
+    """Silence the hooks in some of a tensor's dictionaries of hooks."""
     saved = [dict(table) for table in tables]
     for table in tables:
         table.clear()  # autograd holds the dictionary itself, so it cannot be swapped
@@ -97,8 +114,7 @@ def backward_into(
         if gradient is None:
             return None
         use(position, gradient)
-        # `torch.autograd.grad` holds what a hook returns until it is done: give it a single element.
-        return gradient if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
+        return placeholder_for(gradient)
 
     hooks = (leaf.register_hook(partial(absorb, position)) for position, leaf in enumerate(leaves))
     with hooks_suspended(leaves), _removed(hooks):

@@ -6,6 +6,7 @@ entered one inside the other share one place on that stack, and call each other 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Operation:
         arguments: The names of its arguments. A higher-order operator, such as `flex_attention`, declares none.
         written: The position and the name of each argument that it writes to.
         tags: Its `torch.Tag`s.
+        is_composite: It only calls other operators. Except in inference mode, autograd has replaced it by those.
         is_view: It returns a view, and computes nothing.
         pointwise: It works element by element, and broadcasts its operands.
         draws: It draws random numbers, or is the backward pass of an operator with a dropout rate.
@@ -47,10 +49,18 @@ class Operation:
         self.arguments: list[str] = [argument.name for argument in arguments]
         self.written = [(at, a.name) for at, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
         self.tags = frozenset(func.tags if declared else ())
+        self.is_composite = declared and _is_composite(func)
         self.is_view: bool = declared and func.is_view
         self.pointwise = torch.Tag.pointwise in self.tags
         has_rate = "dropout_p" in self.arguments or "dropout" in self.arguments
         self.draws = has_rate or torch.Tag.nondeterministic_seeded in self.tags
+
+
+def _is_composite(func: Any) -> bool:
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return False
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, ("CPU", "CUDA")))
 
 
 Observer = Callable[[Operation, Any, Any], None]
@@ -64,10 +74,13 @@ class Interceptor(TorchDispatchMode):
 
     Attributes:
         needed_in_backward: It must see a backward pass even if that runs no Python of the user's.
+        sees_inside_composites: It is shown the operations that make up `linear` and its like, in inference mode too.
+        sees_trials: If not, it is `paused` during a trial that runs inside it.
     """
 
     supports_higher_order_operators = True
-    needed_in_backward = True
+    needed_in_backward = sees_trials = True
+    paused = sees_inside_composites = False
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -82,6 +95,18 @@ class Interceptor(TorchDispatchMode):
         if self.outer is None:
             return operation.run(*args, **kwargs)
         return self.outer.intercept(operation, args, kwargs)
+
+    @contextmanager
+    def through_outer(self) -> Iterator[None]:
+        """Inside `intercept`: a block whose operations the interceptors that were entered before this one see."""
+        if self.outer is None:
+            yield
+            return
+        _push_mode(self.outer)
+        try:
+            yield
+        finally:
+            _pop_mode()
 
     @classmethod
     @override
@@ -113,7 +138,18 @@ class Interceptor(TorchDispatchMode):
         if types and any(getattr(kind, "computes_lazily", False) for kind in types):
             return NotImplemented  # the subclass goes first, and the operations that it really runs come back here
         operation = _operations.get(id(func)) or _operations.setdefault(id(func), Operation(func))
+        if operation.is_composite and not types and self._looks_inside(args):
+            _push_mode(self)
+            try:
+                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+            finally:
+                _pop_mode()
         return self.intercept(operation, args, kwargs or {})
+
+    def _looks_inside(self, args: Any) -> bool:
+        if any(isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided) for value in args):
+            return False  # those have kernels of their own
+        return self.sees_inside_composites or (self.outer is not None and self.outer._looks_inside(args))
 
 
 def active_interceptors() -> list[Interceptor]:
@@ -134,7 +170,9 @@ def plain_backward() -> Iterator[None]:
     The trips to Python take twice as long as the operations of a small model, or of any model on a fast device.
     """
     top = _get_current_dispatch_mode()
-    if not isinstance(top, Interceptor) or any(active.needed_in_backward for active in active_interceptors()):
+    if not isinstance(top, Interceptor) or any(
+        active.needed_in_backward and not active.paused for active in active_interceptors()
+    ):
         yield
         return
     _pop_mode()

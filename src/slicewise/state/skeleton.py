@@ -102,6 +102,10 @@ class Skeleton:
             if not saved.quiet:
                 yield from saved.changes(values, appended_tensors)
 
+    def touched(self, before: list[Any]) -> bool:
+        """Whether anything at all is not as when `read` gave `before`."""
+        return bool(self._differences(before, self.read()) or self.settled.touched())
+
     def restore(self, before: list[Any]) -> None:
         """Give each entry the value that it had when `read` gave `before`, and remove new ones."""
         for entry, old in self._differences(before, self.read()):

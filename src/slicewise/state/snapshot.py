@@ -10,8 +10,9 @@ A snapshot is taken for every batch, so it saves three kinds of things in three 
 
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch import tree
 from slicewise.batch.members import ATOMS
+from slicewise.errors import SlicingError
 from slicewise.state.containers import Change, Saved, SavedList
 from slicewise.state.hooks import remove_module_hooks
 from slicewise.state.operations import Observer, Operation
@@ -38,10 +40,10 @@ _CHEAP_OBJECTS, _CHEAP_BYTES = 1000, 4 * 2**20  # beside a step that needs slice
 class _Part:
     """All that one walk has saved."""
 
-    def __init__(self, walk: Walk, may_lose: bool) -> None:
+    def __init__(self, walk: Walk, save_tensors: Callable[[TensorTable], SavedTensors]) -> None:
         self.saved, self.generators, self.metrics = walk.saved, walk.generators, walk.metrics
         self.collections = walk.collections
-        self.tensors = [SavedTensors(TensorTable(walk.tensors), may_lose)] if walk.tensors else []
+        self.tensors = [save_tensors(TensorTable(walk.tensors))] if walk.tensors else []
 
     def edited(self) -> bool:
         """Whether anything has happened to it, appends aside."""
@@ -81,6 +83,7 @@ class Snapshot:
         others: More containers to save, by name.
         may_lose: Do not copy a huge tensor of which steps write only a few rows, such as a memory bank. That is
             for a trial, which saves those rows, and for a caller who acts on what `restore` returns.
+        copies: Copy the large tensors that steps are known to edit. Without that, their edits are only noticed.
     """
 
     def __init__(
@@ -92,8 +95,10 @@ class Snapshot:
         exempt: Container[str] = (),
         others: Mapping[str, Any] | None = None,
         may_lose: bool = False,
+        copies: bool = True,
     ) -> None:
-        self._strict, self._exempt, self._may_lose = strict, exempt, may_lose
+        self._strict, self._exempt = strict, exempt
+        self._save_tensors = partial(SavedTensors, may_lose=may_lose, copies=copies)
         self._module, self._next_hook = module, RemovableHandle.next_id
         self._skeleton: Skeleton | None = None
         self._values: list[Any] = []
@@ -101,7 +106,7 @@ class Snapshot:
         walk = Walk(strict, {})
         if module is not None and has_skeleton(module):
             self._skeleton, self._values = Skeleton.of(module)
-            self._fixed_tensors.append(SavedTensors(self._skeleton.tensors, may_lose))
+            self._fixed_tensors.append(self._save_tensors(self._skeleton.tensors))
             walk.seen = self._skeleton.ids.copy()
             for entry in self._skeleton.loose:
                 walk.visit(entry.owner[entry.key], entry.name, Manner(entry.quiet))
@@ -110,7 +115,7 @@ class Snapshot:
         for name, other in (others or {}).items():
             walk.visit(other, name, Manner(), depth=2)
         walk.visit(batch, "batch", Manner(quiet=not strict, copy=copy_batch, wide=True), DEPTH + 2)
-        self._seen, self._own = walk.seen, [_Part(walk, may_lose)]
+        self._seen, self._own = walk.seen, [_Part(walk, self._save_tensors)]
 
         self._histories: dict[str, _History] = {}
         if module is not None and walk.bulky:
@@ -128,6 +133,11 @@ class Snapshot:
     def partial(self) -> bool:
         """Whether something was too large to copy, so that its first edit can be undone only under a `watcher`."""
         return bool(self._left_out) or any(tensors.partial for tensors in self._tensors())
+
+    @property
+    def has_row_edits(self) -> bool:
+        """Whether steps write to a few rows of a tensor that is too large to copy, which only a `watcher` can undo."""
+        return any(tensors.has_row_edits for tensors in self._tensors())
 
     def lazy(self) -> list[Tensor]:
         """The parameters that have yet to take shape."""
@@ -175,6 +185,22 @@ class Snapshot:
         names = sorted({name for name, _ in self._changes(values)})
         return names + [name for tensors in self._tensors() for name in tensors.changes(values)]
 
+    def touched(self) -> bool:
+        """Whether `restore` would have anything to undo."""
+        if self._skeleton is not None and self._skeleton.touched(self._values):
+            return True
+        if not all(saved.untouched() for saved in self._saved()):
+            return True
+        return any(tensors.changes(values=True, quiet=True) for tensors in self._tensors())
+
+    def learn(self) -> None:
+        """Have later snapshots save whatever has been edited since this one. It costs no sync."""
+        for name, history, part in self._on_trial:
+            if history.found is None and part.edited():
+                history.found, self._histories[name] = part, _History(edited=True)
+        for tensors in self._fixed_tensors:
+            tensors.learn()
+
     def new_values(self) -> dict[str, Any]:
         """The present value of everything that has changed."""
         found = dict(self._changes(values=True))
@@ -221,23 +247,33 @@ class Snapshot:
             remove_module_hooks(self._module, self._next_hook)
 
     def restore(self) -> list[str]:
-        """Go back. Returns the names of the tensors that were edited in place and had been too large to copy."""
-        for name, history, part in self._on_trial:
-            if history.found is None and part.edited():
-                history.found, self._histories[name] = part, _History(edited=True)
-        if self._skeleton is not None:
-            self._skeleton.restore(self._values)
-        for part in self._parts():
-            for saved in part.saved:
-                saved.restore()
-            for reset in part.generators:
-                reset()
-        return [name for tensors in self._tensors() for name in tensors.restore()]
+        """Go back. Returns the names of the tensors that were edited in place and had been too large to copy.
+
+        It allocates nothing on an accelerator, since it is needed most when no memory is left there.
+
+        Raises:
+            SlicingError: It failed. That must never pass for a shortage, after which the batch would run again.
+        """
+        try:
+            self.learn()
+            if self._skeleton is not None:
+                self._skeleton.restore(self._values)
+            for part in self._parts():
+                for saved in part.saved:
+                    saved.restore()
+                for reset in part.generators:
+                    reset()
+            return [name for tensors in self._tensors() for name in tensors.restore()]
+        except Exception as error:
+            raise SlicingError(
+                f"The module could not be put back as it was before the step ({type(error).__name__}: {error}). Resume "
+                "from a checkpoint, with more room: `MicroBatch(memory=...)`."
+            ) from error
 
     def _save(self, bulky: Bulky) -> _Part:
         walk = Walk(self._strict, self._seen)
         walk.enter(bulky.value, bulky.name, bulky.manner._replace(bulky=True), bulky.depth)
-        return _Part(walk, self._may_lose)
+        return _Part(walk, self._save_tensors)
 
     def _attributes_of_tensors(self) -> _Part:
         """Some libraries keep state on the parameters themselves, as in `weight.org`."""
@@ -245,7 +281,7 @@ class Snapshot:
         for one in self._skeleton.tensors.named if self._skeleton else ():
             if type(one.tensor) is nn.Parameter:
                 walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
-        return _Part(walk, self._may_lose)
+        return _Part(walk, self._save_tensors)
 
     def _parts(self) -> list[_Part]:
         found = [history.found for _, history in self._left_out if history.found is not None]

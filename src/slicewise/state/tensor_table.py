@@ -34,11 +34,12 @@ class NamedTensor(NamedTuple):
 
 
 class _Pack(NamedTuple):
-    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies."""
+    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies, as into `scratch`."""
 
     quiet: bool
     positions: list[int]
     pieces: list[Tensor]
+    scratch: Tensor | None = None
 
 
 @contextmanager
@@ -91,7 +92,7 @@ class TensorTable:
                     self.packed.add(at)
             elif small or one.copy:
                 self.copied.append(at)
-        return list(packs.values())
+        return [pack._replace(scratch=torch.cat(pack.pieces)) for pack in packs.values()]
 
     def is_current(self) -> bool:
         """Whether every tensor still has the memory and the `requires_grad` that it had."""

@@ -28,22 +28,23 @@ class SavedTensors:
     Batch norm and edits through `.data` bump no version counter, so values are compared too. Small tensors are
     copied. Of a large frozen tensor only a glimpse is, and of a trainable one nothing, until it is known to change.
     With `may_lose`, a huge tensor of which steps edit only a small part is not copied even then.
+    Without `copies`, no large tensor is.
     """
 
-    def __init__(self, table: TensorTable, may_lose: bool = False) -> None:
+    def __init__(self, table: TensorTable, may_lose: bool = False, copies: bool = True) -> None:
         self._table = table
         self._undo: dict[int, list[Write]] = defaultdict(list)
         self._watched = self._undoing = False
         with unobserved():
             self._versions = table.versions()
             self._packs = [torch.cat(pack.pieces) for pack in table.packs]
-        edited = [
-            table.positions[key] for key in table.positions.keys() & _edited.keys() if _edited[key] or not may_lose
-        ]
+        known = table.positions.keys() & _edited.keys() if copies and _edited else set()
+        edited = {table.positions[key] for key in known if _edited[key] or not may_lose}
+        self.has_row_edits = len(edited) < len(known)
         with torch._C.DisableTorchFunction():
-            self._copies = {at: table.aliases[at].clone() for at in table.copied}
-            for at in set(edited) - table.packed - self._copies.keys():
-                self._copies[at] = _shared_copy(table.aliases[at]) if may_lose else table.aliases[at].clone()
+            self._copies = {at: _copy(table.aliases[at]) for at in table.copied}
+            for at in edited - table.packed - self._copies.keys():
+                self._copies[at] = _shared_copy(table.aliases[at]) if may_lose else _copy(table.aliases[at])
 
     @property
     def partial(self) -> bool:
@@ -67,12 +68,24 @@ class SavedTensors:
                     found[f"{one.name}.requires_grad"] = one.tensor.requires_grad
         return found
 
+    def learn(self) -> None:
+        """Have later snapshots copy the large tensors whose version counters show an edit."""
+        with unobserved():
+            unsaved = [at for at in self._bumped() if not self._is_whole(at) and at not in self._undo]
+        for at in unsaved:
+            note_edit(self._table.tensors[at], much=self._table.aliases[at].nbytes <= _HUGE)
+
     def restore(self) -> list[str]:
         """Undo all changes, and return the names of the tensors for which there was no copy to do so."""
         table = self._table
         with unobserved():
             rebound, freed = table.moved()
-            differing, bumped = self._differing(True, freed), self._bumped()
+            differing, bumped = self._differing_packs(True, freed), self._bumped()
+            # Comparing allocates on an accelerator, and writing does not. On a CPU the memory may be read-only.
+            for at, copy in self._copies.items():
+                alias = table.aliases[at]
+                if at not in freed and not (torch.equal(alias, copy) if alias.is_cpu else 0 in alias.stride()):
+                    differing[at] = alias, copy
         lost = [at for at in sorted(bumped | differing.keys()) if not self._is_whole(at) and at not in self._undo]
         with torch._C.DisableTorchFunction():
             with torch.inference_mode():  # the only mode in which every tensor may be written to
@@ -111,7 +124,7 @@ class SavedTensors:
                 operation, args, target, alias.nbytes // 4 - sum(w.size for w in self._undo.get(at, ()))
             )
         if write is None:
-            self._copies[at] = alias.clone()
+            self._copies[at] = _copy(alias)
         else:
             self._undo[at].append(write)
         note_edit(self._table.tensors[at], much=write is None)
@@ -134,18 +147,25 @@ class SavedTensors:
 
     def _differing(self, quiet: bool, freed: set[int]) -> dict[int, tuple[Tensor, Tensor]]:
         """By position, the memory whose values have changed, and its copy. What has been `freed` cannot be read."""
-        table, found = self._table, {}
-        for pack, before in zip(table.packs, self._packs, strict=True):
-            wanted = (quiet or not pack.quiet) and not (freed and freed.intersection(pack.positions))
-            if wanted and not torch.equal(now := torch.cat(pack.pieces), before):
+        table, found = self._table, self._differing_packs(quiet, freed)
+        for at, copy in self._copies.items():
+            if (quiet or not table.named[at].quiet) and at not in freed and not _holds(table.aliases[at], copy):
+                found[at] = table.aliases[at], copy
+        return found
+
+    def _differing_packs(self, quiet: bool, freed: set[int]) -> dict[int, tuple[Tensor, Tensor]]:
+        """The same for the packs alone. They are compared on the host, so this allocates nothing on an accelerator."""
+        found = {}
+        for pack, before in zip(self._table.packs, self._packs, strict=True):
+            if (pack.quiet and not quiet) or freed.intersection(pack.positions):
+                continue
+            now, earlier = torch.cat(pack.pieces, out=pack.scratch).cpu(), before.cpu()
+            if not torch.equal(now, earlier):
                 sizes = [piece.numel() for piece in pack.pieces]
-                ends = torch.tensor(list(accumulate(sizes)))
-                owners = torch.bucketize((now != before).cpu().nonzero(), ends, right=True).unique_consecutive()
+                ends = torch.tensor(list(accumulate(sizes)), device="cpu")
+                owners = torch.bucketize((now != earlier).nonzero(), ends, right=True).unique_consecutive()
                 copies = before.split(sizes)
                 found.update({pack.positions[i]: (pack.pieces[i], copies[i]) for i in owners.tolist()})
-        for at, copy in self._copies.items():
-            if (quiet or not table.named[at].quiet) and at not in freed and not identical(table.aliases[at], copy):
-                found[at] = table.aliases[at], copy
         return found
 
 
@@ -172,9 +192,27 @@ def copied_for_each_batch(tensors: Iterable[Tensor]) -> list[Tensor]:
 def _shared_copy(tensor: Tensor) -> Tensor:
     """A trial starts where its batch did, so it can use the batch's copy."""
     copy = _in_use.get(tensor.data_ptr())
-    if copy is None or not identical(tensor, copy):
-        copy = _in_use[tensor.data_ptr()] = tensor.clone()
+    if copy is None or not _holds(tensor, copy):
+        copy = _in_use[tensor.data_ptr()] = _copy(tensor)
     return copy
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy beside the tensor, or on the host if an accelerator has no room for one."""
+    try:
+        return tensor.clone()
+    except torch.OutOfMemoryError:
+        if tensor.is_cpu:
+            raise
+    return tensor.cpu()
+
+
+def _holds(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether a tensor has the values of a copy, which may be on the host."""
+    try:
+        return identical(tensor.to(copy.device), copy)
+    except torch.OutOfMemoryError:  # for the mask that an accelerator makes
+        return identical(tensor.cpu(), copy.cpu())
 
 
 def note_edit(tensor: Tensor, much: bool) -> None:

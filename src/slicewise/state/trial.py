@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from slicewise.state.bounds import check_indices
+from slicewise.state.bounds import inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed
 from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors
 from slicewise.state.optimizers import OptimizerStates
@@ -57,10 +57,13 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
         stack.enter_context(running.optimizers.watched())
-        for outer in active_interceptors():  # its signs are those of its own call
-            if isinstance(outer, _Operations):
+        for outer in active_interceptors():
+            if isinstance(outer, _Operations):  # its signs are those of its own call
                 _set(stack, outer, "signs", SignReader())
-        operations = _Operations(snapshot.watcher(), device.type != "cpu", repeatable, variant, snapshot.lazy())
+            elif not outer.sees_trials:
+                _set(stack, outer, "paused", True)
+        stack.enter_context(inputs_checked(device))
+        operations = _Operations(snapshot.watcher(), repeatable, variant, snapshot.lazy())
         running.signs = stack.enter_context(operations).signs
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
@@ -71,17 +74,15 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
 class _Operations(Interceptor):
     """All that a trial does to each operation.
 
-    torch's own backward formulas write to no state, and use indices that forward has checked. So backward needs
+    torch's own backward formulas write to no state. So backward needs
     none of this, unless it runs a checkpoint's operations again, or is given a dropout rate.
     """
 
-    def __init__(
-        self, before_write: Observer, bounded: bool, repeatable: bool, variant: int = 0, lazy: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, before_write: Observer, repeatable: bool, variant: int = 0, lazy: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.needed_in_backward = not has(Feature.RECOMPUTE)  # without its names, a checkpoint would go unseen
         self._variant, self._lazy = variant, lazy
-        self._before_write, self._bounded, self._repeatable = before_write, bounded, repeatable
+        self._before_write, self._repeatable = before_write, repeatable
         self._distributed = is_distributed()
         self.signs = SignReader()
 
@@ -92,8 +93,6 @@ class _Operations(Interceptor):
         if operation.written:
             with torch._C.DisableTorchFunction():
                 self._before_write(operation, args, kwargs)
-        if self._bounded:
-            check_indices(operation, args, kwargs)
         # A lazy layer keeps the weights that it draws here, so chance is back once one has taken shape.
         if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)

@@ -1,4 +1,4 @@
-"""What an operation is about to overwrite, so that a trial can save just that."""
+"""What an operation is about to overwrite, so that just that can be saved."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from slicewise.state.operations import Operation, is_plain
+from slicewise.state.operations import Interceptor, Observer, Operation, is_plain
 
 _BY_INDICES = ("index_put_", "_index_put_impl_")
 _BY_ROWS = ("index_copy_", "index_add_", "index_fill_", "index_reduce_")
@@ -20,6 +21,27 @@ class Write(NamedTuple):
 
     size: int
     undo: Callable[[], object]
+
+
+class WriteWatcher(Interceptor):
+    """Shows some observers each operation that writes, in a real call of the step. Compiled code stays compiled."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observers, self.sees_trials = [observer], False
+
+    @classmethod
+    @override
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @override
+    def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if operation.written and not self.paused:
+            with torch._C.DisableTorchFunction(), self.through_outer():  # a meter counts the copies
+                for observer in self.observers:
+                    observer(operation, args, kwargs)
+        return self.proceed(operation, args, kwargs)
 
 
 def targets(operation: Operation, args: Any, kwargs: Any) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Collects the gradients of a batch, and hands them to the training loop.
+"""Collects the gradients of a batch that runs in parts, and hands them to the training loop.
 
 The loop calls `zero_grad` between the step and backward, so the step cannot leave gradients in `.grad`. It returns
 a stand-in for the loss instead, which hands them over when the loop runs backward. Accumulation, the scaler,
@@ -32,28 +32,33 @@ class Gradients:
         zeroed: Those whose gradients the loop will zero right after the step.
         seed: The gradient that the loop will feed into a loss: the scaler's scale over the accumulation.
         scaled: A gradient scaler is in use.
-        own_backward: The user's code runs backward, or may use the graph before it, so it should get the graph.
-        backward_hooks: The user has hooks around backward, which may use a graph that the step left on the module.
+        in_closure: The loop's closure is running, and can be run again if its backward pass fails.
+        one_pass: Backward is Lightning's own: one pass, from the loss.
+        reduces: DDP's reducer takes each gradient of that pass as it arrives.
         weigh: Given the denominators of the loss, returns this rank's weight among all ranks.
-        needs_one_call: Why that code is sure to need a graph of the whole batch, if it is.
+        needs_one_call: Why the user's code is sure to need a graph of the whole batch, if it is.
         plain_backward: None of the user's code sees the loss before backward.
         local: Nothing like DDP's reducer waits for autograd to accumulate the gradients.
         find_leaves: Finds the leaves anew, with any that the step has added to the optimizer.
         outside: As its keys, the leaves that belong to neither the module nor an optimizer. It outlives the batch.
+        final: The gradients that a failed backward pass has finished, which wait for the others.
     """
 
     leaves: Sequence[Tensor] = ()
     zeroed: Sequence[Tensor] = ()
     seed: Callable[[Tensor], Tensor] = torch.ones_like
     scaled: bool = False
-    own_backward: bool = False
-    backward_hooks: bool = False
+    in_closure: bool = False
+    one_pass: bool = False
+    reduces: bool = False
     weigh: Callable[[list[float] | None], float] | None = None
     needs_one_call: str | None = None
     plain_backward: bool = False
     local: bool = False
     find_leaves: Callable[[], Sequence[Tensor]] = tuple
     outside: MutableMapping[Tensor, None] = field(default_factory=dict)
+    final: Sequence[Tensor] = ()
+    _rank_weight: float | None = None
     _earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _stale: list[Tensor | None] = field(default_factory=list)
     _hooked: bool = False
@@ -61,9 +66,32 @@ class Gradients:
     _trial: tuple[ExitStack, dict[int, weakref.ref[Tensor]]] | None = None
 
     @property
+    def kept(self) -> Sequence[Tensor]:
+        """The leaves whose gradients the loop will not zero."""
+        if self.zeroed is self.leaves:
+            return ()
+        zeroed = set(map(id, self.zeroed))
+        return [leaf for leaf in self.leaves if id(leaf) not in zeroed]
+
+    @property
     def earlier(self) -> list[Tensor]:
-        """The gradients of earlier batches that wait while this one is collected."""
-        return [gradient for _, gradient in self._earlier]
+        """The gradients that take memory throughout the batch, beside its own."""
+        if self._batch is None:
+            return [*self.final, *_gradients_of(self.kept)]
+        return [*self.final, *(gradient for _, gradient in self._earlier)]
+
+    @property
+    def stale(self) -> list[Tensor]:
+        """The gradients of the last update, for as long as they take memory."""
+        if self._batch is None:
+            return _gradients_of(self.zeroed)
+        return [gradient for gradient in self._stale if gradient is not None]
+
+    def adopt(self, leaves: Iterable[Tensor]) -> None:
+        """Collect the gradients of these tensors too, in later batches if they live so long."""
+        known = set(map(id, self.leaves))
+        if new := [leaf for leaf in leaves if id(leaf) not in known]:
+            self.outside.update((leaf, None) for leaf in new)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -78,14 +106,9 @@ class Gradients:
                 raise
             finally:
                 for leaf, gradient in self._earlier:
-                    leaf.grad = _sum(gradient, leaf.grad)
+                    leaf.grad = _sum(leaf.grad, gradient)  # the earlier one stays as it is, for another attempt
                 self._earlier, self._batch = [], None
                 self.free_stale()
-
-    @property
-    def holds_stale(self) -> bool:
-        """Whether the gradients of the last update still take memory."""
-        return any(gradient is not None for gradient in self._stale)
 
     def free_stale(self) -> None:
         """Free the gradients of the last update, which must happen before backward makes new ones.
@@ -139,16 +162,19 @@ class Gradients:
         scale(sums, factor)
 
     def discard(self) -> None:
-        """Drop the gradients of an attempt."""
-        self.free_stale()
-        take(self.leaves)
+        """Drop the gradients of an attempt that was collected here."""
+        if self._batch is not None:
+            self.free_stale()
+            take(self.leaves)
 
     def agree(self, denominators: list[float] | None) -> None:
         """An attempt has worked here. Ranks that share weights raise `Rejected` unless it has on all of them."""
 
     def deliver(self, loss: Any, seed: Tensor | None, denominators: list[float] | None) -> Any:
         """The loss to return to the loop. If backward has run, `seed` is the gradient that it started from."""
-        weight = self.weigh(denominators) if self.weigh else 1.0
+        if self._rank_weight is None:  # the ranks meet for it once, however often this one starts again
+            self._rank_weight = self.weigh(denominators) if self.weigh else 1.0
+        weight = self._rank_weight
         if seed is not None:
             return self._stand_in(loss, seed, weight)
         if weight != 1 and getattr(loss, "requires_grad", False):
@@ -171,6 +197,10 @@ class Gradients:
         anchor = torch.zeros((), requires_grad=True)  # so that backward works even without other inputs
         stand_in: Callable[..., Tensor] = _Deliver.apply
         return stand_in(loss.detach(), handover, anchor, *(() if assigned else used))
+
+
+def _gradients_of(leaves: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
 
 
 def _sum(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:

@@ -1,6 +1,6 @@
 """The user's step on one batch, as the engine sees it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -18,6 +18,7 @@ from slicewise.loss import graph
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Cause, Rejected
+from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, trial
@@ -39,6 +40,7 @@ class StepFunction:
         logs: Where its calls of `self.log` are held back.
         muted: A block in which its loggers write nothing.
         takes_hiddens: It has an argument `hiddens`.
+        is_compiled: `compiled` is not `plain`.
     """
 
     plain: Callable[..., Any]
@@ -46,6 +48,7 @@ class StepFunction:
     logs: list[Log]
     muted: Callable[[], AbstractContextManager[None]]
     takes_hiddens: bool
+    is_compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ class Step:
     gradients: Gradients
     transfer: Transfer
     norms: BatchNorms
+    fixed_sizes: Callable[[], Container[int]] = tuple  # those of the module's weights and buffers
     collectives: Collectives = field(default_factory=Collectives)
 
     @property
@@ -136,6 +140,16 @@ class Step:
     def trains(self) -> bool:
         """Whether this is a training step, with automatic or manual optimization."""
         return self.mode != "eval"
+
+    @property
+    def sharded(self) -> bool:
+        """Whether its weights are gathered from other ranks as it goes."""
+        return False
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the training loop's backward pass is a part of each attempt."""
+        return self.learns and self.gradients.in_closure and not self.sharded
 
     @property
     def recomputes(self) -> bool:
@@ -168,6 +182,12 @@ class Step:
         """The same on a part of the batch, where an error may only mean that the step needs all of it."""
         with users_code(), graph.one_thread():
             return self.call(part, function)
+
+    def checking_inputs(self, rows: int) -> AbstractContextManager[None]:
+        """Surrounds a real call on a slice of so many samples, in which no kernel may get input that it asserts on."""
+        if self.device.type == "cpu":
+            return nullcontext()
+        return inputs_checked(self.device, Trust(rows, self.fixed_sizes()))
 
     def part(self, samples: Samples, indices: Indices) -> Any:
         """Some samples, ready for the step. Reading them may run the user's code: a splitter, or a lazy array."""

@@ -22,6 +22,7 @@ from slicewise.layers.recompute.verdict import HIDES, HOOKS, REDUCES, Verdict, f
 from slicewise.loss import graph
 from slicewise.loss.compare import close
 from slicewise.memory.oom import is_out_of_memory
+from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.hooks import ForwardHooks, remove_module_hooks
 from slicewise.state.snapshot import Snapshot
 
@@ -174,7 +175,7 @@ class SlicedCall:
             self._before.restore()
         args, kwargs = laid_out(self.rows, arguments)
         try:
-            with self._scope(self.norms.slice, index):
+            with self._scope(self.norms.slice, index), inputs_checked(self.device, Trust(len(self.slices[index]), ())):
                 output = self.call(*args, **kwargs)
         except Exception as error:  # a fault that is not the slice's shows again in the whole call
             if isinstance(error, SlicingError) or is_out_of_memory(error):

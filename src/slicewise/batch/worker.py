@@ -1,0 +1,30 @@
+"""A thread that reads or writes while the step computes."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from typing_extensions import override
+
+T = TypeVar("T")
+
+
+def start_worker(name: str) -> Executor:
+    """One thread. Under a limit on the address space its stack may not fit, and then the caller does the work."""
+    worker = ThreadPoolExecutor(1, thread_name_prefix=name)
+    try:
+        worker.submit(int).result()
+    except RuntimeError:  # "can't start new thread"
+        return _InCaller()
+    return worker
+
+
+class _InCaller(Executor):
+    @override
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = Future[T]()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future

@@ -1,0 +1,115 @@
+"""Makes Lightning's closure, which is the step, `zero_grad` and backward, the unit that is tried again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from slicewise.bridge.hooks import HooksRunOnce
+from slicewise.bridge.packages import Trainer
+from slicewise.engine.batch import FAILURES, BatchRun
+from slicewise.errors import DoesNotFit
+from slicewise.state.patch import patched
+
+
+class RetriedClosure:
+    """Runs the closures of one Trainer.
+
+    Attributes:
+        running: A closure is running, so its backward pass can belong to the batch's attempts.
+        batch: The batch whose step has returned in that closure, and whose backward pass has not ended.
+    """
+
+    def __init__(self, trainer: Trainer, finished: Callable[[], None]) -> None:
+        """`finished` is called when the backward pass of a `batch` has ended."""
+        self._finished = finished
+        self.running = False
+        self.batch: BatchRun | None = None
+        self._trainer = trainer
+        self._hooks = HooksRunOnce(trainer)
+        self._after_step: ExitStack | None = None  # set while the training loop has the step's result
+        self._retried = False
+
+    def make(self, make_closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the loop's `_make_closure`: a closure whose step is all of the loop's own."""
+        closure = make_closure(*args, **kwargs)
+        return type(closure)(step_fn=partial(self._run, closure.closure))
+
+    def step_returned(self) -> None:
+        """The strategy's step has returned, with DDP's forward around it."""
+        if self.batch is not None:
+            self._after_step = ExitStack()
+            self._hooks.install(self.batch, self._after_step)
+
+    def backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the precision plugin's `backward`. The hooks that follow it belong to no attempt."""
+        if self.batch is None or self._after_step is None:
+            return backward(*args, **kwargs)
+        with self.batch.running_backward():
+            result = backward(*args, **kwargs)
+        self._finish()
+        return result
+
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        """Surrounds the strategy's step. DDP's forward communicates and readies the reducer, so it runs once."""
+        model = self._trainer.strategy.model
+        if self._retried and isinstance(model, DistributedDataParallel):
+            with patched(model, "forward", model.module):
+                yield
+        else:
+            yield
+
+    def _run(self, closure: Callable[[], Any]) -> Any:
+        module = self._trainer.lightning_module
+        hook_name, self.running = module._current_fx_name, True
+        try:
+            while True:
+                try:
+                    result = closure()
+                    self._finish()  # if there was no backward pass
+                    return result
+                except FAILURES as error:
+                    if not self._can_retry(error):
+                        raise
+                module._current_fx_name, self._retried = hook_name, True
+        except BaseException as error:
+            self._leave_loop()
+            if self.batch is not None:
+                self.batch.close(error)
+            raise
+        finally:
+            self.running, self.batch, self._retried = False, None, False
+            self._hooks.clear()
+
+    def _can_retry(self, error: BaseException) -> bool:
+        """An error in the step itself has been through the engine, or has left DDP's forward half done."""
+        if not self._leave_loop() or self.batch is None or not self.batch.failed(error):
+            return False
+        self._hooks.go_back()
+        return True
+
+    def _leave_loop(self) -> bool:
+        after_step, self._after_step = self._after_step, None
+        if after_step is not None:
+            after_step.close()
+        return after_step is not None
+
+    def _finish(self) -> None:
+        if self.batch is None:
+            return
+        self._leave_loop()
+        self.batch.finish()
+        self.batch = None
+        self._finished()
+        model = self._trainer.strategy.model
+        if self._retried and isinstance(model, DistributedDataParallel):
+            try:
+                model._check_reducer_finalized()
+            except RuntimeError as error:  # the other ranks would wait for ever
+                raise DoesNotFit(
+                    "Memory ran out while DDP reduced a bucket of gradients, which cannot be repeated. Leave more "
+                    "room with `MicroBatch(memory=...)`, or lower DDP's `bucket_cap_mb`."
+                ) from error

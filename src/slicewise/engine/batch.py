@@ -1,0 +1,247 @@
+"""The attempts at one batch.
+
+    Lightning's closure:    step ─────────────► zero_grad ──► backward ──► hooks, update
+    `BatchRun`:             call()                            running()    finish()
+                              ▲                                   │
+                              └──────────── failed() ◄────────────┘
+
+The first attempt is stock Lightning's. Only after it has failed, or where it is known not to do, is the ladder walked.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+from torch import Tensor
+
+from slicewise.activations.guards import ReplayFailed
+from slicewise.batch import tree
+from slicewise.engine import messages
+from slicewise.engine.ladder import LADDER, STOCK, Rung, Situation
+from slicewise.engine.loader import LoaderState
+from slicewise.engine.refusal import refusal
+from slicewise.engine.report import Report
+from slicewise.errors import Notices, SlicingError
+from slicewise.layers.logits.deferred import DeferredLogits
+from slicewise.layers.recompute.slicing import Restart
+from slicewise.memory.meter import OverBudget
+from slicewise.memory.oom import is_out_of_memory, release
+from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
+from slicewise.routes.base import Outcome, Plan
+from slicewise.routes.cap import Extent
+from slicewise.settings import Settings
+from slicewise.step.result import StepResult
+from slicewise.step.resumable import ResumableBackward
+from slicewise.step.rollback import Rollback
+from slicewise.step.step import Step
+
+FAILURES = Exception, Restart
+"""What can end an attempt, and be followed by another."""
+_CALL_THE_STEP_ONCE = ("whole", "recompute")  # an error on these routes is one that stock Lightning would meet too
+
+
+class BatchRun:
+    """One batch, from the first call of its step to the end of its backward pass.
+
+    Args:
+        step: The step.
+        loader: What has been learnt of its loader.
+        settings: What the callbacks ask.
+        notices: Where messages go.
+        publish: Is given the report.
+
+    Attributes:
+        backward: The gradients, if the training loop's backward pass belongs to the attempts.
+    """
+
+    def __init__(
+        self, step: Step, loader: LoaderState, settings: Settings, notices: Notices, publish: Callable[[Report], None]
+    ) -> None:
+        self.step, self._loader, self._notices, self._publish = step, loader, notices, publish
+        self._batch, self._attempt = ExitStack(), ExitStack()
+        self._situation = Situation(settings, step, self._batch.enter_context(loader.batch(step)), loader.remedies)
+        self.backward = ResumableBackward(step.gradients, loader.in_pieces) if step.resumes else None
+        self._on_ladder = False
+        self._rung: Rung = STOCK
+        self._plan: Plan | None = None
+        self._extent: Extent | None = None
+        self._start: Rollback | None = None
+        self._outcome: Outcome | None = None
+        self._failure: Rejection | None = None
+
+    def call(self) -> StepResult:
+        """Make attempts until the step has a result for the training loop."""
+        step, situation = self.step, self._situation
+        self._go_back()
+        if not self._on_ladder and STOCK.applies(situation):
+            plan = self._loader.stock_plan(step, situation.samples)
+            if plan is not None and self._try(STOCK, plan):
+                return self._deliver()
+        with step.gradients.collecting() if step.learns else nullcontext():
+            self._loader.enter_ladder(step, situation.samples, again=self._on_ladder)
+            self._on_ladder = True
+            while not self._try(*self._choose()):
+                self._loader.look(step)
+            result = self._deliver()
+        if self.backward:
+            self._attempt.enter_context(self.backward.watching())
+        return result
+
+    @contextmanager
+    def running_backward(self) -> Iterator[None]:
+        """Surrounds the training loop's backward pass."""
+        assert self.backward is not None
+        assert self._start is not None
+        self._start.stop_watching()
+        with self.backward.running(), self.step.collectives.watched(in_backward=True):
+            yield
+
+    def failed(self, error: BaseException) -> bool:
+        """An attempt has raised an error, here or in the training loop. Returns whether to `call` again."""
+        self._attempt.__exit__(type(error), error, error.__traceback__)
+        failure = self._rejection_for(error)
+        if failure is None or not self._situation.settings.retries:
+            return False
+        if self.step.irreversible:
+            raise messages.too_late(self.step, failure) from error
+        if self.backward and (self._rung is STOCK or self._outcome):
+            self.backward.undo()
+        traceback.clear_frames(error.__traceback__)  # they hold the attempt's tensors, and cycles may hold them
+        self._failure, self._outcome = failure.without_traceback(), None
+        return True
+
+    def finish(self) -> None:
+        """The batch has run, with its backward pass."""
+        plan, outcome, start = self._plan, self._outcome, self._start
+        assert plan is not None
+        assert outcome is not None
+        assert start is not None
+        self._attempt.close()
+        if self.backward:
+            self.backward.finish()
+            self._loader.in_pieces = self.backward.in_pieces
+        self._loader.passed(plan, start)
+        messages.announce(self._report(plan, outcome), self._situation, plan, self._notices)
+        self.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Take off all patches, and let go of the batch."""
+        self._plan = self._outcome = self._start = None
+        if self.backward:
+            self._batch.callback(self.backward.abandon)
+        self._batch.push(self._attempt)
+        self._batch.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+
+    def _try(self, rung: Rung, plan: Plan) -> bool:
+        """Make an attempt. One that leaves backward to the training loop stays open."""
+        step, loader, enter = self.step, self._loader, self._attempt.enter_context
+        self._rung, self._plan, self._extent = rung, plan, loader.cap.extent(self._situation.samples, plan)
+        try:
+            self._start = Rollback(step, self._situation.settings.retries)
+            enter(loader.guarding(step, self._extent, as_stock=rung is STOCK))
+            enter(self._start.attempt(watch=rung is STOCK and loader.is_new))
+            enter(loader.remedies.applied(plan.savings))
+            if rung is STOCK and self.backward:
+                enter(self.backward.watching())
+            outcome = plan.route.run(step, plan, self._start, self._attempt)
+            if outcome.seed is not None or not self.backward:
+                self._attempt.close()
+            step.gradients.agree(outcome.denominators)
+            self._outcome = outcome
+            return True
+        except FAILURES as error:
+            if not self.failed(error):
+                raise
+        self._go_back()
+        return False
+
+    def _go_back(self) -> None:
+        """After a failure: free the attempt, then restore. Never inside `except`, whose traceback holds its tensors."""
+        failure, start, plan, extent = self._failure, self._start, self._plan, self._extent
+        if failure is None or plan is None or extent is None:
+            return
+        self._failure = self._start = None
+        self._situation.reject(self._rung, failure)
+        short = [no for no in self._situation.rejected if no.cause is Cause.OUT_OF_MEMORY]
+        if failure.is_shortage:
+            release(self.step.device, thorough=len(short) > 3)
+        if start is not None:
+            start.restore()
+            del start
+        if failure.is_shortage:  # restoring may have dropped what the step had left on the module
+            release(self.step.device)
+        self._loader.failed(self._situation.samples, plan, extent, failure, as_stock=self._rung is STOCK)
+
+    def _choose(self) -> tuple[Rung, Plan]:
+        """The first rung of the ladder whose route has a plan."""
+        loader, situation = self._loader, self._situation
+        while True:
+            for rung in filter(lambda rung: rung.applies(situation), LADDER):
+                if rung.drops_reserve and loader.sizer.room.budget.give_up_reserve():
+                    break  # an earlier rung may fit now
+                try:
+                    answer = loader.routes[rung.route].plan(situation.step, situation.samples, situation.options(rung))
+                except Exception as error:
+                    if is_out_of_memory(error) or (answer := self._why_not(error, users_own=False)) is None:
+                        raise
+                if isinstance(answer, Plan):
+                    return rung, answer
+                if answer is not None:
+                    situation.reject(rung, answer.without_traceback())
+            else:
+                if not loader.sizer.room.stretch():
+                    raise refusal(self._report(), situation, loader.sizer)
+            loader.look(situation.step)
+
+    def _rejection_for(self, error: BaseException) -> Rejection | None:
+        """Why an attempt failed, or None for an error that must end the run."""
+        if self._rung is STOCK and isinstance(error, OverBudget):
+            return Rejection(Cause.TOO_LARGE, "the whole batch does not fit")
+        if self._outcome is None or self._outcome.seed is None or is_out_of_memory(error):
+            return self._why_not(error, users_own=self._outcome is not None or self._rung.route in _CALL_THE_STEP_ONCE)
+        # The user's code around backward has failed on the stand-in for the loss, which has no graph to offer.
+        if self._rung.route == "accumulate" and isinstance(error, RuntimeError):
+            return Rejection(Cause.HOOK, "a hook around backward needs the graph of the whole batch", True, error)
+        return None
+
+    def _why_not(self, error: BaseException, users_own: bool) -> Rejection | None:
+        if isinstance(error, Rejected):
+            return error.rejection
+        if isinstance(error, ReplayFailed):
+            return Rejection(Cause.RESTART, str(error))
+        if isinstance(error, Restart):
+            return Rejection(Cause.RESTART, "a submodule has turned out to need all its rows")
+        if is_out_of_memory(error):
+            sized = self._situation.settings.slices is not None
+            return Rejection(Cause.OUT_OF_MEMORY, "memory ran out", error=error) if sized else None
+        if users_own or isinstance(error, SlicingError | StepFailed | Warning):
+            return None
+        self._notices.warn(messages.internal_error(error))
+        return Rejection(Cause.INTERNAL_ERROR, f"slicewise itself failed ({type(error).__name__})", error=error)
+
+    def _deliver(self) -> StepResult:
+        """The result of the attempt, for the training loop. The attempt itself keeps nothing that has a graph."""
+        outcome = self._outcome
+        assert outcome is not None
+        result, outcome.result = outcome.result, StepResult(None, None, [])
+        if self.step.learns:
+            result.loss = self.step.gradients.deliver(result.loss, outcome.seed, outcome.denominators)
+        elif self._loader.remedies.heads:
+            result.output = tree.map_tensors(result.output, _real)
+        if self.backward:
+            self.backward.expect(result.loss, stands_in=outcome.seed is not None)
+        return result
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the loss that the training loop has got is a stand-in, without the step's graph."""
+        return self._outcome is not None and self._outcome.seed is not None
+
+    def _report(self, plan: Plan | None = None, outcome: Outcome | None = None) -> Report:
+        report = Report.of(self._situation, self._loader.sizer.room, plan, outcome)
+        self._publish(report)
+        return report
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.materialize() if isinstance(tensor, DeferredLogits) else tensor

@@ -1,0 +1,125 @@
+"""Keeps the cap by making it a shortage like any other.
+
+An attempt that is larger than any that has passed runs for real under a meter, which raises before an operation would
+pass the cap. If it finishes, it is done, and attempts that are no larger run unobserved.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from slicewise.audit.schedule import AuditSchedule
+from slicewise.batch.samples import Samples
+from slicewise.memory.cost import Shape, growth
+from slicewise.memory.meter import Meter
+from slicewise.routes.base import Plan
+from slicewise.routes.room import Room
+from slicewise.step.step import Step
+
+_MOST_KEPT = 64  # sizes for each kind of plan
+_VALUES_MAY_ADD = 2  # the factor on the peak of a step whose tensors' sizes depend on values, as in `x[mask]`
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How large an attempt is.
+
+    Attributes:
+        kind: What else its memory depends on. Only attempts of one kind compare.
+        rows: The samples in the batch, and in its largest slice.
+        shape: The sizes of a sample, and of what the samples share.
+    """
+
+    kind: Hashable
+    rows: Shape
+    shape: Shape
+
+    def over(self, other: "Extent") -> float:
+        """The most times the memory of another that this one can need. Attention and pairs grow with the square."""
+        if self == other:
+            return 1
+        return (max(1, growth(self.rows, other.rows)[1]) * max(1, growth(self.shape, other.shape)[1])) ** 2
+
+
+@dataclass(frozen=True)
+class _Passed:
+    """An attempt that has run. Its `peak` counts the `gradients` that it found."""
+
+    extent: Extent
+    peak: float
+    gradients: int
+
+
+class CapGuard:
+    """Knows which attempts at one loader's batches have passed, and meters the others."""
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
+        self._seen: deque[Extent] = deque(maxlen=_MOST_KEPT)
+        self._schedule = AuditSchedule()
+
+    def extent(self, samples: Samples, plan: Plan) -> Extent:
+        """The size of an attempt."""
+        largest = plan.size or max(plan.cut.sizes)
+        trained = self._room.held.gradient_set if self._room.held else 0
+        # A CPU convolves a single sample with a far larger workspace.
+        kind = plan.route, plan.savings, plan.options.trim, trained, largest == 1
+        return Extent(kind, (samples.count, largest), samples.bulk)
+
+    def covers(self, extent: Extent) -> bool:
+        """Whether what has passed shows that an attempt fits."""
+        room = self._room
+        if not room.budget.strict:  # nothing has been measured
+            return any(extent.over(passed.extent) == 1 for passed in self._passed[extent.kind])
+        return any(
+            passed.peak * extent.over(passed.extent) + max(0, room.gradients - passed.gradients) <= room.limit
+            for passed in reversed(self._passed[extent.kind])
+        )
+
+    def must_meter(self, extent: Extent, as_stock: bool) -> bool:
+        """Whether to meter an attempt. A step may come to do more, so now and then any `as_stock` is."""
+        if self._room.budget.cap is None:
+            return as_stock and self._room.budget.strict and not self.covers(extent)
+        if not self.covers(extent):
+            return True
+        return as_stock and self._schedule.due and self._schedule.age > 4
+
+    @contextmanager
+    def guarding(self, step: Step, extent: Extent, metered: bool) -> Iterator[None]:
+        """Surrounds an attempt, with its backward pass."""
+        room, peak = self._room, 0.0
+        if room.budget.cap and extent not in self._seen:
+            self._seen.append(extent)
+            room.budget.new_shapes = True
+        if metered:
+            with ExitStack() as stack:
+                # The meter cannot see inside compiled code.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                meter = Meter(step.device, room.limit, guards=True)
+                meter.count(
+                    [*step.gradients.earlier, *step.gradients.stale]
+                )  # they are in the limit, and `zero_grad` may free them
+                with meter:
+                    yield
+            peak = meter.highest * (_VALUES_MAY_ADD if meter.depends_on_values and room.budget.cap else 1)
+        else:
+            yield
+        self._schedule.count_batch()
+        if metered or not (room.budget.strict or self.covers(extent)):
+            others = [passed for passed in self._passed[extent.kind] if passed.extent != extent]
+            self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, peak, room.gradients)]
+
+    def failed(self, extent: Extent) -> None:
+        """An attempt did not fit, so none that is as large has passed."""
+        self._passed[extent.kind] = [
+            passed for passed in self._passed[extent.kind] if 1 < extent.over(passed.extent) < math.inf
+        ]
+
+    def forget(self) -> None:
+        """The step's work has changed."""
+        self._passed.clear()

@@ -1,0 +1,166 @@
+"""Lets Lightning's own backward pass fail half way, at no cost in memory while it does not.
+
+After such a failure each parameter is in one of two states:
+
+- *final*: its gradient has arrived, and cannot be taken back. It was added to that of earlier batches, a hook has seen
+  it, or DDP's reducer has taken it. It is put aside, and what the next attempt computes for it is dropped.
+- any other: it gets back the gradient that the batch found, and the next attempt adds to that.
+
+So under DDP no rank needs to know of another's failure. The others wait for the buckets that are still missing.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slicewise.errors import DoesNotFit
+from slicewise.loss import graph
+from slicewise.state.gradients import hooks_suspended, run_accumulation_hooks, tables_emptied
+from slicewise.step.diversion import diverted, wake_reducer
+from slicewise.step.gradients import Gradients
+
+
+class ResumableBackward:
+    """The `.grad` of some tensors over all the attempts at one batch.
+
+    Attributes:
+        in_pieces: A gradient may arrive in several pieces, as under a reentrant checkpoint. None is then final, and
+            the earlier gradient is copied before a piece is added to it. None until a graph has been looked at.
+        arrivals: How often a gradient was added to an earlier one.
+    """
+
+    def __init__(self, gradients: Gradients, in_pieces: bool | None) -> None:
+        self.in_pieces, self.arrivals = in_pieces, 0
+        self._gradients = gradients
+        self._final: dict[int, tuple[Tensor, Tensor]] = {}
+        self._unsent: dict[int, Tensor] = {}  # the leaves that the reducer still waits for
+        self._sent: set[int] = set()
+        self._until_finished = ExitStack()
+        self._diverted = False
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._earlier = {id(leaf): (leaf, g) for leaf in self._gradients.kept if (g := leaf.grad) is not None}
+        self._copies: dict[int, Tensor] = {}
+        self._arrived: set[int] = set()
+        self._present: set[int] | None = None  # the leaves that had a gradient when backward began
+        self._loss: Any = None
+        self._task: int | None = None  # autograd's number for the loop's own pass
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surrounds all of an attempt in which `.grad` holds the gradients of earlier batches."""
+        with ExitStack() as self._hooks:
+            for leaf, _ in self._earlier.values():
+                self._watch(leaf)
+            yield
+
+    def expect(self, loss: Any, stands_in: bool) -> None:
+        """The step has returned, and the loop will run backward from this loss, or from a stand-in for it."""
+        self._loss = loss if getattr(loss, "requires_grad", False) else None
+        if self.in_pieces is None and self._loss is not None and not stands_in:
+            self.in_pieces = graph.survey([loss.grad_fn], 0).reentrant
+            self._gradients.adopt(graph.leaves_below([loss]))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the backward pass itself."""
+        leaves = self._gradients.leaves
+        self._earlier = {key: pair for key, pair in self._earlier.items() if pair[0].grad is not None}  # not zeroed
+        present = [leaf for leaf in leaves if leaf.grad is not None]
+        self._present = set(map(id, present))
+        for leaf in present:
+            if id(leaf) not in self._earlier:
+                self._watch(leaf)
+        if present and self._loss is not None and self._gradients.one_pass:
+            self._hooks.enter_context(self._loss.register_hook(self._note_task))
+        # Such a hook may update its weight, which the next attempt would need as it was. So it waits for the end.
+        waiting = [leaf for leaf in leaves if leaf._post_accumulate_grad_hooks]
+        if waiting and self._gradients.reduces:
+            self._divert()
+        with tables_emptied([leaf._post_accumulate_grad_hooks for leaf in waiting]):
+            yield
+
+    def undo(self) -> None:
+        """An attempt has failed, and its graph is still there. This allocates nothing.
+
+        Raises:
+            DoesNotFit: A part of a gradient may have been added to an earlier one, of which there is no copy.
+        """
+        below = graph.leaves_below([self._loss]) if self._loss is not None else []
+        heard = self._loss is not None and self._gradients.reduces and not self._diverted
+        if self._arrived and self.in_pieces and not heard:
+            raise DoesNotFit(
+                "Memory ran out in a backward pass that had added parts of this batch's gradients to those of earlier "
+                "batches. Leave more room with `MicroBatch(memory=...)`, or use a larger batch in place of "
+                "`accumulate_grad_batches`."
+            )
+        known = set(map(id, self._gradients.leaves))
+        for leaf in self._gradients.leaves:
+            key = id(leaf)
+            fresh = self._present is not None and key not in self._present and leaf.grad is not None
+            seen = heard or (bool(leaf._backward_hooks) and not self.in_pieces)
+            if key not in self._final and leaf.grad is not None and (key in self._arrived or (fresh and seen)):
+                self._final[key] = leaf, leaf.grad
+                self._until_finished.enter_context(hooks_suspended([leaf]))
+                self._sent.update([key] if heard else [])
+            earlier = self._earlier[key][1] if key in self._earlier else None
+            leaf.grad = None if key in self._final else self._copies.get(key, earlier)
+        for leaf in below:
+            if id(leaf) not in known:  # the step made it, or has just begun to train it
+                leaf.grad = None
+        if heard:
+            self._divert()
+        self._gradients.final = [gradient for _, gradient in self._final.values()]
+        self._begin_attempt()
+
+    def finish(self) -> None:
+        """Backward has ended. Put the final gradients back, and hand the others to whoever waits for them."""
+        self.abandon()
+        if self._present is not None:
+            for leaf in reversed(self._gradients.leaves):
+                if leaf._post_accumulate_grad_hooks and leaf.grad is not None:
+                    run_accumulation_hooks(leaf)
+        wake_reducer([leaf for key, leaf in self._unsent.items() if key not in self._sent and leaf.requires_grad])
+
+    def abandon(self) -> None:
+        """The batch has ended, in whatever way."""
+        self._until_finished.close()
+        for leaf, gradient in self._final.values():
+            leaf.grad = gradient
+        self._final, self._gradients.final, self._loss = {}, [], None
+
+    def _watch(self, leaf: Tensor) -> None:
+        if leaf.requires_grad:
+            self._hooks.enter_context(leaf.register_hook(partial(self._before_arrival, id(leaf))))
+
+    def _note_task(self, _: Tensor) -> None:
+        if self._task is None:
+            self._task = torch._C._current_graph_task_id()
+
+    def _before_arrival(self, key: int, _: Tensor | None) -> None:
+        self.arrivals += 1
+        in_loops_pass = self._task == torch._C._current_graph_task_id()
+        if self._task is not None and not in_loops_pass:
+            self.in_pieces = True
+        heard = self._loss is not None and self._gradients.reduces and not self._diverted
+        if heard or (in_loops_pass and not self.in_pieces):
+            self._arrived.add(key)
+        elif key in self._earlier and key not in self._copies:
+            self._copies[key] = self._earlier[key][1].detach().clone()
+
+    def _divert(self) -> None:
+        """From now on the reducer hears of no gradient. It waits for those of the loss that DDP's forward returned."""
+        if not self._diverted and self._loss is not None:
+            self._diverted = True
+            known = set(map(id, self._gradients.leaves))
+            self._unsent.update((id(leaf), leaf) for leaf in graph.leaves_below([self._loss]) if id(leaf) in known)
+            self._until_finished.enter_context(diverted(partial(self._note_reached, known)))
+
+    def _note_reached(self, known: set[int], leaf: Tensor) -> None:
+        if self._loss is not None and id(leaf) in known:  # a reentrant checkpoint hides its leaves from the graph
+            self._unsent[id(leaf)] = leaf
