@@ -236,7 +236,7 @@ def test_streams_wait_for_each_other_and_copies_run_ahead(monkeypatch):
 
 def test_a_host_without_room_is_a_clear_error(monkeypatch):
     store, _ = pinned_store(monkeypatch)
-    monkeypatch.setattr(stores.devices, "available", lambda _: 4 * X.nbytes - store._most_held)
+    monkeypatch.setattr(stores.devices, "available", lambda _: 4 * X.nbytes - stores._total(store._pinned))
     offloader = Offloader(store, CPU)
     assert store.capacity() <= 4 * X.nbytes
     with pytest.raises(SlicingError, match="Set `offload_dir`"):

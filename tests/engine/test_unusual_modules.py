@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from slicewise import MicroBatch
+from slicewise import MicroBatch, SlicingError
 from tests.support import (
     ROUNDING,
     Net,
@@ -111,10 +111,8 @@ def test_a_batch_that_cannot_be_cut_is_told_what_it_needs():
     def make():
         return Net(lambda m, graph: F.cross_entropy(m.body(graph.x), graph.y))
 
-    with pytest.warns(UserWarning, match=r"cannot be kept to.*register_splitter.*Checkpointing is not enough.*need"):
-        got = fit(make(), [Graph()], MicroBatch(memory="256KiB"))
-    assert got.routes == ["whole"]
-    assert distance(got.moved, fit(make(), [Graph()]).moved) < ROUNDING
+    with pytest.raises(SlicingError, match=r"does not fit.*register_splitter.*need"):
+        fit(make(), [Graph()], MicroBatch(memory="256KiB"))
 
 
 @pytest.mark.parametrize("options", [{}, {"memory": "1GiB"}, {"checkpoint_activations": ["body"]}])

@@ -11,6 +11,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -103,12 +104,13 @@ def test_weights_that_are_mapped_from_a_file_are_not_taken_for_growth(tmp_path):
 
 
 def test_the_growth_of_the_process_shrinks_slices_but_never_ends_a_run(monkeypatch):
-    grown, data = itertools.count(0, 2**30), batches(1024, 1024, 1024, count=30)
-    monkeypatch.setattr(device, "process_memory", lambda: next(grown))
+    grown, data = [0], batches(1024, 1024, 1024, count=30)
+    monkeypatch.setattr(device, "process_memory", lambda: grown[0])
     monkeypatch.setattr(budgets, "_REFRESH", -1)
 
     def run(memory):
-        return fit(Wide(False), data, MicroBatch(memory=memory), accelerator="cpu")
+        growing = LambdaCallback(on_train_batch_end=lambda *_: grown.append(grown.pop() + 2**30))
+        return fit(Wide(False), data, MicroBatch(memory=memory), growing, accelerator="cpu")
 
     roomy, tight = run("20MiB"), run("2.8MiB")
     assert roomy.sizes[-1] < roomy.sizes[0]
@@ -138,7 +140,7 @@ def test_offloading_makes_room_for_the_growth_of_the_process(monkeypatch, tmp_pa
         assert callback.report.offloaded
         return measured.bytes
 
-    assert peak(6 * 2**20) <= 18 * 2**20 < peak(0)
+    assert peak(7 * 2**20) <= 17 * 2**20 < peak(0)
 
 
 def test_one_sample_over_the_cap_says_what_takes_the_memory():

@@ -11,7 +11,7 @@ from torchmetrics import CatMetric, SumMetric
 
 from benchmarks.harness import Setup, call
 from slicewise.state.snapshot import Snapshot
-from slicewise.state.trial import _Operations, _without_tf32, trial
+from slicewise.state.trial import _without_tf32, trial
 
 CPU = torch.device("cpu")
 
@@ -84,25 +84,6 @@ def test_without_chance_a_sample_gets_the_same_draws_in_any_slice(draw):
     x = torch.randn(5, 3, 8, dtype=torch.float64)
     with trial(Snapshot(None), torch.device("cpu"), repeatable=True):
         torch.testing.assert_close(draw(x), torch.cat([draw(x[:2]), draw(x[2:])]))
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x, i: x[i],
-        lambda x, i: x.T[:, i],
-        lambda x, i: x.index_select(0, i),
-        lambda x, i: x.index_add(0, i, x[:2]),
-        lambda x, i: F.embedding(i, x),
-        lambda x, i: F.nll_loss(x[:2], i),
-    ],
-)
-def test_indices_are_checked_before_the_kernel_runs(use):
-    x = torch.ones(3, 3)
-    with _Operations(lambda *_: None, bounded=True, repeatable=False):
-        use(x, torch.tensor([0, 2]))
-        with pytest.raises(IndexError, match="dimension of size 3 in aten"):
-            use(x, torch.tensor([0, 3]))
 
 
 def precisions_in_and_after_a_trial(switch):

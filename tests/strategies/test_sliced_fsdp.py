@@ -119,7 +119,6 @@ def ignore_a_weight(m):
         (Net, [MicroBatch(recompute=True)], {}, "`recompute`. Leave it out"),
         (Net, [], {"data_parallel_size": 2}, "`data_parallel_size` is 2"),
         (lambda: Net(automatic_optimization=False), [], {}, "manual optimization"),
-        (SecondOrder, [], {}, "SecondOrder.backward"),
         (lambda: Net(temperature=nn.Parameter(torch.ones(()))), [], {}, "`temperature` is a scalar"),
         (lambda: Net(None, nn.LazyLinear(12)), [], {}, "is lazy"),
         (lambda: Configured(configure=shard_hybrid), [], {}, "hybrid sharding"),
@@ -134,6 +133,13 @@ def test_what_cannot_work_is_refused_before_any_step(build, callbacks, arguments
     with pytest.raises(SlicingError, match=words):
         make_trainer(*callbacks, strategy=SlicedFSDPStrategy(**arguments)).fit(module, serve(points(4)))
     assert module.gate.seen() == []
+
+
+def test_a_backward_pass_that_needs_the_graph_is_refused_before_any_update():
+    module = SecondOrder()
+    with pytest.raises(SlicingError, match=r"create_graph.*into `training_step`"):
+        make_trainer(strategy=SlicedFSDPStrategy()).fit(module, serve(points(4)))
+    assert module.global_step == 0
 
 
 def test_the_stock_strategy_points_to_this_one():

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from slicewise.batch import tree
 from slicewise.batch.samples import copied
+from slicewise.batch.worker import start_worker
 
 
 class Link:
@@ -167,13 +168,13 @@ class Prefetcher:
 
     def __init__(self, link: Link, depth: int) -> None:
         self.link, self.depth = link, depth
-        self._worker: ThreadPoolExecutor | None = None
+        self._worker: Executor | None = None
         self._waiting: deque[Callable[[], Any] | Part] = deque()
         self._flying: deque[Part] = deque()
 
     def read(self, take: Callable[[], Any]) -> Part:
         """Read and stage a part on the worker thread. An error there is raised when the part is asked for."""
-        self._worker = self._worker or ThreadPoolExecutor(1, thread_name_prefix="slicewise-prefetch")
+        self._worker = self._worker or start_worker("slicewise-prefetch")
         return Part(self._worker.submit(lambda: self.link.stage(take())))
 
     def begin(self, parts: Iterable[Callable[[], Any] | Part]) -> None:

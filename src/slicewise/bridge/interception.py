@@ -5,8 +5,8 @@ runs under the precision plugin's autocast and inside DDP's forward, and nothing
 closure is wrapped too, so that a failure in its backward pass comes back to the engine.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
 from slicewise.bridge.packages import Trainer, refuse_old
 from slicewise.bridge.replacement import wrapped
-from slicewise.engine.batch import BatchRun
 from slicewise.engine.core import Engine
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
@@ -127,7 +126,7 @@ class Interception:
             def run(batch: Any, *rest: Any, **named: Any) -> Any:
                 replacement.close()  # the step may copy the module, and other steps may call this one
                 if name == "training_step" and (failed := self._closure.batch):
-                    return self._call_again(failed)
+                    return self._call(failed.call).returned()  # Lightning has the logs of the first call
                 return self._run(self._describe(name, step, args[0] if hidden else batch, rest, named))
 
             # DDP would move the whole batch to the device.
@@ -230,8 +229,8 @@ class Interception:
         manual = step.optimization.manual
         self.transfer.begin(step.batch)
         try:
-            with self._calling(), manual.watched() if manual else nullcontext(), self.around(step) as adapted:
-                result = self._first_call(self.engine.begin(adapted))
+            with manual.watched() if manual else nullcontext():
+                result = self._call(partial(self._first_call, step))
         finally:
             if not step.learns:  # a training step may be called again, until its update is made
                 self.engine.advance()
@@ -243,29 +242,24 @@ class Interception:
             self._trainer.lightning_module.log(log.name, log.value, *log.args, **log.options)
         return result.returned()
 
-    def _first_call(self, batch: BatchRun) -> StepResult:
-        if batch.backward is not None:
-            self._closure.batch = batch  # which finishes it
-            return batch.call()
-        try:
-            result = batch.call()
-            batch.finish()
-        except BaseException as error:
-            batch.close(error)
-            raise
-        return result
+    def _first_call(self, step: Step) -> StepResult:
+        with self.around(step) as adapted:
+            batch = self.engine.begin(adapted)
+            if batch.backward is not None:
+                self._closure.batch = batch  # which finishes it
+                return batch.call()
+            try:
+                result = batch.call()
+                batch.finish()
+            except BaseException as error:
+                batch.close(error)
+                raise
+            return result
 
-    def _call_again(self, batch: BatchRun) -> Any:
-        """Backward has failed. Lightning has the logs of the first call."""
-        with self._calling():
-            return batch.call().returned()
-
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        """Surrounds the engine's calls of a step."""
+    def _call(self, run: Callable[[], StepResult]) -> StepResult:
         try:
             with self._logs.holding(self._trainer):
-                yield
+                return run()
         except StepFailed as failed:
             error = failed.__cause__ or failed
             raise error from error.__cause__

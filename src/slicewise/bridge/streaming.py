@@ -15,6 +15,7 @@ from slicewise.bridge import loop
 from slicewise.bridge.lookahead import Lookahead
 from slicewise.bridge.packages import Trainer
 from slicewise.errors import SlicingError
+from slicewise.memory.device import release_pinned
 from slicewise.step.transfer import PrefetchHint, Transfer
 
 
@@ -33,9 +34,10 @@ class HostTransfer(Transfer):
         self._early: tuple[Any, object, Part] | None = None  # the next batch, what identifies its first part, and that
 
     def close(self) -> None:
-        """Stop working ahead."""
+        """Stop working ahead, and give back the pinned memory that it took."""
         self._early = None
         self._prefetcher.close()
+        release_pinned()
 
     @property
     @override

@@ -11,6 +11,7 @@ The first attempt is stock Lightning's. Only after it has failed, or where it is
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -30,10 +31,11 @@ from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
 from slicewise.routes.base import Outcome, Plan
 from slicewise.routes.cap import Extent
 from slicewise.settings import Settings
+from slicewise.state.operations import active_interceptors
 from slicewise.step.result import StepResult
 from slicewise.step.resumable import ResumableBackward
 from slicewise.step.rollback import Rollback
-from slicewise.step.step import Step
+from slicewise.step.step import Step, is_users, summary
 
 FAILURES = Exception, Restart
 """What can end an attempt, and be followed by another."""
@@ -61,7 +63,7 @@ class BatchRun:
         self._batch, self._attempt = ExitStack(), ExitStack()
         self._situation = Situation(settings, step, self._batch.enter_context(loader.batch(step)), loader.remedies)
         self.backward = ResumableBackward(step.gradients, loader.in_pieces) if step.resumes else None
-        self._on_ladder = False
+        self._on_ladder = self._observed = False
         self._rung: Rung = STOCK
         self._plan: Plan | None = None
         self._extent: Extent | None = None
@@ -75,7 +77,7 @@ class BatchRun:
         self._go_back()
         if not self._on_ladder and STOCK.applies(situation):
             plan = self._loader.stock_plan(step, situation.samples)
-            if plan is not None and self._try(STOCK, plan):
+            if plan is not None and self._try_as_stock(plan):
                 return self._deliver()
         with step.gradients.collecting() if step.learns else nullcontext():
             self._loader.enter_ladder(step, situation.samples, again=self._on_ladder)
@@ -132,6 +134,21 @@ class BatchRun:
         self._batch.push(self._attempt)
         self._batch.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
+    def _try_as_stock(self, plan: Plan) -> bool:
+        """An error in an observed step may be the observer's doing. If it comes twice, the step runs unobserved."""
+        rejected = self._situation.rejected
+        if self._try(STOCK, plan):
+            return True
+        if rejected[-1].cause is not Cause.STEP_ERROR:
+            return False
+        first = rejected.pop()
+        if self._try(STOCK, plan):
+            raise StepFailed from first.error  # it would have ended a stock run
+        if rejected[-1].cause is not Cause.STEP_ERROR:
+            return False
+        self._loader.unobservable = rejected.pop().detail
+        return self._try(STOCK, replace(plan, unmeasured=self._loader.unobservable))
+
     def _try(self, rung: Rung, plan: Plan) -> bool:
         """Make an attempt. One that leaves backward to the training loop stays open."""
         step, loader, enter = self.step, self._loader, self._attempt.enter_context
@@ -139,7 +156,8 @@ class BatchRun:
         try:
             self._start = Rollback(step, self._situation.settings.retries)
             enter(loader.guarding(step, self._extent, as_stock=rung is STOCK))
-            enter(self._start.attempt(watch=rung is STOCK and loader.is_new))
+            enter(self._start.attempt(watch=rung is STOCK and loader.is_new, observe=not loader.unobservable))
+            self._observed = rung is STOCK and bool(active_interceptors())
             enter(loader.remedies.applied(plan.savings))
             if rung is STOCK and self.backward:
                 enter(self.backward.watching())
@@ -197,6 +215,8 @@ class BatchRun:
         """Why an attempt failed, or None for an error that must end the run."""
         if self._rung is STOCK and isinstance(error, OverBudget):
             return Rejection(Cause.TOO_LARGE, "the whole batch does not fit")
+        if self._observed and self._outcome is None and not self.step.irreversible and is_users(error):
+            return Rejection(Cause.STEP_ERROR, f"it fails under a dispatch mode ({summary(error)})", error=error)
         if self._outcome is None or self._outcome.seed is None or is_out_of_memory(error):
             return self._why_not(error, users_own=self._outcome is not None or self._rung.route in _CALL_THE_STEP_ONCE)
         # The user's code around backward has failed on the stand-in for the loss, which has no graph to offer.

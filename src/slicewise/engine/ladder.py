@@ -143,7 +143,8 @@ def _unmeasured(now: Situation) -> bool:
     """Without `MicroBatch`, or where nothing else can be done, the batch runs as it would in stock Lightning."""
     if not now.sized:
         return not (now.settings.windows and now.step.trains)
-    return not now.met(Cause.OUT_OF_MEMORY) and (not now.cuttable or now.met(Cause.INTERNAL_ERROR))
+    uncapped_piece = not now.cuttable and now.asked.cap is None
+    return not now.met(Cause.OUT_OF_MEMORY) and (uncapped_piece or now.met(Cause.INTERNAL_ERROR))
 
 
 def _saving(level: Saving, route: str, name: str, condition: Callable[[Situation], bool]) -> Rung:

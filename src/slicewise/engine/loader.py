@@ -49,6 +49,7 @@ class LoaderState:
         guard: Checks that slices are exact.
         cap: Keeps the cap in real runs.
         is_new: No batch has run yet, so it is not known what the step edits.
+        unobservable: Why the step cannot run under a dispatch mode, if it cannot.
         in_pieces: See `ResumableBackward`.
         routes: By the names that the ladder uses.
         windows: The route of `TruncatedBPTT`, if that is in use.
@@ -70,6 +71,7 @@ class LoaderState:
         self.guard = SliceGuard(auditor, room, self.remedies, notices)
         self.cap = CapGuard(room)
         self.is_new = True
+        self.unobservable: str | None = None
         self.in_pieces: bool | None = None
         whole = WholeRoute(self.sizer, self.remedies, self.guard, reader, retries=settings.slices is not None)
         self.routes: dict[str, Route] = {
@@ -130,7 +132,7 @@ class LoaderState:
         """Surrounds an attempt with the meter, if it needs one and could start again after being stopped."""
         if self._settings.slices is None:
             return nullcontext()
-        can_stop = not (step.sharded or self.sizer.must_confirm(step) or self._is_compiled(step))
+        can_stop = not (step.sharded or self.unobservable or self.sizer.must_confirm(step) or self._is_compiled(step))
         return self.cap.guarding(step, extent, metered=can_stop and self.cap.must_meter(extent, as_stock))
 
     def passed(self, plan: Plan, start: Rollback) -> None:

@@ -45,15 +45,6 @@ def announce(report: Report, situation: Situation, plan: Plan, notices: Notices)
         )
     if asked.cap and plan.unmeasured:
         notices.warn(f"`memory` may be passed, since the step cannot be measured: {plan.unmeasured}.", key="unmeasured")
-    if asked.cap and not plan.options.measure and isinstance(situation.samples, OnePiece):
-        why = situation.samples.reason + _with_savings(situation)
-        notices.warn(f"`memory` cannot be kept to, since the batch runs whole. {why}", key="one piece")
-
-
-def _with_savings(situation: Situation) -> str:
-    """Why the remedies that need no cut do not help."""
-    details = [no.detail for no in situation.rejected if no.route in ("whole, checkpointed", "whole, offloaded")]
-    return f" Checkpointing is not enough, and so is left out: {details[-1]}." if details else ""
 
 
 def _say_route(report: Report, situation: Situation, savings: Savings, notices: Notices) -> None:

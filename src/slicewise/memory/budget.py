@@ -16,6 +16,9 @@ _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
 _LIBRARY_NOISE = 8 * 2**20  # bytes by which the libraries' growth may pass the cap without a word
 _MOST_KEPT = 128 * 2**20  # bytes of freed tensors that glibc may keep beyond the cap; reusing them saves time
+# A tensor needs a little more than the hole that its like has left in glibc's heap, so the heap can fill a limited
+# address space with holes. They stay for good, and large tensors must be kept out of it from the start.
+_SMALL_ADDRESS_SPACE = 4 * 2**30
 _REFRESH = 0.25  # seconds between looks at the system, which cost about a millisecond
 _REFRESH_WITHOUT_CAP = 1.0  # the libraries' growth need not be followed then
 
@@ -50,6 +53,8 @@ class Budget:
         self._growth, self._reserves = 0.0, True
         self._mapped = 0
         self._looked = -math.inf
+        if device.type == "cpu" and devices.address_space() < _SMALL_ADDRESS_SPACE:
+            devices.stop_heap_growth()
 
     @property
     def strict(self) -> bool:
@@ -138,5 +143,7 @@ class Budget:
         return 0 if self._reserves else self._growth
 
     def refresh(self) -> None:
-        """Look at the system again before the next batch."""
+        """Memory has run short. Look at the system again before the next attempt."""
+        if self.device.type == "cpu" and devices.address_space() < devices.unused_heap():
+            devices.stop_heap_growth()
         self._looked = -math.inf

@@ -17,7 +17,7 @@ from torch import Tensor
 # Past the system's or a cgroup's limit Linux kills the process, and the heap fragments, so keep well clear.
 _FATAL_SHARE = 0.8
 _RECOVERABLE_SHARE = 0.95
-# NCCL takes its buffers past torch's allocator, some only when a kind of collective is first used, and cannot try again.
+# NCCL takes its buffers past torch's allocator, some only on the first use of a collective, and cannot try again.
 _FOR_NCCL, _MOST_FOR_NCCL = 512 * 2**20, 0.05  # bytes, and a share of the device
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 _NO_LIMIT = 2**62  # the first version of cgroups gives a number where the second says "max"
@@ -170,11 +170,15 @@ def _libc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
+def address_space() -> float:
+    """The bytes by which a limit on the address space, or on the data in it, lets this process grow."""
+    return _rlimit()[1]
+
+
 def stop_heap_growth() -> None:
     """Have glibc take large blocks from the system, and give them back, when its heap has no free one that fits."""
-    libc = _libc()
-    assert libc is not None
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
+    if mallopt := getattr(_libc(), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def unused_heap() -> int:

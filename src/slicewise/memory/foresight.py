@@ -14,6 +14,7 @@ from slicewise.torch_names import tree_leaves, tree_map_only
 _MOST_EXPANSION = 256  # how many times larger than its inputs an operation's memory is expected to be, at most
 _MOST_KNOWN = 4096
 _LEAST_REHEARSED = 8  # rows
+_MARGIN = 2  # on what a like call has taken
 _SHARED_BY_ROWS = ("weight", "bias", "mat2")
 _known: dict[Hashable, int] = {}  # a meta kernel can take milliseconds, and each measurement repeats the last
 
@@ -46,34 +47,58 @@ def result_bytes(operation: Operation, args: Any, kwargs: Any, call: Hashable, d
     return _known[call]
 
 
-def rehearsed_peak(operation: Operation, args: Any, kwargs: Any, peak_of: Callable[[Callable[[], Any]], int]) -> int:
-    """What an operation will take with its kernel's workspace, by two runs on a few rows; 0 if those cannot tell.
+class Rehearsals:
+    """Finds what operations take with their kernels' workspaces. A CPU's convolution can take many times its result.
 
-    A convolution on a CPU can take many times its result. `peak_of` runs a function, and gives the most that it held.
+    Args:
+        peak_of: Runs a function, and gives the most that it held.
     """
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    harmless = not (
-        operation.written or operation.draws or operation.pointwise or "running_mean" in operation.arguments
-    )
-    if not (tensors and harmless and _is_aten(operation)) or any(map(_may_index, tensors)):
-        return 0
-    named = zip(operation.arguments, args, strict=False)
-    by_rows = [at for at, (name, value) in enumerate(named) if name not in _SHARED_BY_ROWS and _has_rows(value)]
-    rows = max((len(args[at]) for at in by_rows), default=0)
-    if rows < _LEAST_REHEARSED:
-        return 0
 
-    def run(count: int) -> int:
-        few = [value[:count] if at in by_rows and len(value) == rows else value for at, value in enumerate(args)]
-        return peak_of(lambda: operation.run(*few, **kwargs))
+    def __init__(self, peak_of: Callable[[Callable[[], Any]], int]) -> None:
+        self._peak_of = peak_of
+        self._ratios: dict[Hashable, float] = {}  # of the peak to the arguments and the result, for each kind of call
 
-    count = max(2, rows // 64)
-    try:
+    def peak(self, operation: Operation, args: Any, kwargs: Any, result: int, room: float) -> int:
+        """The bytes that an operation with such a `result` will take; 0 if that is unknown, or well within the room."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if not (tensors and _is_harmless(operation)) or any(map(_may_index, tensors)):
+            return 0
+        given = dict(zip(operation.arguments, args, strict=False))
+        kernel = given["weight"].shape[2:] if isinstance(given.get("weight"), Tensor) else None
+        kind, size = (operation, tensors[0].dtype, kernel), max(1, result + sum(tensor.nbytes for tensor in tensors))
+        # A library keeps a kernel for each shape that it has met, so rehearse no more than is needed.
+        if _MARGIN * self._ratios.get(kind, math.inf) * size <= room:
+            return 0
         with torch._C.DisableTorchFunction():
+            found = self._extrapolated(operation, given, kwargs)
+        self._ratios[kind] = max(self._ratios.get(kind, 0), found / size)
+        return found
+
+    def _extrapolated(self, operation: Operation, given: dict[str, Any], kwargs: Any) -> int:
+        """By two runs on a few rows."""
+        lengths = {
+            name: len(value) for name, value in given.items() if name not in _SHARED_BY_ROWS and _has_rows(value)
+        }
+        rows = max(lengths.values(), default=0)
+        if rows < _LEAST_REHEARSED:
+            return 0
+
+        def run(count: int) -> int:
+            few = [value[:count] if lengths.get(name) == rows else value for name, value in given.items()]
+            return self._peak_of(lambda: operation.run(*few, **kwargs))
+
+        count = max(2, rows // 64)
+        try:
             small, large = run(count), run(2 * count)
-    except (RuntimeError, IndexError, ValueError):  # its first axis is tied to something else
-        return 0
-    return large + (large - small) * (rows - 2 * count) // count
+        except (RuntimeError, IndexError, ValueError):  # its first axis is tied to something else
+            return 0
+        return large + (large - small) * (rows - 2 * count) // count
+
+
+def _is_harmless(operation: Operation) -> bool:
+    """Whether it can run once more, and may have a workspace. Batch norm writes without saying so."""
+    changes_state = operation.written or operation.draws or "running_mean" in operation.arguments
+    return _is_aten(operation) and not (changes_state or operation.pointwise)
 
 
 def _has_rows(value: Any) -> bool:

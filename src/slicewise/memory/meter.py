@@ -21,7 +21,7 @@ from typing_extensions import override
 
 from slicewise import torch_names
 from slicewise.memory import device as devices
-from slicewise.memory.foresight import most_bytes, rehearsed_peak, result_bytes
+from slicewise.memory.foresight import Rehearsals, most_bytes, result_bytes
 from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.torch_names import Feature
@@ -82,7 +82,7 @@ class Meter(Interceptor):
         self._level = 0
         self._live: dict[int, _Followed] = {}
         self._freed: list[_Followed] = []
-        self._rehearsed: dict[tuple[Any, ...], int] = {}
+        self._rehearsals = Rehearsals(lambda run: _with_peak(run, device)[1] or 0)
         self._without_workspace: set[tuple[Any, ...]] = set()
 
     @property
@@ -140,11 +140,9 @@ class Meter(Interceptor):
             self._record(before + tensors)
         elif not self.sees_trials and call not in self._without_workspace and not self._autotunes(operation):
             # A measurement comes to its size by steps. A real run has had none.
-            if call not in self._rehearsed:
-                peak_of = lambda run: _with_peak(run, self.device)[1] or 0  # noqa: E731
-                self._rehearsed[call] = rehearsed_peak(operation, args, kwargs, peak_of)
-            if before + self._rehearsed[call] > self.limit:
-                self._record(before + tensors, before + self._rehearsed[call])
+            expected = before + self._rehearsals.peak(operation, args, kwargs, tensors, self.limit - before)
+            if expected > self.limit:
+                self._record(before + tensors, expected)
 
     def _record(self, tensors: int, with_workspace: int = 0, grew: bool = True) -> None:
         most = max(tensors, with_workspace)

@@ -164,6 +164,8 @@ class Sizer:
         first = min(max(request.smallest, self._first, self.least), size)
         if not curve.traces:
             stopped = any(count <= first and budget >= room for count, budget in curve.over.items())
+            if stopped and first > 2 * request.smallest:  # it has failed on all that might fit
+                self.broken = self._error
             return (0, None) if stopped else (first, first)
         fitting = curve.limit(room, size)
         if len(curve.traces) == 1 and not curve.over and curve.at(curve.top) <= room and curve.top < size:
@@ -217,9 +219,7 @@ class Sizer:
             if self.least > count:
                 return True
         known, curve.over[count] = count in curve.over, (request.room or 0) / scale
-        if not curve.traces and count > 2 * request.smallest:  # it has failed on all that might fit
-            self.broken = self._error
-        return not known
+        return not (known and curve.traces)  # without a measurement, `_next` draws the conclusion
 
 
 def _work(samples: Measurable, load: float) -> float:

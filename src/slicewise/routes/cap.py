@@ -21,6 +21,7 @@ from slicewise.routes.room import Room
 from slicewise.step.step import Step
 
 _MOST_KEPT = 64  # sizes for each kind of plan
+_MOST_GROWTH = 16  # a step that could take this many times its peak is not metered again
 _VALUES_MAY_ADD = 2  # the factor on the peak of a step whose tensors' sizes depend on values, as in `x[mask]`
 
 
@@ -71,13 +72,13 @@ class CapGuard:
         kind = plan.route, plan.savings, plan.options.trim, trained, largest == 1
         return Extent(kind, (samples.count, largest), samples.bulk)
 
-    def covers(self, extent: Extent) -> bool:
-        """Whether what has passed shows that an attempt fits."""
+    def covers(self, extent: Extent, margin: float = 1) -> bool:
+        """Whether what has passed shows that an attempt fits, even if it needs `margin` times as much."""
         room = self._room
         if not room.budget.strict:  # nothing has been measured
             return any(extent.over(passed.extent) == 1 for passed in self._passed[extent.kind])
         return any(
-            passed.peak * extent.over(passed.extent) + max(0, room.gradients - passed.gradients) <= room.limit
+            margin * passed.peak * extent.over(passed.extent) + max(0, room.gradients - passed.gradients) <= room.limit
             for passed in reversed(self._passed[extent.kind])
         )
 
@@ -85,9 +86,8 @@ class CapGuard:
         """Whether to meter an attempt. A step may come to do more, so now and then any `as_stock` is."""
         if self._room.budget.cap is None:
             return as_stock and self._room.budget.strict and not self.covers(extent)
-        if not self.covers(extent):
-            return True
-        return as_stock and self._schedule.due and self._schedule.age > 4
+        again = as_stock and self._schedule.due and not self.covers(extent, margin=_MOST_GROWTH)
+        return again or not self.covers(extent)
 
     @contextmanager
     def guarding(self, step: Step, extent: Extent, metered: bool) -> Iterator[None]:

@@ -248,7 +248,8 @@ class _Deliver(torch.autograd.Function):
         if torch.is_grad_enabled() or handover.sums is None:
             raise SlicingError(
                 "The loss of a sliced batch has no graph left, so it supports neither `create_graph=True` nor a "
-                "second backward pass without `retain_graph=True`. Use `MicroBatch(recompute=True)`."
+                "second backward pass without `retain_graph=True`. Use `MicroBatch(recompute=True)`, or move that "
+                "backward pass into `training_step`."
             )
         if graph.keeps_graph():
             sums = [total.clone() for total in handover.sums]

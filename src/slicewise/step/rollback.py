@@ -34,13 +34,16 @@ class Rollback:
         self._watching = ExitStack()
 
     @contextmanager
-    def attempt(self, watch: bool) -> Iterator[None]:
-        """Surrounds an attempt. With `watch`, whatever it writes to is copied first, until `stop_watching`."""
+    def attempt(self, watch: bool, observe: bool) -> Iterator[None]:
+        """Surrounds an attempt. With `watch`, whatever it writes to is copied first, until `stop_watching`.
+
+        That takes a dispatch mode, as does saving the rows of a huge tensor. There is none unless it may `observe`.
+        """
         if not self._retries:
             yield
             return
         with self._optimizers.watched(), self._watching:
-            if watch or self.snapshot.has_row_edits:
+            if observe and (watch or self.snapshot.has_row_edits):
                 self._watcher = self._watching.enter_context(WriteWatcher(self.snapshot.watcher()))
             yield
 

@@ -245,8 +245,18 @@ def users_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, Rejected | SlicingError) or is_out_of_memory(error):
+        if not is_users(error):
             raise
-        message = str(error).strip().partition("\n")[0][:200]
-        detail = f"the step fails on a part of the batch ({type(error).__name__}: {message})"
+        detail = f"the step fails on a part of the batch ({summary(error)})"
         raise Rejected(Cause.STEP_ERROR, detail, error=error) from error
+
+
+def is_users(error: BaseException) -> bool:
+    """Whether an error from the user's code is its own, and neither a shortage nor one that slicewise raised there."""
+    return isinstance(error, Exception) and not (isinstance(error, Rejected | SlicingError) or is_out_of_memory(error))
+
+
+def summary(error: BaseException) -> str:
+    """An error in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
