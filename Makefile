@@ -11,17 +11,27 @@ OLDEST := torch==2.9.1 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1
 NEWEST := torch==2.14.1 lightning==2.6.6 pytorch-lightning==2.6.6 torchmetrics==1.9.0
 
 RUN := "$(VENV)/bin/python"
+PYTEST := $(RUN) -m pytest -n 2 --dist worksteal
+# pytest's exit code when ARGS select only tests of the other run.
+NONE_SELECTED := 5
+GPU_TESTS = tests/simulated_gpu $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
 
-.PHONY: demo test test-all test-oldest test-newest lint bench gpu-check
+.PHONY: demo test test-all test-simulated test-oldest test-newest lint bench gpu-check
 
 demo: $(VENV)/.installed-examples
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(RUN) -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not simulated" $(ARGS) || test $$? = $(NONE_SELECTED)
+	@$(MAKE) --no-print-directory test-simulated
 
 test-all: $(VENV)/.installed-dev
-	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not simulated" $(ARGS) || test $$? = $(NONE_SELECTED)
+	@$(MAKE) --no-print-directory test-simulated
+
+# The simulated GPU is loaded before torch, so it needs processes of its own.
+test-simulated: $(VENV)/.installed-dev
+	$(PYTEST) -p tests.simulated_gpu.plugin -m "simulated or gpu" -rfEs $(or $(ARGS),$(GPU_TESTS)) || test $$? = $(NONE_SELECTED)
 
 # PYTHONPATH lets one environment serve several checkouts.
 test-oldest:

@@ -1,11 +1,14 @@
 import gc
 import logging
 import math
+import sys
 
 import lightning  # noqa: F401  (sets its log levels on import)
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.simulated_gpu import build
 
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
@@ -20,6 +23,11 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    simulated = "tests.simulated_gpu.device" in sys.modules
+    if item.get_closest_marker("simulated") and not simulated:
+        pytest.skip(build.obstacle() or "needs the simulated GPU: run `make test-simulated`")
+    if item.get_closest_marker("real_gpu") and simulated:
+        pytest.skip("the simulated GPU has no cuDNN, fused attention, Triton or NCCL")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

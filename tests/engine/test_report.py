@@ -106,7 +106,7 @@ def test_evaluation_has_the_report_when_it_runs_alone():
     ("broken", "arguments", "route"),
     [
         ("slicewise.loss.tail.read", {"size": 5}, "recompute"),
-        ("slicewise.memory.cost.Curve.add", {"memory": "1GiB", "size": 10}, "recompute"),
+        ("slicewise.memory.cost.Curve.add", {"memory": "1GiB", "size": 10}, "whole"),
     ],
 )
 def test_a_bug_of_ours_falls_back_and_says_whose_it_is(monkeypatch, broken, arguments, route):

@@ -158,7 +158,7 @@ def test_a_module_is_walked_once():
     first = Snapshot(module)
     module.eval()
     module(torch.ones(3, 2))
-    assert Snapshot(module)._skeleton is first._skeleton
+    assert Snapshot(module).skeleton is first.skeleton
 
 
 @pytest.mark.parametrize("let_go", [gc.collect, forget_modules])

@@ -146,8 +146,8 @@ class SliceAuditor:
         if self.reader.declared is None and any(getattr(m, "scale_grad_by_freq", False) for m in step.module.modules()):
             reason = "an embedding scales gradients by how often a token occurs in the batch"
             raise Rejected(Cause.MIXES_SAMPLES, reason, lasting=True)
-        self._repeats = self._repeats + 1 if wide and self._last_wide == step.source.index else 0
-        self._last_wide = step.source.index if wide else -1
+        self._repeats = self._repeats + 1 if wide and self._last_wide == step.source.step else 0
+        self._last_wide = step.source.step if wide else -1
         even, self._agreed = self._agreed and not wide, False
         result = self._fitted(step, cut, room, wide, even, lenient)
         if not wide and not self.covered and (result.doubt or result.selects):
@@ -236,7 +236,7 @@ class SliceAuditor:
     def _run(self, step: Step, running: Trial, samples: Samples, attempt: _Attempt, lenient: bool) -> AuditResult:
         constraints, whole = attempt.constraints, attempt.width >= samples.count
         width = samples.count if whole else attempt.width // constraints.unit * constraints.unit
-        draws = random.Random(step.source.index + (self._repeats << 32))  # a repeat learns only from other samples
+        draws = random.Random(step.source.step + (self._repeats << 32))  # a repeat learns only from other samples
         start = draws.randrange((samples.count - width) // constraints.unit + 1) * constraints.unit
         self.covered = whole and attempt.reference
 

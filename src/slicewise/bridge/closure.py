@@ -1,7 +1,7 @@
 """Makes Lightning's closure, which is the step, `zero_grad` and backward, the unit that is tried again."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,8 @@ class RetriedClosure:
         self.batch: BatchRun | None = None
         self._trainer = trainer
         self._hooks = HooksRunOnce(trainer)
-        self._after_step: ExitStack | None = None  # set while the training loop has the step's result
+        self._hook_patches = ExitStack()
+        self._in_loop = False  # the training loop has the step's result
         self._retried = False
 
     def make(self, make_closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -37,30 +38,26 @@ class RetriedClosure:
         closure = make_closure(*args, **kwargs)
         return type(closure)(step_fn=partial(self._run, closure.closure))
 
-    def step_returned(self) -> None:
-        """The strategy's step has returned, with DDP's forward around it."""
+    def step_returned(self, hooks: Sequence[tuple[Any, str]]) -> None:
+        """The strategy's step has returned, with DDP's forward around it. The user's `hooks` come next."""
         if self.batch is not None:
-            self._after_step = ExitStack()
-            self._hooks.install(self.batch, self._after_step)
+            self._in_loop = True
+            self._hooks.install(self.batch, hooks, self._hook_patches)
 
     def backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """In place of the precision plugin's `backward`. The hooks that follow it belong to no attempt."""
-        if self.batch is None or self._after_step is None:
+        if self.batch is None or not self._in_loop:
             return backward(*args, **kwargs)
-        with self.batch.running_backward():
-            result = backward(*args, **kwargs)
+        self.batch.begin_backward()
+        result = backward(*args, **kwargs)
         self._finish()
         return result
 
-    @contextmanager
-    def around_step(self) -> Iterator[None]:
+    def around_step(self) -> AbstractContextManager[None]:
         """Surrounds the strategy's step. DDP's forward communicates and readies the reducer, so it runs once."""
-        model = self._trainer.strategy.model
-        if self._retried and isinstance(model, DistributedDataParallel):
-            with patched(model, "forward", model.module):
-                yield
-        else:
-            yield
+        if self._retried and isinstance(model := self._trainer.strategy.model, DistributedDataParallel):
+            return patched(model, "forward", model.module)
+        return nullcontext()
 
     def _run(self, closure: Callable[[], Any]) -> Any:
         module = self._trainer.lightning_module
@@ -92,10 +89,9 @@ class RetriedClosure:
         return True
 
     def _leave_loop(self) -> bool:
-        after_step, self._after_step = self._after_step, None
-        if after_step is not None:
-            after_step.close()
-        return after_step is not None
+        was_in_loop, self._in_loop = self._in_loop, False
+        self._hook_patches.close()
+        return was_in_loop
 
     def _finish(self) -> None:
         if self.batch is None:
@@ -104,8 +100,7 @@ class RetriedClosure:
         self.batch.finish()
         self.batch = None
         self._finished()
-        model = self._trainer.strategy.model
-        if self._retried and isinstance(model, DistributedDataParallel):
+        if self._retried and isinstance(model := self._trainer.strategy.model, DistributedDataParallel):
             try:
                 model._check_reducer_finalized()
             except RuntimeError as error:  # the other ranks would wait for ever

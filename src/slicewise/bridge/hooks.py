@@ -4,12 +4,12 @@ A hook that left no trace on the module or the graph has had all its effect, and
 leave a trace is undone with the attempt, and is called again in the next. So each takes effect once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from slicewise.bridge import loop
+from slicewise.bridge.facts import HOOKS
 from slicewise.bridge.packages import Trainer
 from slicewise.bridge.replacement import wrapped
 from slicewise.engine.batch import BatchRun
@@ -17,8 +17,6 @@ from slicewise.errors import SlicingError
 from slicewise.loss import graph
 from slicewise.state.collectives import Collectives
 from slicewise.state.snapshot import Snapshot
-
-_HOOKS = ("on_before_zero_grad", "on_before_backward")
 
 
 class HooksRunOnce:
@@ -29,12 +27,10 @@ class HooksRunOnce:
         self._done: set[tuple[int, str]] = set()
         self._to_repeat: list[tuple[Any, dict[str, Any]]] = []  # callbacks, with the attributes that they had
 
-    def install(self, batch: BatchRun, stack: ExitStack) -> None:
-        """Follow the hooks until a stack is closed."""
-        for owner in (*self._trainer.callbacks, self._trainer.lightning_module):  # type: ignore[attr-defined]
-            for name in _HOOKS:
-                if loop.overrides(owner, name):
-                    stack.enter_context(wrapped(owner, name, partial(self._call, batch, owner, name)))
+    def install(self, batch: BatchRun, hooks: Sequence[tuple[Any, str]], stack: ExitStack) -> None:
+        """Follow some hooks until a stack is closed."""
+        for owner, name in hooks:
+            stack.enter_context(wrapped(owner, name, partial(self._call, batch, owner, name)))
 
     def go_back(self) -> None:
         """An attempt has failed. The module is restored by the engine, and the callbacks' attributes here."""
@@ -51,7 +47,7 @@ class HooksRunOnce:
         if (id(owner), name) in self._done:
             return None
         module, collectives = self._trainer.lightning_module, Collectives()
-        attributes = {key: value for key, value in vars(owner).items() if key not in _HOOKS}
+        attributes = {key: value for key, value in vars(owner).items() if key not in HOOKS}
         before, hooks, passes = Snapshot(module, copies=False), graph.hooks_registered(), _backward_passes(batch)
         traceless = False
         try:

@@ -5,8 +5,9 @@ runs under the precision plugin's autocast and inside DDP's forward, and nothing
 closure is wrapped too, so that a failure in its backward pass comes back to the engine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slicewise.bridge import fp8, loop, shortages, updates
 from slicewise.bridge.closure import RetriedClosure
+from slicewise.bridge.facts import LoopFacts
 from slicewise.bridge.logs import HeldLogs
 from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
 from slicewise.bridge.packages import Trainer, refuse_old
 from slicewise.bridge.replacement import wrapped
 from slicewise.engine.core import Engine
+from slicewise.engine.report import Report
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.oom import is_out_of_memory
@@ -62,6 +65,8 @@ class Interception:
         self._cap = shortages.CapWatch(trainer, self.engine.notices)
         self._loader, self._loader_is_new = 0, False
         self._norms: BatchNorms | None = None
+        self._facts = LoopFacts([], False, True, False, None, False)  # until a batch trains
+        self._last: Step | None = None  # without its batch
         strategy = trainer.strategy
         self.patches.enter_context(patched(strategy, _ATTRIBUTE, self))
         for name in STEPS:
@@ -121,27 +126,25 @@ class Interception:
         step = getattr(module, name)
         if not args or args[0] is None or self.engine.settings.idle:
             return strategy_step(*args, **kwargs)
-        with ExitStack() as replacement:
 
-            def run(batch: Any, *rest: Any, **named: Any) -> Any:
-                replacement.close()  # the step may copy the module, and other steps may call this one
-                if name == "training_step" and (failed := self._closure.batch):
-                    return self._call(failed.call).returned()  # Lightning has the logs of the first call
-                return self._run(self._describe(name, step, args[0] if hidden else batch, rest, named))
+        def run(batch: Any, *rest: Any, **named: Any) -> Any:
+            replacement.undo()  # the step may copy the module, and other steps may call this one
+            if name == "training_step" and (failed := self._closure.batch):
+                return self._call(failed.call).returned()  # Lightning has the logs of the first call
+            return self._run(*self._describe(name, step, args[0] if hidden else batch, rest, named))
 
-            # DDP would move the whole batch to the device.
-            hidden = isinstance(self._trainer.strategy.model, DistributedDataParallel) and self.transfer.streams
-            replacement.enter_context(patched(module, name, run))
-            with self._closure.around_step():
-                output = strategy_step(None if hidden else args[0], *args[1:], **kwargs)
+        # DDP would move the whole batch to the device.
+        hidden = self.transfer.streams and isinstance(self._trainer.strategy.model, DistributedDataParallel)
+        with patched(module, name, run) as replacement, self._closure.around_step():
+            output = strategy_step(None if hidden else args[0], *args[1:], **kwargs)
         if name == "training_step":
-            self._closure.step_returned()
+            self._closure.step_returned(self._facts.hooks)
         return output
 
     def _describe(
         self, name: str, step: Callable[..., Any], batch: Any, rest: tuple[Any, ...], named: dict[str, Any]
-    ) -> Step:
-        """A call of one of the module's steps, as the engine sees it."""
+    ) -> tuple[Step, Report | None]:
+        """A call of one of the module's steps as the engine sees it, and its report if it may run as routine."""
         trainer, module = self._trainer, self._trainer.lightning_module
         plain = loop.uncompiled(module, name, step)
         arguments = loop.parameters_of(plain)
@@ -160,12 +163,22 @@ class Interception:
             is_compiled=plain is not step,
         )
         self.transfer.loader, starts_epoch = self._loader, self._loader_is_new or loop.is_first_batch(trainer)
+        routine = self.engine.routine_for(STEPS[name], self._loader, batch, starts_epoch)
+        if routine and (last := self._last):
+            source = last.source._replace(step=trainer.global_step, starts_epoch=False)
+            loop_side = source, last.optimization, self._gradients(last.mode, last.gradients.leaves), self.transfer
+            return Step(
+                module, batch, last.device, last.mode, function, *loop_side, last.norms, last.fixed_sizes
+            ), routine
         paths, batch_size = loop.loaders(trainer, self.transfer.loader)
         source = Source(STEPS[name], self.transfer.loader, paths, batch_size, trainer.global_step, starts_epoch)
         mode: Mode = "eval"
         if name == "training_step":
             mode = "automatic" if module.automatic_optimization else "manual"
-        gradients = self._gradients(mode)
+        leaves = self._leaves()
+        if mode == "automatic":
+            self._facts = LoopFacts.of(trainer, self._members.layers)
+        gradients = self._gradients(mode, leaves)
         optimization = Optimization(
             optimizers=trainer.optimizers,
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
@@ -177,25 +190,27 @@ class Interception:
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
         device = trainer.strategy.root_device
         loop_side = source, optimization, gradients, self.transfer
-        return Step(module, batch, device, mode, function, *loop_side, self._norms, self._members.sizes)
+        described = Step(module, batch, device, mode, function, *loop_side, self._norms, self._members.sizes)
+        self._last = replace(described, batch=None, gradients=Gradients(gradients.leaves))
+        return described, None
 
-    def _gradients(self, mode: Mode) -> Gradients:
-        trainer, leaves = self._trainer, self._leaves()
+    def _gradients(self, mode: Mode, leaves: Sequence[Tensor]) -> Gradients:
+        trainer, facts = self._trainer, self._facts
         if mode != "automatic":
             return Gradients(leaves if mode == "manual" else ())
-        model, one_pass = trainer.strategy.model, loop.runs_own_backward(trainer)
+        model = trainer.strategy.model
         return Gradients(
             leaves=leaves,
-            zeroed=self._members.optimized if loop.drops_gradients(trainer) else (),
+            zeroed=self._members.optimized if loop.zeroes_gradients(trainer) and not facts.watches_zero_grad else (),
             seed=partial(loop.seed, trainer),
             scaled=loop.scaler(trainer) is not None,
             in_closure=self._closure.running,
-            one_pass=one_pass,
+            one_pass=facts.one_pass,
             reduces=isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync,
             weigh=self.weigh,
-            needs_one_call=loop.why_one_call(trainer, self._members.layers),
-            plain_backward=one_pass and not loop.sees_loss(trainer),
-            local="SingleDeviceStrategy" in loop.lineage(trainer.strategy),
+            needs_one_call=facts.needs_one_call,
+            plain_backward=facts.one_pass and not facts.sees_loss,
+            local=facts.local,
             find_leaves=partial(self._members.with_added, trainer.optimizers),
             outside=self._members.outside,
         )
@@ -225,12 +240,12 @@ class Interception:
                 'windows. Pad all batches to one length, or use `update="batch"`.'
             )
 
-    def _run(self, step: Step) -> Any:
+    def _run(self, step: Step, routine: Report | None) -> Any:
         manual = step.optimization.manual
         self.transfer.begin(step.batch)
         try:
             with manual.watched() if manual else nullcontext():
-                result = self._call(partial(self._first_call, step))
+                result = self._call(partial(self._first_call, step, routine))
         finally:
             if not step.learns:  # a training step may be called again, until its update is made
                 self.engine.advance()
@@ -242,9 +257,9 @@ class Interception:
             self._trainer.lightning_module.log(log.name, log.value, *log.args, **log.options)
         return result.returned()
 
-    def _first_call(self, step: Step) -> StepResult:
+    def _first_call(self, step: Step, routine: Report | None) -> StepResult:
         with self.around(step) as adapted:
-            batch = self.engine.begin(adapted)
+            batch = self.engine.begin(adapted, routine)
             if batch.backward is not None:
                 self._closure.batch = batch  # which finishes it
                 return batch.call()

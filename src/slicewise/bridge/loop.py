@@ -1,7 +1,7 @@
 """What Lightning's loops will do around a step, asked of a Trainer from either of its two packages."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,6 @@ from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.bridge.packages import DummyLogger, Trainer
 from slicewise.bridge.replacement import wrapped
-from slicewise.state.hooks import has_backward_hooks
 from slicewise.state.patch import patched
 from slicewise.torch_names import tree_unflatten
 
@@ -52,37 +51,11 @@ def _parameters_of_method(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)[1:]
 
 
-def drops_gradients(trainer: Trainer) -> bool:
-    """Whether Lightning will drop its optimizer's gradients right after this step, unseen by any hook of the user's."""
-    if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches:
-        return False
+def zeroes_gradients(trainer: Trainer) -> bool:
+    """Whether Lightning will zero its optimizer's gradients right after this step."""
     if trainer.fit_loop._skip_backward:  # in the last epoch of `StochasticWeightAveraging`
         return False
-    module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
-    watched = any(overrides(owner, "on_before_zero_grad") for owner in (module, *callbacks))
-    return not (watched or overrides(module, "optimizer_zero_grad"))
-
-
-def runs_own_backward(trainer: Trainer) -> bool:
-    """Whether backward is Lightning's own, and not that of the user's module, strategy or precision plugin."""
-    plugins = type(trainer.strategy), type(trainer.precision_plugin)
-    if any(overrides(plugin, "pre_backward", "backward", "post_backward") for plugin in plugins):
-        return False
-    return not overrides(trainer.lightning_module, "backward")
-
-
-def sees_loss(trainer: Trainer) -> bool:
-    """Whether the user's code gets the loss on its way from the step to backward."""
-    owners = trainer.lightning_module, *trainer.callbacks  # type: ignore[attr-defined]
-    return overrides(type(trainer.strategy), "training_step") or any(overrides(o, "on_before_backward") for o in owners)
-
-
-def why_one_call(trainer: Trainer, layers: Iterable[torch.nn.Module]) -> str | None:
-    """Opacus collects in backward hooks, and clears that in `zero_grad`, which must therefore come first."""
-    for optimizer in trainer.optimizers:
-        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad and has_backward_hooks(layers):
-            return f"`{type(optimizer).__name__}.zero_grad` must run before the backward hooks"
-    return None
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
 
 
 def scaler(trainer: Trainer) -> Any:

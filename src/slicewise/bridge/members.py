@@ -1,5 +1,6 @@
 """The layers and the parameters of a module, without a walk over it for each batch."""
 
+import gc
 from collections.abc import Sequence
 from itertools import chain
 from operator import is_
@@ -24,7 +25,7 @@ class Members:
         self.leaves: list[Tensor] = []
         self.optimized: list[Tensor] = []
         self.outside = WeakIdKeyDictionary()
-        self._tables: list[Any] = []  # views, which follow their dictionaries
+        self._tables: list[Any] = []
         self._found: list[object] = []
         self._sizes: set[int] | None = None
 
@@ -45,12 +46,12 @@ class Members:
     def update(self, module: nn.Module, optimizers: Sequence[optim.Optimizer]) -> bool:
         """Follow a change, and say whether there was one."""
         groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-        found = [module, *chain(*self._tables, *groups)]
+        found = [module, *gc.get_referents(*self._tables, *groups)]  # the quickest way to the members of them all
         if len(found) == len(self._found) and all(map(is_, found, self._found)):
             return False
         self.layers, self._sizes = list(module.modules()), None
-        self._tables = [table.values() for layer in self.layers for table in (layer._modules, layer._parameters)]
-        self._found = [module, *chain(*self._tables, *groups)]
+        self._tables = [table for layer in self.layers for table in (layer._modules, layer._parameters)]
+        self._found = [module, *gc.get_referents(*self._tables, *groups)]
         distinct = {id(leaf): leaf for leaf in chain(module.parameters(), *groups)}
         self.leaves = [leaf for leaf in distinct.values() if leaf.is_leaf]
         self.optimized = [leaf for first in optimizers[:1] for group in first.param_groups for leaf in group["params"]]

@@ -1,7 +1,7 @@
 """The attempts at one batch.
 
     Lightning's closure:    step ─────────────► zero_grad ──► backward ──► hooks, update
-    `BatchRun`:             call()                            running()    finish()
+    `BatchRun`:             call()                            begin_backward()  finish()
                               ▲                                   │
                               └──────────── failed() ◄────────────┘
 
@@ -9,9 +9,10 @@ The first attempt is stock Lightning's. Only after it has failed, or where it is
 """
 
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -51,30 +52,46 @@ class BatchRun:
         settings: What the callbacks ask.
         notices: Where messages go.
         publish: Is given the report.
+        routine: The report of an earlier batch, if this one may run as routine.
 
     Attributes:
         backward: The gradients, if the training loop's backward pass belongs to the attempts.
     """
 
     def __init__(
-        self, step: Step, loader: LoaderState, settings: Settings, notices: Notices, publish: Callable[[Report], None]
+        self,
+        step: Step,
+        loader: LoaderState,
+        settings: Settings,
+        notices: Notices,
+        publish: Callable[[Report], None],
+        routine: Report | None,
     ) -> None:
         self.step, self._loader, self._notices, self._publish = step, loader, notices, publish
+        self._settings = settings
         self._batch, self._attempt = ExitStack(), ExitStack()
-        self._situation = Situation(settings, step, self._batch.enter_context(loader.batch(step)), loader.remedies)
         self.backward = ResumableBackward(step.gradients, loader.in_pieces) if step.resumes else None
         self._on_ladder = self._observed = False
+        self._shortages = 0
         self._rung: Rung = STOCK
         self._plan: Plan | None = None
         self._extent: Extent | None = None
         self._start: Rollback | None = None
         self._outcome: Outcome | None = None
         self._failure: Rejection | None = None
+        self._routine = routine
+
+    @cached_property
+    def _situation(self) -> Situation:
+        samples = self._batch.enter_context(self._loader.batch(self.step))
+        return Situation(self._settings, self.step, samples, self._loader.remedies)
 
     def call(self) -> StepResult:
         """Make attempts until the step has a result for the training loop."""
-        step, situation = self.step, self._situation
+        if self._routine and self._try_as_routine(self._routine):
+            return self._deliver()
         self._go_back()
+        step, situation = self.step, self._situation
         if not self._on_ladder and STOCK.applies(situation):
             plan = self._loader.stock_plan(step, situation.samples)
             if plan is not None and self._try_as_stock(plan):
@@ -86,53 +103,77 @@ class BatchRun:
                 self._loader.look(step)
             result = self._deliver()
         if self.backward:
-            self._attempt.enter_context(self.backward.watching())
+            self.backward.watch(self._attempt)
         return result
 
-    @contextmanager
-    def running_backward(self) -> Iterator[None]:
-        """Surrounds the training loop's backward pass."""
+    def begin_backward(self) -> None:
+        """The training loop's backward pass is about to run."""
         assert self.backward is not None
         assert self._start is not None
         self._start.stop_watching()
-        with self.backward.running(), self.step.collectives.watched(in_backward=True):
-            yield
+        self.backward.begin()
+        self._attempt.enter_context(self.step.collectives.watched(in_backward=True))
 
     def failed(self, error: BaseException) -> bool:
         """An attempt has raised an error, here or in the training loop. Returns whether to `call` again."""
         self._attempt.__exit__(type(error), error, error.__traceback__)
         failure = self._rejection_for(error)
-        if failure is None or not self._situation.settings.retries:
+        if failure is None or not self._settings.retries:
             return False
         if self.step.irreversible:
             raise messages.too_late(self.step, failure) from error
         if self.backward and (self._rung is STOCK or self._outcome):
             self.backward.undo()
         traceback.clear_frames(error.__traceback__)  # they hold the attempt's tensors, and cycles may hold them
-        self._failure, self._outcome = failure.without_traceback(), None
+        self._failure, self._outcome, self._routine = failure.without_traceback(), None, None
         return True
 
     def finish(self) -> None:
         """The batch has run, with its backward pass."""
-        plan, outcome, start = self._plan, self._outcome, self._start
-        assert plan is not None
-        assert outcome is not None
-        assert start is not None
         self._attempt.close()
         if self.backward:
             self.backward.finish()
             self._loader.in_pieces = self.backward.in_pieces
-        self._loader.passed(plan, start)
-        messages.announce(self._report(plan, outcome), self._situation, plan, self._notices)
+        if self._routine:
+            self._publish(self._routine.at(self.step.source.step))
+        else:
+            assert self._plan is not None
+            assert self._start is not None
+            self._loader.passed(self._plan, self._start)
+            report = self._report(self._plan, self._outcome)
+            messages.announce(report, self._situation, self._plan, self._notices)
+            self._loader.note_routine(
+                self.step, self._situation.samples, report, self._start, self._rung is STOCK and not self._observed
+            )
         self.close()
 
     def close(self, error: BaseException | None = None) -> None:
         """Take off all patches, and let go of the batch."""
         self._plan = self._outcome = self._start = None
+        if error is None:
+            self._batch.close()
+            return
         if self.backward:
             self._batch.callback(self.backward.abandon)
         self._batch.push(self._attempt)
-        self._batch.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+        self._batch.__exit__(type(error), error, error.__traceback__)
+
+    def _try_as_routine(self, report: Report) -> bool:
+        """The same attempt as in stock Lightning, for which nothing is done but to save the way back."""
+        step, routine = self.step, self._loader.routine
+        try:
+            start = self._start = Rollback(step, trusted=routine.skeleton)
+            start.save_plain_batch(routine.copies_batch)
+            start.begin(self._attempt, watch=False, observe=not self._loader.unobservable)
+            if self.backward:
+                self.backward.watch(self._attempt)
+            with step.collectives.watched():
+                self._outcome = Outcome(step.call(step.batch, step.function.compiled), report)
+            return True
+        except FAILURES as error:
+            if not self.failed(error):
+                raise
+        return False
 
     def _try_as_stock(self, plan: Plan) -> bool:
         """An error in an observed step may be the observer's doing. If it comes twice, the step runs unobserved."""
@@ -154,13 +195,13 @@ class BatchRun:
         step, loader, enter = self.step, self._loader, self._attempt.enter_context
         self._rung, self._plan, self._extent = rung, plan, loader.cap.extent(self._situation.samples, plan)
         try:
-            self._start = Rollback(step, self._situation.settings.retries)
+            self._start = Rollback(step, self._settings.retries)
             enter(loader.guarding(step, self._extent, as_stock=rung is STOCK))
-            enter(self._start.attempt(watch=rung is STOCK and loader.is_new, observe=not loader.unobservable))
+            self._start.begin(self._attempt, watch=rung is STOCK and loader.is_new, observe=not loader.unobservable)
             self._observed = rung is STOCK and bool(active_interceptors())
             enter(loader.remedies.applied(plan.savings))
             if rung is STOCK and self.backward:
-                enter(self.backward.watching())
+                self.backward.watch(self._attempt)
             outcome = plan.route.run(step, plan, self._start, self._attempt)
             if outcome.seed is not None or not self.backward:
                 self._attempt.close()
@@ -175,20 +216,19 @@ class BatchRun:
 
     def _go_back(self) -> None:
         """After a failure: free the attempt, then restore. Never inside `except`, whose traceback holds its tensors."""
-        failure, start, plan, extent = self._failure, self._start, self._plan, self._extent
-        if failure is None or plan is None or extent is None:
+        failure, start, self._failure, self._start = self._failure, self._start, None, None
+        if failure is None:
             return
-        self._failure = self._start = None
-        self._situation.reject(self._rung, failure)
-        short = [no for no in self._situation.rejected if no.cause is Cause.OUT_OF_MEMORY]
         if failure.is_shortage:
-            release(self.step.device, thorough=len(short) > 3)
+            self._shortages += 1
+            release(self.step.device, thorough=self._shortages > 3)
         if start is not None:
             start.restore()
             del start
         if failure.is_shortage:  # restoring may have dropped what the step had left on the module
             release(self.step.device)
-        self._loader.failed(self._situation.samples, plan, extent, failure, as_stock=self._rung is STOCK)
+        self._situation.reject(self._rung, failure)
+        self._loader.failed(self._situation.samples, self._plan, self._extent, failure, as_stock=self._rung is STOCK)
 
     def _choose(self) -> tuple[Rung, Plan]:
         """The first rung of the ladder whose route has a plan."""
@@ -232,7 +272,7 @@ class BatchRun:
         if isinstance(error, Restart):
             return Rejection(Cause.RESTART, "a submodule has turned out to need all its rows")
         if is_out_of_memory(error):
-            sized = self._situation.settings.slices is not None
+            sized = self._settings.slices is not None
             return Rejection(Cause.OUT_OF_MEMORY, "memory ran out", error=error) if sized else None
         if users_own or isinstance(error, SlicingError | StepFailed | Warning):
             return None

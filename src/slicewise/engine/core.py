@@ -45,10 +45,15 @@ class Engine:
         self._running: LoaderState | None = None
         self._activations: Activations | None = None
 
-    def begin(self, step: Step) -> BatchRun:
+    def routine_for(self, stage: str, index: int, batch: Any, starts_epoch: bool) -> Report | None:
+        """The report of an earlier batch of the same loader, if this one may run as routine."""
+        loader = self._loaders.get((stage, index))
+        return loader.routine.report_for(batch) if loader and loader is self._running and not starts_epoch else None
+
+    def begin(self, step: Step, routine: Report | None) -> BatchRun:
         """Start on a batch. The caller must `finish` or `close` it."""
         loader = self._running = self._loader(step)
-        return BatchRun(step, loader, self.settings, self.notices, partial(self._note, loader))
+        return BatchRun(step, loader, self.settings, self.notices, partial(self._note, loader), routine)
 
     def _note(self, loader: LoaderState, report: Report) -> None:
         self.retries += sum(rejection.cause is Cause.OUT_OF_MEMORY for rejection in report.rejected)
@@ -57,8 +62,9 @@ class Engine:
         self.publish(report)
 
     def _loader(self, step: Step) -> LoaderState:
-        key, asked = (step.source.stage, step.source.loader), self.settings.slices or SliceSettings()
+        key = step.source.stage, step.source.loader
         if key not in self._loaders:
+            asked = self.settings.slices or SliceSettings()
             self.budget = self.budget or Budget(asked.cap, step.device)
             self._activations = self._activations or Activations(
                 step.module, step.device, asked.activations, step.norms
@@ -74,6 +80,8 @@ class Engine:
     def close(self) -> None:
         """Drop what was cached of the module; end the thread and remove the file of offloading."""
         forget_modules()
+        for loader in self._loaders.values():
+            loader.routine.skeleton = None
         stop_checking()
         if self._activations:
             self._activations.close()

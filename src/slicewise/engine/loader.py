@@ -13,6 +13,8 @@ from slicewise.batch.layout import Layout
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.engine.ladder import STOCK
+from slicewise.engine.report import Report
+from slicewise.engine.routine import Routine
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
 from slicewise.layers.recompute.submodules import Submodules
@@ -31,7 +33,7 @@ from slicewise.routes.sizing import SliceSizer
 from slicewise.routes.whole import WholeRoute
 from slicewise.routes.windows import WindowRoute
 from slicewise.settings import Settings, SliceSettings
-from slicewise.state.iterators import rewindable_iterators
+from slicewise.state.iterators import has_iterators, rewindable_iterators
 from slicewise.state.signals import signals_deferred
 from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
@@ -48,6 +50,7 @@ class LoaderState:
         sizer: Finds slices that fit.
         guard: Checks that slices are exact.
         cap: Keeps the cap in real runs.
+        routine: The batches that need none of this.
         is_new: No batch has run yet, so it is not known what the step edits.
         unobservable: Why the step cannot run under a dispatch mode, if it cannot.
         in_pieces: See `ResumableBackward`.
@@ -70,7 +73,7 @@ class LoaderState:
         auditor = SliceAuditor(reader, submodules, self.sizer.probe, budget, self.remedies.saving_most)
         self.guard = SliceGuard(auditor, room, self.remedies, notices)
         self.cap = CapGuard(room)
-        self.is_new = True
+        self.routine, self.is_new = Routine(), True
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None
         whole = WholeRoute(self.sizer, self.remedies, self.guard, reader, retries=settings.slices is not None)
@@ -108,7 +111,7 @@ class LoaderState:
 
     def stock_plan(self, step: Step, samples: Samples) -> Plan | None:
         """The plan to let Lightning run a batch with no trial, unless a failure is likely or could not be made good."""
-        plan = Plan(self.routes["whole"], STOCK.options, Cut.whole(samples))
+        plan = self._whole_plan(samples)
         if self._settings.slices is None:
             return plan
         unseen = self.sizer.room.budget.strict and (step.transfer.streams or self._is_compiled(step))
@@ -141,8 +144,13 @@ class LoaderState:
         self.sizer.edits_batch |= start.learn()
         plan.route.update(plan, None)
 
-    def failed(self, samples: Samples, plan: Plan, extent: Extent, failure: Rejection, as_stock: bool) -> None:
-        """An attempt has failed, and has been undone."""
+    def failed(
+        self, samples: Samples, plan: Plan | None, extent: Extent | None, failure: Rejection, as_stock: bool
+    ) -> None:
+        """An attempt has failed, and has been undone. One that ran as routine had no plan."""
+        self.routine.end()
+        plan = plan or self._whole_plan(samples)
+        extent = extent or self.cap.extent(samples, plan)
         if failure.is_shortage:
             if as_stock and failure.cause is Cause.TOO_LARGE and self.cap.covers(extent):
                 self._forget()  # the step has come to do more
@@ -152,6 +160,20 @@ class LoaderState:
         if failure.cause is Cause.TOO_LARGE:
             self.sizer.sizer.stopped(samples, self.sizer.room.limit)
         plan.route.update(plan, failure)
+
+    def note_routine(self, step: Step, samples: Samples, report: Report, start: Rollback, unobserved: bool) -> None:
+        """A batch has run, perhaps as in stock Lightning and `unobserved`. Its like may then run as routine."""
+        remedies, module = self.remedies, step.module
+        if not unobserved or self.sizer.room.budget.cap or step.transfer.streams or self._settings.ghost:
+            self.routine.pause()
+        elif remedies.heads or remedies.activations.forced or has_iterators(module) or self.sizer.must_confirm(step):
+            self.routine.end()
+        else:
+            self.routine.note(samples, report, start.snapshot.skeleton)
+            self.routine.copies_batch = self.sizer.copies(samples)
+
+    def _whole_plan(self, samples: Samples) -> Plan:
+        return Plan(self.routes["whole"], STOCK.options, Cut.whole(samples))
 
     def _is_compiled(self, step: Step) -> bool:
         """The meter cannot see inside compiled code, and running it uncompiled would not give stock's bits."""
@@ -176,7 +198,7 @@ class LoaderState:
             self.look(step)
             if self.sizer.limit(step, samples) < before:
                 self._notices.warn(
-                    f"By step {step.source.index} the step needs more memory than when it was measured, so the last "
+                    f"By step {step.source.step} the step needs more memory than when it was measured, so the last "
                     "batches may have passed `memory`. It has been measured again.",
                     key="more work",
                 )

@@ -58,7 +58,7 @@ class Report(Execution):
         return cls(
             **vars(outcome.execution if outcome else Execution("refused", ())),
             stage=step.source.stage,
-            step=step.source.index,
+            step=step.source.step,
             samples=samples,
             axes=MappingProxyType(situation.samples.axes if samples else {}),
             checkpointed=savings.checkpointed,
@@ -68,6 +68,12 @@ class Report(Execution):
             memory=MappingProxyType(memory),
             rejected=tuple(situation.rejected),
         )
+
+    def at(self, step: int) -> "Report":
+        """The same for a later step, without the time that `dataclasses.replace` takes."""
+        twin = object.__new__(Report)
+        vars(twin).update(vars(self), step=step)
+        return twin
 
     @property
     def size(self) -> int:

@@ -150,7 +150,7 @@ def _survey(roots: Iterable[Any], since: int) -> Survey:
 
 def leaves_below(roots: Iterable[Any]) -> list[Tensor]:
     """Every tensor that gets a gradient from some tensors or gradient edges, however old the graph in between."""
-    stack = [get_gradient_edge(root).node if isinstance(root, Tensor) else root.node for root in roots]
+    stack: list[Any] = [get_gradient_edge(root).node if isinstance(root, Tensor) else root.node for root in roots]
     seen, leaves = {None, *stack}, []
     while stack:
         node = stack.pop()

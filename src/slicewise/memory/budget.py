@@ -50,7 +50,7 @@ class Budget:
         self._earlier_resident = 0
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
-        self._growth, self._reserves = 0.0, True
+        self._growth, self._reserves, self._has_run = 0.0, True, False
         self._mapped = 0
         self._looked = -math.inf
         if device.type == "cpu" and devices.address_space() < _SMALL_ADDRESS_SPACE:
@@ -99,7 +99,7 @@ class Budget:
 
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
-        earlier, self._earlier_peak = self._earlier_peak, None
+        earlier, self._earlier_peak, self._has_run = self._earlier_peak, None, True
         resident, self._earlier_resident = self._earlier_resident, 0
         lifted, self.lifted = self.lifted, False
         peak = None if earlier is None else devices.peak(self.device)
@@ -130,7 +130,8 @@ class Budget:
         self._other = min(self._other, other)
         step = _LEAST_MARGIN * cap  # in steps, and never back, so that the slices keep their shapes
         grown = (other - self._other - self._mapped) // step * step
-        self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
+        if self._has_run:  # the first batch keeps one room while it plans, since each new plan brings new shapes
+            self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
 
     def give_up_reserve(self) -> bool:
         """Stop making room for the libraries, since training cannot do without it. False if there was none."""

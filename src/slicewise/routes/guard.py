@@ -199,7 +199,7 @@ class SliceGuard:
         self._numbers.accept()
         self._known_layouts.add(self._layout)
         # An audit of all the samples is no proof either, since its parts are not the slices.
-        self._trusted_steps = [*self._trusted_steps[:1], step.source.index]
+        self._trusted_steps = [*self._trusted_steps[:1], step.source.step]
         self._schedule.count_batch()
 
     def _restart(self, step: Step, reason: str) -> None:
@@ -250,7 +250,7 @@ class SliceGuard:
         first, last = self._trusted_steps[0], self._trusted_steps[-1]
         steps = f"step {first}" if first == last else f"any of steps {first} to {last}"
         self._notices.warn(
-            f"An audit at step {step.source.index} found that {reason}. Earlier audits took samples that did not show "
+            f"An audit at step {step.source.step} found that {reason}. Earlier audits took samples that did not show "
             f"it, so {steps} may have had a wrong gradient. "
             "It is exact from here on; `MicroBatch(recompute=True)` is exact from the start."
         )

@@ -37,6 +37,7 @@ from slicewise.step.step import Step, users_code
 # What one more slice costs, in positions of a sequence: a pass over the gradients, and idle lanes on an accelerator.
 _SLICE_OVERHEAD = {"cpu": 128}
 _ACCELERATOR_OVERHEAD = 2048
+_ALWAYS_COPIED = 4 * 2**20  # bytes of batch
 
 
 class SliceSizer:
@@ -95,6 +96,10 @@ class SliceSizer:
         """A new batch has come."""
         self.room.insists = False
         self.sizer.backoff.count_batch()
+
+    def copies(self, samples: Samples) -> bool:
+        """Whether to copy a batch before the step gets all of it: if steps edit theirs, or if that costs little."""
+        return self.edits_batch or samples.nbytes <= min(_ALWAYS_COPIED, self.room.budget.total / 256)
 
     def must_confirm(self, step: Step) -> bool:
         """Whether a size must have run in a trial first, since running out of memory could not be made good."""

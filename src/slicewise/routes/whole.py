@@ -28,8 +28,6 @@ from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 from slicewise.step.transfer import PrefetchHint
 
-_ALWAYS_COPIED = 4 * 2**20  # bytes of batch
-
 
 class WholeRoute(Route):
     """Runs a batch that fits. Backward is left to the training loop."""
@@ -109,7 +107,7 @@ class WholeRoute(Route):
         """Call the step, inside a block that makes submodules run `sliced` if there is one."""
         cut = plan.cut
         count, reads_loss = known_count(cut.samples), self._can_read_loss(step, cut)
-        start.save_batch(copy=self._sizer.edits_batch or self._is_small(cut.samples))
+        start.save_batch(copy=self._sizer.copies(cut.samples))
         batch = _on_device(step)
         declared = self._reader.denominator(batch, cut.samples.count) if reads_loss else None
         if sliced:
@@ -127,10 +125,6 @@ class WholeRoute(Route):
                 step.gradients.expect(lambda: outcome.denominators)
                 outcome.seed = _backward(step, result.loss)
         return outcome
-
-    def _is_small(self, samples: Samples) -> bool:
-        """Whether a copy of the batch costs so little that it is made before any step has edited one."""
-        return samples.nbytes <= min(_ALWAYS_COPIED, self._sizer.room.budget.total / 256)
 
     def _before_collective(self) -> None:
         """After a collective no rank can start again alone, so a trial must first show that the batch fits."""

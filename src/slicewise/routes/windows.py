@@ -190,7 +190,7 @@ class WindowRoute(Route):
             return Hiddens().call(partial(step.function.plain, batch), State.empty(1))[0]
 
         if function.takes_hiddens:
-            function = replace(function, plain=stateless)
+            function = function._replace(plain=stateless)
         return replace(step, batch=window.batch, function=function), window
 
     def _run(self, step: Step, progress: _Progress, cut: Cut, start: Rollback, weighed: bool) -> Outcome:

@@ -144,17 +144,17 @@ def inputs_checked(device: torch.device, trust: Trust | None = None) -> Iterator
 def stop_checking() -> None:
     """Take the checks out of torch's dispatcher. While they are there and idle, each costs a trip to Python."""
     if _libraries and not _state.checking:
-        _libraries.pop()._destroy()  # type: ignore[no-untyped-call]
+        _libraries.pop()._destroy()
 
 
 def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
     for name, rule in _RULES.items():
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         names = [argument.name for argument in operator._schema.arguments]
-        library.impl(name, partial(_kernel, operator, names, rule, below), "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+        library.impl(name, partial(_kernel, operator, names, rule, below), "BackendSelect", with_keyset=True)
     return library
 
 

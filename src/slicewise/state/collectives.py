@@ -7,7 +7,7 @@ collectives, which `DTensor` and compiled code use, are operators that go past t
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -55,12 +55,12 @@ class Collectives:
     def __init__(self) -> None:
         self.count = 0
 
-    @contextmanager
-    def watched(self, before: Callable[[], None] | None = None, in_backward: bool = False) -> Iterator[None]:
+    def watched(
+        self, before: Callable[[], None] | None = None, in_backward: bool = False
+    ) -> AbstractContextManager[None]:
         """Let them run, unless `before` raises. Not seen: those that an inner block fakes, and DDP's `in_backward`."""
         if not is_distributed():
-            yield
-            return
+            return nullcontext()
 
         def choose(real: Answer, faked: Answer) -> Any:
             if in_backward and is_reducing():
@@ -70,8 +70,7 @@ class Collectives:
             self.count += 1
             return real()
 
-        with _intercepted(choose):
-            yield
+        return _intercepted(choose)
 
     @contextmanager
     def faked(self) -> Iterator[None]:

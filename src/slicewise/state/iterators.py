@@ -87,6 +87,11 @@ def _needs_wrapper(kind: type) -> bool:
     return hasattr(kind, "__next__") and not issubclass(kind, _Rewindable | io.IOBase | nn.Module)
 
 
+def has_iterators(module: nn.Module) -> bool:
+    """Whether the module holds an iterator now, wrapped or not."""
+    return any(hasattr(type(value), "__next__") for _, _, value in _places(module))
+
+
 @contextmanager
 def rewindable_iterators(module: nn.Module) -> Iterator[None]:
     """For one batch. An iterator that trials have run ahead in keeps its wrapper until it has caught up."""

@@ -1,8 +1,8 @@
 """Optimizers that a step runs itself, beside the Trainer's: that of a small critic, say."""
 
 import copy
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,11 +23,9 @@ class OptimizerStates:
         self._exempt = exempt
         self._saved: WeakKeyDictionary[Optimizer, tuple[dict[Any, Any], list[dict[str, Any]]]] = WeakKeyDictionary()
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self) -> AbstractContextManager[object]:
         """A block in which optimizers may step."""
-        with register_optimizer_step_pre_hook(self._save):
-            yield
+        return register_optimizer_step_pre_hook(self._save)
 
     def restore(self) -> None:
         """Go back to before their first steps."""

@@ -1,7 +1,6 @@
 """Temporary attributes. A patch that outlived its call would break pickling and deep copies."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,19 +12,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ABSENT = object()
 
 
-@contextmanager
-def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an instance attribute for the duration of the block, then restore what was there."""
-    attributes = vars(owner)
-    previous = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if previous is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = previous
+class patched:
+    """Sets an instance attribute for the duration of a block, then restores what was there."""
+
+    __slots__ = ("_attributes", "_name", "_previous", "_value")
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes: dict[str, Any] | None = vars(owner)
+        self._name, self._value = name, value
+
+    def __enter__(self) -> Any:
+        assert self._attributes is not None
+        self._previous = self._attributes.get(self._name, _ABSENT)
+        self._attributes[self._name] = self._value
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def undo(self) -> None:
+        """Restore it before the block ends."""
+        attributes, self._attributes, self._value = self._attributes, None, None
+        if attributes is not None and self._previous is _ABSENT:
+            attributes.pop(self._name, None)
+        elif attributes is not None:
+            attributes[self._name] = self._previous
 
 
 def never_compiled(function: F) -> F:

@@ -53,16 +53,17 @@ class Skeleton:
         settled: The containers and objects below the fixed entries, such as a model's configuration.
         tensors: The tensors of the fixed entries.
         ids: Of all that is covered.
+        is_calm: At the last look it still described the module, and its tensors had not moved.
         lazy: The layers that are left out until their first call.
     """
 
     def __init__(self, root: nn.Module, restless: set[str | int]) -> None:
-        """`restless` has the names of entries that have been replaced, and the ids of edited containers."""
+        """`restless` has the names of entries that have got other values, and the ids of edited containers."""
         self.entries: list[Entry] = []
         self.fixed: list[Any] = []
         self.loose: list[Entry] = []
         self.ids: dict[int, None] = {id(root): None}
-        self._restless = restless
+        self._root, self._restless = vars(root), restless
         self._tables: list[_Table] = []
         self._sizes: list[int] = []
         self._named: list[NamedTensor] = []
@@ -72,6 +73,8 @@ class Skeleton:
         self.entries += self.loose
         self.tensors = TensorTable(self._named)
         self._owners, self._keys = [entry.owner for entry in self.entries], [entry.key for entry in self.entries]
+        self.is_calm = False
+        self._lively = [at for at, entry in enumerate(self.entries) if at >= len(self.fixed) or entry.name in restless]
         self._dictionaries = [table.owner for table in self._tables]
         # The cache is weak, so that it keeps no module from being collected. This cycle makes a skeleton last from
         # one batch to the next, until the garbage collector makes one of its rare full passes.
@@ -92,6 +95,18 @@ class Skeleton:
     def read(self) -> list[Any]:
         """The present value of each entry."""
         return list(map(dict.get, self._owners, self._keys, repeat(MISSING)))
+
+    def glance(self) -> dict[int, Any]:
+        """The present value, by position, of the entries that have been seen to change."""
+        return {at: self._owners[at].get(self._keys[at], MISSING) for at in self._lively}
+
+    def assuming(self, glanced: dict[int, Any]) -> tuple[list[Any], list[str]]:
+        """What `read` would have given at a `glance` if all else was as at the last look; and what is not so now."""
+        values = [glanced[at] if at in glanced else self.fixed[at] for at in range(len(self.entries))]
+        saved = {id(self.entries[at]) for at in glanced}
+        unsure = [entry.name for entry, _ in self._differences(values, self.read()) if id(entry) not in saved]
+        unsure += [container.name for container in self.settled.touched()]
+        return values, unsure + [self.tensors.named[at].name for at in self.tensors.moved()[0]]
 
     def changes(self, before: list[Any], values: bool, appended_tensors: bool) -> Iterator[Change]:
         """What has changed since `read` gave `before`."""
@@ -143,7 +158,13 @@ class Skeleton:
             return False
         for at in moved:
             self.fixed[at] = now[at]
-        if not self.tensors.is_current():
+        if any(self._owners[at] is self._root and self._keys[at] == "training" for at in moved):  # another loop begins
+            moved = [at for at in moved if self._keys[at] != "training"]
+        if moved:
+            self._restless.update(self.entries[at].name for at in moved)
+            self._lively = list({*self._lively, *moved})
+        self.is_calm = self.tensors.is_current()
+        if not self.is_calm:
             self.tensors = TensorTable(self._named)
         return True
 

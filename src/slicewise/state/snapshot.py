@@ -84,6 +84,11 @@ class Snapshot:
         may_lose: Do not copy a huge tensor of which steps write only a few rows, such as a memory bank. That is
             for a trial, which saves those rows, and for a caller who acts on what `restore` returns.
         copies: Copy the large tensors that steps are known to edit. Without that, their edits are only noticed.
+        trusted: The module's skeleton, to be taken on trust for all that has not been seen to change. Such a snapshot
+            can only be restored, and `restore` names whatever else differs.
+
+    Attributes:
+        skeleton: That of the module, if it is an ordinary one.
     """
 
     def __init__(
@@ -96,20 +101,22 @@ class Snapshot:
         others: Mapping[str, Any] | None = None,
         may_lose: bool = False,
         copies: bool = True,
+        trusted: Skeleton | None = None,
     ) -> None:
         self._strict, self._exempt = strict, exempt
         self._save_tensors = partial(SavedTensors, may_lose=may_lose, copies=copies)
         self._module, self._next_hook = module, RemovableHandle.next_id
-        self._skeleton: Skeleton | None = None
+        self.skeleton: Skeleton | None = None
         self._values: list[Any] = []
         self._fixed_tensors: list[SavedTensors] = []
         walk = Walk(strict, {})
-        if module is not None and has_skeleton(module):
-            self._skeleton, self._values = Skeleton.of(module)
-            self._fixed_tensors.append(self._save_tensors(self._skeleton.tensors))
-            walk.seen = self._skeleton.ids.copy()
-            for entry in self._skeleton.loose:
-                walk.visit(entry.owner[entry.key], entry.name, Manner(entry.quiet))
+        self._glanced = trusted.glance() if trusted else None
+        if module is not None and (trusted or has_skeleton(module)):
+            self.skeleton, self._values = (trusted, []) if trusted else Skeleton.of(module)
+            self._fixed_tensors.append(self._save_tensors(self.skeleton.tensors))
+            walk.seen = self.skeleton.ids.copy()
+            for entry in self.skeleton.loose:
+                walk.visit(entry.owner.get(entry.key), entry.name, Manner(entry.quiet))
         else:
             walk.visit(module, "", Manner())
         for name, other in (others or {}).items():
@@ -141,7 +148,7 @@ class Snapshot:
 
     def lazy(self) -> list[Tensor]:
         """The parameters that have yet to take shape."""
-        layers = self._skeleton.lazy if self._skeleton else [self._module] if self._module is not None else []
+        layers = self.skeleton.lazy if self.skeleton else [self._module] if self._module is not None else []
         return [tensor for layer in layers for tensor in layer.parameters() if nn.parameter.is_lazy(tensor)]
 
     def save_cheap(self) -> None:
@@ -187,7 +194,7 @@ class Snapshot:
 
     def touched(self) -> bool:
         """Whether `restore` would have anything to undo."""
-        if self._skeleton is not None and self._skeleton.touched(self._values):
+        if self.skeleton is not None and self.skeleton.touched(self._values):
             return True
         if not all(saved.untouched() for saved in self._saved()):
             return True
@@ -255,9 +262,13 @@ class Snapshot:
             SlicingError: It failed. That must never pass for a shortage, after which the batch would run again.
         """
         try:
+            if self.skeleton is not None and self._glanced is not None:
+                self._values, unsure = self.skeleton.assuming(self._glanced)
+                if unsure:
+                    return unsure
             self.learn()
-            if self._skeleton is not None:
-                self._skeleton.restore(self._values)
+            if self.skeleton is not None:
+                self.skeleton.restore(self._values)
             for part in self._parts():
                 for saved in part.saved:
                     saved.restore()
@@ -278,7 +289,7 @@ class Snapshot:
     def _attributes_of_tensors(self) -> _Part:
         """Some libraries keep state on the parameters themselves, as in `weight.org`."""
         walk = Walk(self._strict, self._seen)
-        for one in self._skeleton.tensors.named if self._skeleton else ():
+        for one in self.skeleton.tensors.named if self.skeleton else ():
             if type(one.tensor) is nn.Parameter:
                 walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
         return _Part(walk, self._save_tensors)
@@ -288,7 +299,7 @@ class Snapshot:
         return self._own + [part for part in found if part not in self._own]
 
     def _growing(self) -> list[Saved]:
-        return (self._skeleton.settled.growing if self._skeleton else []) + self._saved()
+        return (self.skeleton.settled.growing if self.skeleton else []) + self._saved()
 
     def _saved(self) -> list[Saved]:
         return [saved for part in self._parts() for saved in part.saved]
@@ -297,7 +308,7 @@ class Snapshot:
         return self._fixed_tensors + [tensors for part in self._parts() for tensors in part.tensors]
 
     def _changes(self, values: bool) -> Iterator[Change]:
-        changes = list(self._skeleton.changes(self._values, values, self._strict)) if self._skeleton else []
+        changes = list(self.skeleton.changes(self._values, values, self._strict)) if self.skeleton else []
         for saved in self._saved():
             if not saved.quiet:
                 changes += saved.changes(values, self._strict)

@@ -3,7 +3,8 @@
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from slicewise.state.operations import is_plain
 
 _SMALL = 64 * 1024  # bytes; a frozen tensor up to this size is always copied
 _GLIMPSE = 128  # bytes
+_UNCOUNTED: Any = SimpleNamespace(_version=0)
 _version, _shape, _requires_grad = map(operator.attrgetter, ("_version", "shape", "requires_grad"))
 
 
@@ -70,12 +72,17 @@ class TensorTable:
             self.aliases = [tensor.data for tensor in self.tensors]
             self.positions = {id(tensor): at for at, tensor in enumerate(self.tensors)}
             # An inference tensor has no version counter. That of a stand-in never moves.
-            self._counted = [torch.empty(0) if tensor.is_inference() else tensor for tensor in self.tensors]
-            self._flagged, self._flags = [one.tensor for one in named], [flag for _, flag in self.flags]
+            self._counted = [_UNCOUNTED if tensor.is_inference() else tensor for tensor in self.tensors]
+            # Batch norm's statistics are many, and never trained.
+            self._flagged = [one.tensor for one in named if not one.quiet]
+            self._flags = list(map(_requires_grad, self._flagged))
             self._pointers, self._shapes = list(map(Tensor.data_ptr, self.tensors)), list(map(_shape, self.tensors))
             self.packed: set[int] = set()
             self.copied: list[int] = []
             self.packs = self._pack()
+            # What is copied and never reported needs no counter.
+            for at in self.packed:
+                self._counted[at] = _UNCOUNTED if self.named[at].quiet else self._counted[at]
 
     def _pack(self) -> list[_Pack]:
         packs: dict[tuple[torch.device, bool], _Pack] = {}

@@ -9,9 +9,9 @@ After such a failure each parameter is in one of two states:
 So under DDP no rank needs to know of another's failure. The others wait for the buckets that are still missing.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from slicewise.loss import graph
 from slicewise.state.gradients import hooks_suspended, run_accumulation_hooks, tables_emptied
 from slicewise.step.diversion import diverted, wake_reducer
 from slicewise.step.gradients import Gradients
+
+_ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
 
 
 class ResumableBackward:
@@ -39,7 +41,7 @@ class ResumableBackward:
         self._final: dict[int, tuple[Tensor, Tensor]] = {}
         self._unsent: dict[int, Tensor] = {}  # the leaves that the reducer still waits for
         self._sent: set[int] = set()
-        self._until_finished = ExitStack()
+        self._until_finished = self._hooks = ExitStack()
         self._diverted = False
         self._begin_attempt()
 
@@ -49,15 +51,14 @@ class ResumableBackward:
         self._arrived: set[int] = set()
         self._present: set[int] | None = None  # the leaves that had a gradient when backward began
         self._loss: Any = None
+        self._waiting: list[Tensor] = []  # the leaves whose hooks are held back
         self._task: int | None = None  # autograd's number for the loop's own pass
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Surrounds all of an attempt in which `.grad` holds the gradients of earlier batches."""
-        with ExitStack() as self._hooks:
-            for leaf, _ in self._earlier.values():
-                self._watch(leaf)
-            yield
+    def watch(self, attempt: ExitStack) -> None:
+        """From now until the end of an attempt, `.grad` holds the gradients of earlier batches."""
+        self._hooks = attempt
+        for leaf, _ in self._earlier.values():
+            self._watch(leaf)
 
     def expect(self, loss: Any, stands_in: bool) -> None:
         """The step has returned, and the loop will run backward from this loss, or from a stand-in for it."""
@@ -66,9 +67,8 @@ class ResumableBackward:
             self.in_pieces = graph.survey([loss.grad_fn], 0).reentrant
             self._gradients.adopt(graph.leaves_below([loss]))
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds the backward pass itself."""
+    def begin(self) -> None:
+        """The backward pass itself is about to run."""
         leaves = self._gradients.leaves
         self._earlier = {key: pair for key, pair in self._earlier.items() if pair[0].grad is not None}  # not zeroed
         present = [leaf for leaf in leaves if leaf.grad is not None]
@@ -79,11 +79,11 @@ class ResumableBackward:
         if present and self._loss is not None and self._gradients.one_pass:
             self._hooks.enter_context(self._loss.register_hook(self._note_task))
         # Such a hook may update its weight, which the next attempt would need as it was. So it waits for the end.
-        waiting = [leaf for leaf in leaves if leaf._post_accumulate_grad_hooks]
-        if waiting and self._gradients.reduces:
+        self._waiting = list(filter(_ACCUMULATION_HOOKS, leaves))
+        if self._waiting and self._gradients.reduces:
             self._divert()
-        with tables_emptied([leaf._post_accumulate_grad_hooks for leaf in waiting]):
-            yield
+        if self._waiting:
+            self._hooks.enter_context(tables_emptied(list(map(_ACCUMULATION_HOOKS, self._waiting))))
 
     def undo(self) -> None:
         """An attempt has failed, and its graph is still there. This allocates nothing.
@@ -121,10 +121,9 @@ class ResumableBackward:
     def finish(self) -> None:
         """Backward has ended. Put the final gradients back, and hand the others to whoever waits for them."""
         self.abandon()
-        if self._present is not None:
-            for leaf in reversed(self._gradients.leaves):
-                if leaf._post_accumulate_grad_hooks and leaf.grad is not None:
-                    run_accumulation_hooks(leaf)
+        for leaf in reversed(self._waiting):
+            if leaf.grad is not None:
+                run_accumulation_hooks(leaf)
         wake_reducer([leaf for key, leaf in self._unsent.items() if key not in self._sent and leaf.requires_grad])
 
     def abandon(self) -> None:

@@ -1,13 +1,14 @@
 """The way back to the start of a batch."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-from torch import nn
+from torch import Tensor, nn
 
+from slicewise.batch import tree
 from slicewise.errors import DoesNotFit
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
+from slicewise.state.skeleton import Skeleton
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.writes import WriteWatcher
 from slicewise.step.step import Step
@@ -19,37 +20,37 @@ class Rollback:
     Args:
         step: The step.
         retries: Whether there can be a second attempt. If not, the module and the batch go unsaved.
+        trusted: Save only what has been seen to change, and take the rest to be as this skeleton last found it.
 
     Attributes:
         snapshot: The module.
     """
 
-    def __init__(self, step: Step, retries: bool = True) -> None:
-        self.snapshot = step.snapshot(may_lose=True) if retries else Snapshot(None)
+    def __init__(self, step: Step, retries: bool = True, trusted: Skeleton | None = None) -> None:
+        self.snapshot = step.snapshot(may_lose=True, trusted=trusted) if retries else Snapshot(None)
         self._step, self._retries, self._generators = step, retries, RandomState(step.device)
-        self._batch: Snapshot | None = None
+        self._batch: Snapshot | _PlainBatch | None = None
         self._optimizers = OptimizerStates(manual.optimizers if (manual := step.optimization.manual) else ())
         self._lazy = self.snapshot.lazy()
         self._watcher: WriteWatcher | None = None
-        self._watching = ExitStack()
+        self._watching: ExitStack | None = None
 
-    @contextmanager
-    def attempt(self, watch: bool, observe: bool) -> Iterator[None]:
-        """Surrounds an attempt. With `watch`, whatever it writes to is copied first, until `stop_watching`.
+    def begin(self, attempt: ExitStack, watch: bool, observe: bool) -> None:
+        """An attempt begins. With `watch`, whatever it writes to is copied first, until `stop_watching`.
 
         That takes a dispatch mode, as does saving the rows of a huge tensor. There is none unless it may `observe`.
         """
         if not self._retries:
-            yield
             return
-        with self._optimizers.watched(), self._watching:
-            if observe and (watch or self.snapshot.has_row_edits):
-                self._watcher = self._watching.enter_context(WriteWatcher(self.snapshot.watcher()))
-            yield
+        attempt.enter_context(self._optimizers.watched())
+        if observe and (watch or self.snapshot.has_row_edits):
+            self._watching = attempt.enter_context(ExitStack())
+            self._watcher = self._watching.enter_context(WriteWatcher(self.snapshot.watcher()))
 
     def stop_watching(self) -> None:
         """Backward begins. It writes to no state, and under a dispatch mode it needs more time and memory."""
-        self._watching.close()
+        if self._watching is not None:
+            self._watching.close()
 
     def save_batch(self, copy: bool) -> None:
         """Save the batch too, before the step gets the original. Slices are copies, and need no such care."""
@@ -58,16 +59,20 @@ class Rollback:
             if self._watcher is not None:
                 self._watcher.observers.append(self._batch.watcher())
 
+    def save_plain_batch(self, copy: bool) -> None:
+        """The same, in less time, for a batch of nothing but containers, tensors, numbers and strings."""
+        self._batch = _PlainBatch(self._step, copy)
+
     def learn(self) -> bool:
         """The attempt has passed. Later ones will save what it edited. Returns whether it edited the batch."""
         self.snapshot.learn()
-        return self._batch is not None and bool(self._batch.changed(values=False))
+        return isinstance(self._batch, Snapshot) and bool(self._batch.changed(values=False))
 
     def restore(self) -> None:
         """Drop the gradients of the attempt, and go back.
 
         Raises:
-            DoesNotFit: The attempt changed something that was not saved.
+            DoesNotFit: The attempt may have changed something that was not saved.
         """
         if self._step.optimization.manual:
             self._step.optimization.manual.undo()
@@ -82,7 +87,26 @@ class Rollback:
         self._optimizers.restore()
         if lost:
             raise DoesNotFit(
-                f"The batch must be run again, but its first run has edited `{lost[0]}` in place. No earlier batch did "
-                "that, so there is no copy to go back to. Edit a clone, move the edit to `on_train_batch_end`, or "
-                "leave more room with `MicroBatch(memory=...)`."
+                f"The batch must be run again, but `{lost[0]}` has changed. It did not in earlier batches, so it was "
+                "not saved, and the batch could change it twice. Resume from a checkpoint with "
+                "`MicroBatch(memory=...)` set below what the device has, or make that change between epochs."
             )
+
+
+class _PlainBatch:
+    """A copy of a batch's containers, and perhaps of its tensors, which the next attempt gets in its place."""
+
+    def __init__(self, step: Step, copy: bool) -> None:
+        self._step, self._copy = step, copy
+        self._shared: list[tuple[Tensor, int]] = []
+        self._saved = tree.map_tensors(step.batch, self._save)
+
+    def _save(self, tensor: Tensor) -> Tensor:
+        if tensor.is_inference() or (self._copy and not tensor.requires_grad):  # the former has no version counter
+            return tensor.clone()
+        self._shared.append((tensor, tensor._version))
+        return tensor
+
+    def restore(self) -> list[str]:
+        self._step.batch = self._saved
+        return ["batch"] if any(tensor._version != version for tensor, version in self._shared) else []

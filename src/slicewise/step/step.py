@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn, optim
@@ -20,6 +20,7 @@ from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
+from slicewise.state.skeleton import Skeleton
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, trial
 from slicewise.step.gradients import Gradients
@@ -30,8 +31,7 @@ from slicewise.torch_names import Feature
 Mode = Literal["automatic", "manual", "eval"]
 
 
-@dataclass(frozen=True)
-class StepFunction:
+class StepFunction(NamedTuple):
     """The module's step, as a function of the batch.
 
     Attributes:
@@ -51,8 +51,7 @@ class StepFunction:
     is_compiled: bool = False
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """Where a batch comes from.
 
     Attributes:
@@ -60,7 +59,7 @@ class Source:
         loader: The index of the loader.
         paths: Where the batch of each loader stands in the batch, if several are combined.
         batch_size: The loader's.
-        index: The global step.
+        step: The global step.
         starts_epoch: This is the first batch of an epoch.
     """
 
@@ -68,7 +67,7 @@ class Source:
     loader: int
     paths: Sequence[Path]
     batch_size: int | None
-    index: int
+    step: int
     starts_epoch: bool
 
 
@@ -211,13 +210,15 @@ class Step:
             self.module, self.optimization.optimizers, batch, self.device, self.optimization.other_models()
         )
 
-    def snapshot(self, strict: bool = False, may_lose: bool = False) -> Snapshot:
+    def snapshot(self, strict: bool = False, may_lose: bool = False, trusted: Skeleton | None = None) -> Snapshot:
         """The state that a step can change: the module's, and the learning rates with their schedulers."""
         optimizers = (self.optimization.manual or self.optimization).optimizers
         schedulers = self.optimization.schedulers
         others: dict[str, Any] = {f"optimizers.{i}.param_groups": o.param_groups for i, o in enumerate(optimizers)}
         others.update({f"lr_schedulers.{i}": vars(scheduler) for i, scheduler in enumerate(schedulers)})
-        return Snapshot(self.module, strict=strict, exempt=self.transfer.touched, others=others, may_lose=may_lose)
+        return Snapshot(
+            self.module, strict=strict, exempt=self.transfer.touched, others=others, may_lose=may_lose, trusted=trusted
+        )
 
     @contextmanager
     def trial(self, samples: Samples | None = None, repeatable: bool = False) -> Iterator[Trial]:
@@ -229,7 +230,7 @@ class Step:
             manual.disabled() if manual else nullcontext(),
             self.norms.silent(None),
             self.function.muted(),
-            trial(self.snapshot(may_lose=True), self.device, repeatable, self.source.index) as running,
+            trial(self.snapshot(may_lose=True), self.device, repeatable, self.source.step) as running,
         ):
             if isinstance(samples, OnePiece):  # it cannot be copied either, so the step gets the original
                 stack.callback(Snapshot(None, samples.batch, copy_batch=True).restore)
