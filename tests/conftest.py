@@ -46,6 +46,20 @@ def any_heap(monkeypatch):
 
 
 @pytest.fixture
+def card():
+    """The simulated GPU: empty, of 1 GiB, and with no kernel that has failed an assertion by the end of the test."""
+    card = sys.modules["tests.simulated_gpu.device"].card
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    card.failures = card.assertions = 0
+    yield card
+    card.caching = True
+    card.resize(2**30)
+    assert not card.assertions, card.last_assertion
+
+
+@pytest.fixture
 def said():
     """The messages that slicewise logs during the test."""
     messages, log = [], logging.getLogger("lightning.pytorch.slicewise")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,6 +20,7 @@ from slicewise.torch_names import SINCE
 
 ROUNDING = 1e-9
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")  # of every Trainer here, in child processes too
+SIMULATED = "tests.simulated_gpu.device" in sys.modules  # its arithmetic is a CPU's, so tests take smaller sizes
 QUIET = {
     "accelerator": ACCELERATOR,
     "devices": 1,

@@ -193,7 +193,7 @@ def time_axes(case):
     return {name: 1 if name in ("x", "y", "mask", "rare") else None for name in batches_of(case)[0]}
 
 
-def train(case, stock):
+def train(case, stock, *more, **options):
     batches = batches_of(case)
     module = Drawn(case, by_hand=stock and "ghost" in case.others)
     return fit(
@@ -201,10 +201,12 @@ def train(case, stock):
         batches,
         Surroundings(case.seed, [None] * len(batches) if stock else case.limits),
         *([] if stock else callbacks_of(case)),
+        *more,
         validation=batches[-2:] if case.validates else None,
         limit_val_batches=2 if case.validates else 0,
         accumulate_grad_batches=case.accumulate,
         strategy="sliced" if "host" in case.others and not stock else "auto",
+        **options,
     )
 
 
@@ -262,6 +264,11 @@ def compare(seed):
             if not may_refuse(case, error):
                 raise
             got = None
+    return assert_same(case, got, want, caught)
+
+
+def assert_same(case, got, want, caught):
+    """Require stock's result of a run, which is None if it was refused, and say how it ran."""
     messages = [str(warning.message) for warning in caught if str(warning.message).startswith("slicewise")]
     excused = set().union(*(excused_by(message, case) for message in messages))
     if got is None or "all" in excused:

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicedDDPStrategy, TruncatedBPTT
-from tests.support import Net, Witness, assert_route, distance, fit, sequences, witness
+from tests.support import SIMULATED, Net, Witness, assert_route, distance, fit, sequences, witness
 
 pytestmark = pytest.mark.gpu
 
 GPU = {"accelerator": "cuda"}
+WORDS = 1000 if SIMULATED else 4000
 BOUNDS = {"32-true": 5e-3, "bf16-mixed": 5e-2, "16-mixed": 1e-2}
 
 
@@ -35,12 +36,12 @@ class Model(Net):
 def llama():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4000, use_cache=False, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, use_cache=False, **sizes))
 
 
-def texts(count=48, length=256):
+def texts(count=48, length=16 if SIMULATED else 256):
     chance = torch.Generator().manual_seed(0)
-    ids = torch.randint(4000, (3, count, length), generator=chance)
+    ids = torch.randint(WORDS, (3, count, length), generator=chance)
     masks = torch.arange(length) < torch.randint(8, length + 1, (3, count, 1), generator=chance)
     return [
         {"input_ids": x, "attention_mask": m.long(), "labels": x.where(m, -100)}
@@ -87,6 +88,7 @@ def test_ghost_groups_match_a_loop_over_them(precision, layout, coupled):
     assert_route(got, "recompute" if coupled else "slices")
 
 
+@pytest.mark.real_gpu
 def test_the_workspace_of_autotuning_is_not_held_against_a_budget():
     def step(m, batch):
         return F.cross_entropy(m.body(batch[0]), batch[1])
@@ -200,6 +202,7 @@ def test_a_compiled_network(recompute):
     assert got.sizes == [4] * 3
 
 
+@pytest.mark.real_gpu
 @mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1", NCCL_SOCKET_IFNAME="lo")
 def test_one_rank_over_nccl():
     try:

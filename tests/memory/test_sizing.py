@@ -27,7 +27,7 @@ from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import Cap
 from tests.capped import Peak, clips, deep
 from tests.memory.limited import Wide, batches
-from tests.support import ACCELERATOR, ROUNDING, Gate, Net, classify, distance, fit, out_of_memory, points
+from tests.support import ACCELERATOR, ROUNDING, SIMULATED, Gate, Net, classify, distance, fit, out_of_memory, points
 
 CPU = torch.device("cpu")
 SCENARIOS = ["cap:mean:60", "cap:coupled:60", "limit:mean:120", "failing:mean:90", "failing:coupled:90"]
@@ -58,7 +58,7 @@ def test_real_memory(tmp_path):
 @pytest.mark.parametrize("coupled", [False, True])
 @pytest.mark.parametrize("capped", [False, True])
 def test_real_memory_on_a_gpu(coupled, capped):
-    data, limit = batches(4096, 1024, 4096), 400 * 2**20
+    data, limit = (batches(1024, 256, 1024), 120 * 2**20) if SIMULATED else (batches(4096, 1024, 4096), 400 * 2**20)
     want = fit(Wide(coupled), data, accelerator="cuda")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

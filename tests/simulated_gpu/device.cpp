@@ -131,7 +131,11 @@ class Twins {
     for (auto& [device, host] : tensors)
       if (host.is_same(tensor)) return device;
     if (!tensor.defined() || !belongs_there) return tensor;
-    return view_on(on_device(tensor.storage()), tensor, DispatchKey::CUDA);
+    Storage storage = on_device(tensor.storage());
+    std::optional<c10::InferenceMode> as_its_base;  // a view of a normal tensor is normal in inference mode too
+    for (auto& [device, host] : tensors)
+      if (!as_its_base && device.storage().is_alias_of(storage)) as_its_base.emplace(device.is_inference());
+    return view_on(storage, tensor, DispatchKey::CUDA);
   }
 
   // A kernel may have resized its arguments, or given them other storages.

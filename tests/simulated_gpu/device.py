@@ -76,6 +76,13 @@ def _set_rng_state(state, device=None):
     _library.sim_write_generator(ctypes.c_void_p(state.data_ptr()))
 
 
+def _memory_stats(device=None):
+    return {
+        "allocated_bytes": {"all": {"current": card.allocated, "peak": card.peak}},
+        "reserved_bytes": {"all": {"current": card.reserved}},
+    }
+
+
 _FUNCTIONS = {
     **dict.fromkeys(("_lazy_init", "init", "set_device", "synchronize"), _nothing),
     **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), lambda *args, **kwargs: True),
@@ -90,6 +97,7 @@ _FUNCTIONS = {
     "empty_cache": lambda: _library.sim_empty_cache(),
     "mem_get_info": lambda device=None: (card.total - card.reserved, card.total),
     "memory_allocated": lambda device=None: card.allocated,
+    "memory_stats_as_nested_dict": _memory_stats,
     "memory_reserved": lambda device=None: card.reserved,
     "max_memory_allocated": lambda device=None: card.peak,
     "reset_peak_memory_stats": lambda device=None: setattr(card, "peak", card.allocated),

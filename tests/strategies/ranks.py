@@ -15,16 +15,20 @@ import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 from slicewise import MicroBatch, SlicedDDPStrategy, TruncatedBPTT
 from tests.support import ACCELERATOR, Gate, Net, make_trainer, sequences, serve, weights
 
-REDUCED = []
+REDUCED, EVENTS = [], []
+# Every second batch is reduced, and from the second update on there are several buckets.
+FAILS_FROM = {"forward": 0, "backward": 0, "fatal": 0, "reducing": 1, "in buckets": 3}
 
 
 def counting_hook(state, bucket):
     REDUCED.append(bucket.buffer().numel())
+    EVENTS.append("reduce")
     return allreduce_hook(state, bucket)
 
 
@@ -48,6 +52,11 @@ def synced_metric(m, batch):
 def with_a_counter(m, batch):
     m.calls += 1
     return tokens(m, batch) / m.calls
+
+
+def checkpointed(m, batch):
+    hidden = checkpoint(m.body[3:], m.body[:3](batch[0]), use_reentrant=True)
+    return F.cross_entropy(hidden.transpose(1, 2), batch[1])
 
 
 def summed(m, batch):
@@ -84,7 +93,7 @@ def build(name):
         "counter": {"calls": 0},
         "windows": {"rnn": nn.GRU(4, 4, batch_first=True)},
     }
-    step = {**steps, "sum": summed}.get(name, tokens)
+    step = {**steps, "sum": summed, "reentrant": checkpointed}.get(name, tokens)
     return Net(step, Gate(), **extras.get(name, {}))
 
 
@@ -96,8 +105,13 @@ class Prepare(L.Callback):
 
     def on_train_start(self, trainer, module):
         self.before, REDUCED[:] = weights(module), []
-        if trainer.global_rank == 1 and self.phase in ("forward", "backward", "fatal"):
-            module.body[3].phase = "backward" if self.phase == "backward" else "forward"
+        trainer.strategy.model.register_comm_hook(None, counting_hook)  # Lightning does that on a GPU alone
+        module.body[3].phase = "forward" if self.phase in ("forward", "fatal") else "backward"
+        module.body[1].bias.register_hook(lambda _: EVENTS.append("first layer"))
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        EVENTS.clear()
+        if trainer.global_rank == 1 and batch_idx == FAILS_FROM.get(self.phase):
             module.body[3].allow(0 if self.phase == "fatal" else 4)
 
     def on_train_batch_end(self, trainer, *_):
@@ -106,6 +120,7 @@ class Prepare(L.Callback):
     def on_train_end(self, trainer, module):
         logged = {name: float(value) for name, value in trainer.callback_metrics.items() if name != "slice_size"}
         seen = {"moved": weights(module) - self.before, "reduced": sum(REDUCED), "sizes": self.sizes, "logs": logged}
+        seen["overlaps"] = EVENTS[:1] == ["reduce"]
         torch.save(seen, f"{self.file}.{trainer.global_rank}")
 
 
@@ -128,9 +143,10 @@ def main(folder, strategy, *scenarios):
     for scenario in scenarios:
         name, phase = scenario.split(":")
         options = {"start_method": start or "popen", "find_unused_parameters": name == "unused"}
+        options |= {"gradient_as_bucket_view": name == "views", "bucket_cap_mb": 1e-4}
         if ACCELERATOR == "cuda":  # gloo lets the ranks share one card
             options |= {"process_group_backend": "gloo", "parallel_devices": [torch.device("cuda", 0)] * (2 // nodes)}
-        chosen = (DDPStrategy if kind == "ddp" else SlicedDDPStrategy)(ddp_comm_hook=counting_hook, **options)
+        chosen = (DDPStrategy if kind == "ddp" else SlicedDDPStrategy)(**options)
         callbacks = [] if phase == "stock" else [MicroBatch(size=3 if phase == "fixed" else "auto")]
         if name.startswith("windows"):
             callbacks.append(TruncatedBPTT(3, update="window"))

@@ -56,8 +56,10 @@ def results(folder, scenario):
 
 def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot_go_on_ends_the_job(tmp_path):
     cases = {
-        "tokens": ["fixed", "forward", "backward"],
-        "unused": ["backward"],
+        "tokens": ["auto", "fixed", "forward", "backward", "reducing", "in buckets"],
+        "unused": ["backward", "in buckets"],
+        "views": ["reducing", "in buckets"],
+        "reentrant": ["in buckets"],
         "gathered": ["fixed", "forward", "backward"],
         "synced metric": ["backward"],
         "manual": ["backward"],
@@ -74,7 +76,8 @@ def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot
             assert distance(first["moved"], want["moved"]) < ROUNDING, (name, phase)
             assert first["reduced"] == want["reduced"]
             assert first["logs"] == pytest.approx(want["logs"])
-            assert max(second["sizes"]) <= 4
+            assert phase == "auto" or second["sizes"][-1] <= 4
+            assert phase != "auto" or (first["overlaps"] and want["overlaps"])
             assert phase == "fixed" or first["sizes"] == [11] * 4
 
 

@@ -44,6 +44,7 @@ def test_one_rank_makes_the_update_of_stock(tmp_path, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("name", ["backward", "clipped", "offloaded weights", "evaluated"])
 def test_one_rank_over_nccl(tmp_path, name):
     assert_as_stock(name, tmp_path, "cuda")

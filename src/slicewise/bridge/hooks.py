@@ -36,6 +36,8 @@ class HooksRunOnce:
         """An attempt has failed. The module is restored by the engine, and the callbacks' attributes here."""
         while self._to_repeat:
             callback, attributes = self._to_repeat.pop()
+            for key in vars(callback).keys() - attributes.keys() - set(HOOKS):
+                del vars(callback)[key]
             vars(callback).update(attributes)
 
     def clear(self) -> None:

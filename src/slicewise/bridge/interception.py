@@ -283,3 +283,7 @@ class Interception:
                 "The step raised StopIteration. It is called more than once for a batch, so an iterator that it "
                 "draws from must be an attribute of the module, where it can be rewound."
             ) from error
+        except Exception as error:
+            if self.engine.settings.slices and is_out_of_memory(error):
+                raise shortages.outside_attempts(self._trainer) from error
+            raise

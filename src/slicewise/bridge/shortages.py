@@ -92,6 +92,14 @@ def after_step(trainer: Trainer, error: BaseException) -> DoesNotFit:
     )
 
 
+def outside_attempts(trainer: Trainer) -> DoesNotFit:
+    """Memory ran out for the few tensors that it takes to plan a batch, or to hand over its result."""
+    return DoesNotFit(
+        f"Memory ran out between the attempts at a batch, so next to none is left for activations. {_held(trainer)} "
+        "Free what else is on the device, or train fewer parameters."
+    )
+
+
 def in_transfer(trainer: Trainer, batch: Any) -> DoesNotFit:
     """Memory ran out while a whole batch was moved to the device."""
     size = sum(tensor.numel() * tensor.element_size() for tensor in tree.tensors(batch, objects=True))

@@ -237,19 +237,27 @@ class BatchRun:
             for rung in filter(lambda rung: rung.applies(situation), LADDER):
                 if rung.drops_reserve and loader.sizer.room.budget.give_up_reserve():
                     break  # an earlier rung may fit now
-                try:
-                    answer = loader.routes[rung.route].plan(situation.step, situation.samples, situation.options(rung))
-                except Exception as error:
-                    if is_out_of_memory(error) or (answer := self._why_not(error, users_own=False)) is None:
-                        raise
-                if isinstance(answer, Plan):
-                    return rung, answer
-                if answer is not None:
-                    situation.reject(rung, answer.without_traceback())
+                if plan := self._plan_of(rung):
+                    return rung, plan
             else:
                 if not loader.sizer.room.stretch():
                     raise refusal(self._report(), situation, loader.sizer)
             loader.look(situation.step)
+
+    def _plan_of(self, rung: Rung) -> Plan | None:
+        """Ask a rung's route for a plan, and note why it has none."""
+        situation = self._situation
+        try:
+            answer = self._loader.routes[rung.route].plan(self.step, situation.samples, situation.options(rung))
+        except Exception as error:
+            if (answer := self._why_not(error, users_own=False)) is None:
+                raise
+        if not isinstance(answer, Rejection):
+            return answer
+        situation.reject(rung, answer.without_traceback())
+        if answer.cause is Cause.OUT_OF_MEMORY:
+            release(self.step.device)
+        return None
 
     def _rejection_for(self, error: BaseException) -> Rejection | None:
         """Why an attempt failed, or None for an error that must end the run."""

@@ -36,7 +36,7 @@ class NamedTensor(NamedTuple):
 
 
 class _Pack(NamedTuple):
-    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies, as into `scratch`."""
+    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies. `scratch` holds two."""
 
     quiet: bool
     positions: list[int]
@@ -99,7 +99,7 @@ class TensorTable:
                     self.packed.add(at)
             elif small or one.copy:
                 self.copied.append(at)
-        return [pack._replace(scratch=torch.cat(pack.pieces)) for pack in packs.values()]
+        return [pack._replace(scratch=torch.cat(pack.pieces * 2)) for pack in packs.values()]
 
     def is_current(self) -> bool:
         """Whether every tensor still has the memory and the `requires_grad` that it had."""

@@ -154,12 +154,12 @@ class SavedTensors:
         return found
 
     def _differing_packs(self, quiet: bool, freed: set[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        """The same for the packs alone. They are compared on the host, so this allocates nothing on an accelerator."""
+        """The same for the packs alone. They are compared on the host, which takes no memory of an accelerator."""
         found = {}
         for pack, before in zip(self._table.packs, self._packs, strict=True):
             if (pack.quiet and not quiet) or freed.intersection(pack.positions):
                 continue
-            now, earlier = torch.cat(pack.pieces, out=pack.scratch).cpu(), before.cpu()
+            now, earlier = torch.cat([*pack.pieces, before], out=pack.scratch).cpu().view(2, len(before))
             if not torch.equal(now, earlier):
                 sizes = [piece.numel() for piece in pack.pieces]
                 ends = torch.tensor(list(accumulate(sizes)), device="cpu")

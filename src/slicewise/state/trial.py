@@ -51,17 +51,17 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
     running = Trial(snapshot, RandomState(device), Collectives())
     with ExitStack() as stack:
         stack.enter_context(signals_deferred())
+        for outer in active_interceptors():
+            if isinstance(outer, _Operations):  # its signs are those of its own call
+                _set(stack, outer, "signs", SignReader())
+            elif not outer.sees_trials:  # nor the rewind
+                _set(stack, outer, "paused", True)
         stack.callback(running.rewind)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(running.collectives.faked())
         stack.enter_context(running.optimizers.watched())
-        for outer in active_interceptors():
-            if isinstance(outer, _Operations):  # its signs are those of its own call
-                _set(stack, outer, "signs", SignReader())
-            elif not outer.sees_trials:
-                _set(stack, outer, "paused", True)
         stack.enter_context(inputs_checked(device))
         operations = _Operations(snapshot.watcher(), repeatable, variant, snapshot.lazy())
         running.signs = stack.enter_context(operations).signs

@@ -217,7 +217,8 @@ class Replay:
             raise SlicingError(DIFFERS)
         if self._work.repeated and not index:
             half = any(enabled for _, enabled in self._autocast.values()) or any(t.dtype in HALF_TYPES for t in outputs)
-            if not close(self._sampled, _sampled(outputs), HALF_TOLERANCE if half else SINGLE_TOLERANCE):
+            both, middle = _on_host([*self._sampled, *_sampled(outputs)]), len(self._sampled)
+            if not close(both[:middle], both[middle:], HALF_TOLERANCE if half else SINGLE_TOLERANCE):
                 self._work.refuse("gave other values in backward, as it would if it read a global that the step sets")
                 raise SlicingError(DIFFERS)
             self._work.repeated()
@@ -283,6 +284,15 @@ def _sampled(outputs: Sequence[Tensor]) -> list[Tensor]:
     with torch._C.DisableTorchFunction():  # a subclass may take any range for samples
         dense = (t.detach().flatten() for t in outputs if is_plain(t) and t.layout == torch.strided and not t.is_nested)
         return [t[:: max(1, len(t) // _SAMPLED) | 1].clone() for t in dense]
+
+
+def _on_host(samples: Sequence[Tensor]) -> list[Tensor]:
+    """Some flat tensors, for the price of one host-device sync."""
+    if not samples:
+        return []
+    with torch._C.DisableTorchFunction():
+        joined = torch.cat([sample.to(samples[0].device) for sample in samples])
+        return list(joined.cpu().split([len(sample) for sample in samples]))
 
 
 def _is_vectorized(tensor: Tensor) -> bool:

@@ -1,0 +1,52 @@
+"""The drawn steps of `tests/test_differential.py`, on cards that are really too small for them.
+
+`SEEDS=100:600 make test-simulated` runs a range of seeds.
+"""
+
+import os
+import random
+import warnings
+from dataclasses import replace
+
+import pytest
+
+from slicewise.errors import DoesNotFit
+from tests.simulated_gpu.shortage import Needs, Shrink
+from tests.test_differential import assert_same, draw, may_refuse, train
+
+pytestmark = pytest.mark.simulated
+
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:16").split(":")))
+SHARES = (0.3, 0.5, 0.7, 0.9)
+
+
+def compare(card, seed):
+    """Tensors here are far smaller than the allocator's segments, so each gets its own, and batches are larger."""
+    case, chance = draw(seed), random.Random(seed)
+    arguments = {name: value for name, value in (case.micro_batch or {}).items() if name not in ("size", "memory")}
+    sizes = [8 * size for size in case.sizes]
+    case = replace(case, micro_batch=arguments, sizes=sizes, limits=[None] * len(sizes))
+    share, from_batch = SHARES[seed % len(SHARES)], chance.choice([None, None, 1, len(sizes) - 2])
+    print(case, share, from_batch)
+    card.caching, failures = False, card.failures
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        want = train(case, True, needs := Needs(), accelerator="cuda")
+        try:
+            got = train(case, False, Shrink(card, needs.at(share), from_batch), accelerator="cuda")
+        except (RuntimeError, IndexError) as error:
+            if not (isinstance(error, DoesNotFit) or may_refuse(case, error)):
+                raise
+            print(error)
+            got = None
+    result = assert_same(case, got, want, caught)
+    return "recovered" if result not in ("refused", "warned") and card.failures > failures else result
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_step_trains_as_in_stock_lightning_or_is_refused(card, seed):
+    print("RESULT", compare(card, seed))
+
+
+def test_most_drawn_steps_recover_from_a_real_shortage(card):
+    assert [compare(card, seed) for seed in range(100, 108)].count("recovered") >= 5
