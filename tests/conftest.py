@@ -52,7 +52,7 @@ def card():
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    card.failures = card.assertions = 0
+    card.failures, card.assertions, card.caching = 0, 0, True
     yield card
     card.caching = True
     card.resize(2**30)

@@ -44,6 +44,7 @@ class Case:
     phase: str
     accumulate: int
     validates: bool
+    short_card: bool = False
 
     def any_kind(self, quality):
         return any(getattr(kind, quality) for kind in self.kinds)
@@ -51,7 +52,7 @@ class Case:
     @property
     def has_narrow_audits(self):
         """Whether something keeps an audit from calling the step on the whole batch."""
-        return self.asks("memory") or bool({"host", "windows"} & set(self.others))
+        return self.asks("memory") or self.short_card or bool({"host", "windows"} & set(self.others))
 
     def asks(self, argument):
         return (self.micro_batch or {}).get(argument)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from slicewise import SlicingError
+from slicewise import MicroBatch, SlicingError
 from slicewise.activations import stores
 from slicewise.activations.offload import Offloader
 from slicewise.activations.savings import Savings
@@ -26,6 +26,7 @@ from tests.activations.steps import (
     outcome,
     squares,
 )
+from tests.support import Net, fit, points
 
 X = torch.randn(512, WIDTH, generator=torch.Generator().manual_seed(0))
 ALL = Savings(offload_all=True, in_flight=2 * X.nbytes)
@@ -165,6 +166,9 @@ class Stream:
     def wait_stream(self, other):
         self.log.append(f"{self.name} waits for {other.name}")
 
+    def synchronize(self):
+        self.log.append(f"the host waits for {self.name}")
+
     def record_event(self):
         return self, len(self.queue)
 
@@ -241,3 +245,40 @@ def test_a_host_without_room_is_a_clear_error(monkeypatch):
     assert store.capacity() <= 4 * X.nbytes
     with pytest.raises(SlicingError, match="Set `offload_dir`"):
         outcome(nn.Linear(WIDTH, WIDTH), chain, saved_tensors_hooks(offloader.pack, offloader.unpack))
+
+
+def test_pinned_buffers_count_by_their_size_and_go_back_to_the_system(monkeypatch):
+    store, released = pinned_store(monkeypatch)[0], []
+    monkeypatch.setattr(store, "_copy", lambda *_: None)  # the fake backend would keep the buffers
+    monkeypatch.setattr(stores.devices, "release_pinned", lambda: released.append(stores._total(store._pinned)))
+    monkeypatch.setattr(stores.devices, "available", lambda _: 6000 - (0 if released else stores._total(store._pinned)))
+    store.put(torch.zeros(3000, dtype=torch.uint8))
+    store.put(torch.zeros(2500, dtype=torch.uint8))  # the freed buffer of 4,096 bytes serves it
+    assert not released
+    store.put(torch.zeros(2000, dtype=torch.uint8))  # one of 2,048 does not fit beside that
+    store.close()
+    assert released == [4096, 2048]
+
+
+def test_a_file_needs_neither_a_thread_nor_its_folder(monkeypatch, tmp_path):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    store, data, back = stores.FileStore(tmp_path / "gone"), torch.arange(200).byte(), torch.zeros(200).byte()
+    (tmp_path / "gone").rmdir()
+    place, sent = store.put(data)
+    sent()
+    store.get(place, back)()
+    assert torch.equal(back, data)
+    assert store.capacity() > 0
+    store.close()
+
+
+def test_the_folder_may_name_an_environment_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    fit(Net(), points(4), MicroBatch(offload_dir="$SCRATCH/run"))
+    assert (tmp_path / "run").is_dir()
+    monkeypatch.delenv("SCRATCH")
+    with pytest.raises(ValueError, match="SCRATCH is not set"):
+        MicroBatch(offload_dir="${SCRATCH}/run")

@@ -258,3 +258,53 @@ def test_a_shortage_in_a_hook_after_backward_is_explained():
 
     with pytest.raises(SlicingError, match="hook after backward"):
         fit(Greedy(), points(), MicroBatch())
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_all_that_a_hook_does_is_done_once(start):
+    class Busy(L.Callback):
+        def on_before_zero_grad(self, trainer, module, optimizer):
+            gradient = module.body[1].weight.grad
+            module.norms.append(gradient is not None and float(gradient.norm()))
+            module.count += 1
+            module.draws += torch.rand(())
+            notes.append(module.count)
+
+    notes = []
+    got, want = fail_in_backward(gated(norms=[], count=0, draws=torch.zeros(())), start, Busy())
+    assert notes == [*range(1, 7)] * 2
+    assert got.module.norms == pytest.approx(want.module.norms)
+    assert got.module.draws == want.module.draws
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_what_a_hook_on_a_weight_adds_up_on_the_module_is_kept(kind):
+    def build():
+        module = Net(None, Gate(phase="backward"), importance=torch.zeros(6, 12, dtype=torch.float64))
+
+        def add(given):
+            module.importance += (given.grad if isinstance(given, nn.Parameter) else given).abs()
+
+        getattr(module.body[-1].weight, kind)(add)
+        return module
+
+    got, want = fail_in_backward(build, 4, accumulate_grad_batches=3)
+    torch.testing.assert_close(got.module.importance, want.module.importance)
+
+
+def test_a_hook_that_works_on_the_graph_gets_that_of_each_attempt():
+    class Halving(Net):
+        def on_before_backward(self, loss):
+            self.count += 1
+            loss.register_hook(lambda gradient: gradient / 2)
+
+    got, _ = fail_in_backward(gated(kind=Halving, count=0), 4)
+    assert got.module.count == 6
+
+
+def test_a_shortage_in_the_middle_of_a_hook_ends_the_run():
+    class Greedy(Net):
+        on_before_zero_grad = out_of_memory
+
+    with pytest.raises(SlicingError, match=r"Greedy.on_before_zero_grad.*a part of its work"):
+        fit(Greedy(), points(), MicroBatch())

@@ -7,6 +7,7 @@ import mmap
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -177,3 +178,24 @@ def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(ba
     got = fit(build(), data, MicroBatch(memory=cap), peak := Peak(), route="recompute", accelerator="cpu")
     assert lasting + peak.bytes <= cap
     assert distance(got.moved, fit(build(), data, accelerator="cpu").moved) < ROUNDING
+
+
+def test_nccl_is_left_some_room(monkeypatch):
+    gib = 2**30
+    backend = SimpleNamespace(
+        mem_get_info=lambda _: (20 * gib, 24 * gib), memory_reserved=lambda _: 0, memory_allocated=lambda _: 0
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
+    alone = devices.available(torch.device("cuda"))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
+    assert alone - devices.available(torch.device("cuda")) == pytest.approx(gib / 2, rel=0.1)
+
+
+@pytest.mark.parametrize(("space", "stops"), [(2**27, 1), (2**36, 0)])
+def test_a_small_address_space_keeps_tensors_out_of_the_heap_from_the_start(monkeypatch, space, stops):
+    stopped = []
+    monkeypatch.setattr(devices, "address_space", lambda: space)
+    monkeypatch.setattr(devices, "stop_heap_growth", lambda: stopped.append(1))
+    fit(Net(), points(), MicroBatch(), route="whole", accelerator="cpu")
+    assert len(stopped) == stops

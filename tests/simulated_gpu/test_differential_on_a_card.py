@@ -5,13 +5,16 @@
 
 import os
 import random
+import sys
 import warnings
 from dataclasses import replace
 
 import pytest
 
+from slicewise import MicroBatch
 from slicewise.errors import DoesNotFit
 from tests.simulated_gpu.shortage import Needs, Shrink
+from tests.support import Net, fit, points
 from tests.test_differential import assert_same, draw, may_refuse, train
 
 pytestmark = pytest.mark.simulated
@@ -20,12 +23,19 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "0:16").split(":")))
 SHARES = (0.3, 0.5, 0.7, 0.9)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def lasting_tables():
+    """Audits keep 128 KiB on the device, which is more than all the activations here."""
+    sys.modules["tests.simulated_gpu.device"].card.caching = False
+    fit(Net(), points(8), MicroBatch(4), accelerator="cuda")
+
+
 def compare(card, seed):
     """Tensors here are far smaller than the allocator's segments, so each gets its own, and batches are larger."""
     case, chance = draw(seed), random.Random(seed)
     arguments = {name: value for name, value in (case.micro_batch or {}).items() if name not in ("size", "memory")}
-    sizes = [8 * size for size in case.sizes]
-    case = replace(case, micro_batch=arguments, sizes=sizes, limits=[None] * len(sizes))
+    sizes = [32 * size for size in case.sizes]
+    case = replace(case, micro_batch=arguments, sizes=sizes, limits=[None] * len(sizes), short_card=True)
     share, from_batch = SHARES[seed % len(SHARES)], chance.choice([None, None, 1, len(sizes) - 2])
     print(case, share, from_batch)
     card.caching, failures = False, card.failures

@@ -59,6 +59,10 @@ def checkpointed(m, batch):
     return F.cross_entropy(hidden.transpose(1, 2), batch[1])
 
 
+def at_times(m, batch):
+    return tokens(m, batch) + (0 if m.trainer.fit_loop.epoch_loop.batch_idx % 2 else m.spare.weight.square().sum())
+
+
 def summed(m, batch):
     return 0.01 * m.body(batch[0]).pow(2).sum()
 
@@ -88,12 +92,13 @@ def build(name):
         return Manual(None, Gate(), automatic_optimization=False)
     steps = {"gathered": gathered, "synced metric": synced_metric, "counter": with_a_counter, "windows": recurrent}
     extras = {
+        "unused at times": {"spare": nn.Linear(2, 2)},
         "unused": {"spare": nn.Linear(2, 2)},
         "synced metric": {"accuracy": MulticlassAccuracy(6, dist_sync_on_step=True)},
         "counter": {"calls": 0},
         "windows": {"rnn": nn.GRU(4, 4, batch_first=True)},
     }
-    step = {**steps, "sum": summed, "reentrant": checkpointed}.get(name, tokens)
+    step = {**steps, "sum": summed, "reentrant": checkpointed, "unused at times": at_times}.get(name, tokens)
     return Net(step, Gate(), **extras.get(name, {}))
 
 
@@ -142,8 +147,8 @@ def main(folder, strategy, *scenarios):
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
     for scenario in scenarios:
         name, phase = scenario.split(":")
-        options = {"start_method": start or "popen", "find_unused_parameters": name == "unused"}
-        options |= {"gradient_as_bucket_view": name == "views", "bucket_cap_mb": 1e-4}
+        options = {"start_method": start or "popen", "find_unused_parameters": name.startswith("unused")}
+        options |= {"gradient_as_bucket_view": name in ("views", "unused at times"), "bucket_cap_mb": 1e-4}
         if ACCELERATOR == "cuda":  # gloo lets the ranks share one card
             options |= {"process_group_backend": "gloo", "parallel_devices": [torch.device("cuda", 0)] * (2 // nodes)}
         chosen = (DDPStrategy if kind == "ddp" else SlicedDDPStrategy)(**options)

@@ -58,6 +58,7 @@ def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot
     cases = {
         "tokens": ["auto", "fixed", "forward", "backward", "reducing", "in buckets"],
         "unused": ["backward", "in buckets"],
+        "unused at times": ["in buckets"],
         "views": ["reducing", "in buckets"],
         "reentrant": ["in buckets"],
         "gathered": ["fixed", "forward", "backward"],

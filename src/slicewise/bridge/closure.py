@@ -28,7 +28,7 @@ class RetriedClosure:
         self.running = False
         self.batch: BatchRun | None = None
         self._trainer = trainer
-        self._hooks = HooksRunOnce(trainer)
+        self._hooks = HooksRunOnce()
         self._hook_patches = ExitStack()
         self._in_loop = False  # the training loop has the step's result
         self._retried = False
@@ -83,10 +83,7 @@ class RetriedClosure:
 
     def _can_retry(self, error: BaseException) -> bool:
         """An error in the step itself has been through the engine, or has left DDP's forward half done."""
-        if not self._leave_loop() or self.batch is None or not self.batch.failed(error):
-            return False
-        self._hooks.go_back()
-        return True
+        return self._leave_loop() and self.batch is not None and self.batch.failed(error)
 
     def _leave_loop(self) -> bool:
         was_in_loop, self._in_loop = self._in_loop, False

@@ -76,12 +76,12 @@ class CapWatch:
 
 def in_step(error: BaseException) -> bool:
     """Whether an error comes from the step, and not from the backward pass or the update after it."""
-    return _passed_through(error, "_training_step")
+    return passed_through(error, "_training_step")
 
 
 def after_step(trainer: Trainer, error: BaseException) -> DoesNotFit:
     """Memory ran out in Lightning's backward pass or in the update."""
-    if _passed_through(error, "backward_fn"):
+    if passed_through(error, "backward_fn"):
         return DoesNotFit(
             "Memory ran out in a hook after backward, or in a backward pass of sharded weights, which cannot be "
             f"repeated. {_held(trainer)} Leave more room with `MicroBatch(memory=...)`, or set a smaller `size`."
@@ -121,5 +121,6 @@ def _held(trainer: Trainer) -> str:
     )
 
 
-def _passed_through(error: BaseException, function: str) -> bool:
+def passed_through(error: BaseException, function: str) -> bool:
+    """Whether an error was raised inside a function of this name."""
     return any(frame.f_code.co_name == function for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -33,6 +33,7 @@ from slicewise.routes.base import Outcome, Plan
 from slicewise.routes.cap import Extent
 from slicewise.settings import Settings
 from slicewise.state.operations import active_interceptors
+from slicewise.state.redo import Redo
 from slicewise.step.result import StepResult
 from slicewise.step.resumable import ResumableBackward
 from slicewise.step.rollback import Rollback
@@ -56,6 +57,7 @@ class BatchRun:
 
     Attributes:
         backward: The gradients, if the training loop's backward pass belongs to the attempts.
+        hooks_ran: The user's hooks have run after a step of this batch, and will not run again.
     """
 
     def __init__(
@@ -71,7 +73,8 @@ class BatchRun:
         self._settings = settings
         self._batch, self._attempt = ExitStack(), ExitStack()
         self.backward = ResumableBackward(step.gradients, loader.in_pieces) if step.resumes else None
-        self._on_ladder = self._observed = False
+        self.hooks_ran = self._on_ladder = self._observed = False
+        self._redo: Redo | None = None
         self._shortages = 0
         self._rung: Rung = STOCK
         self._plan: Plan | None = None
@@ -123,7 +126,7 @@ class BatchRun:
         if self.step.irreversible:
             raise messages.too_late(self.step, failure) from error
         if self.backward and (self._rung is STOCK or self._outcome):
-            self.backward.undo()
+            self.hooks_ran |= self.backward.undo()
         traceback.clear_frames(error.__traceback__)  # they hold the attempt's tensors, and cycles may hold them
         self._failure, self._outcome, self._routine = failure.without_traceback(), None, None
         return True
@@ -196,7 +199,7 @@ class BatchRun:
         self._rung, self._plan, self._extent = rung, plan, loader.cap.extent(self._situation.samples, plan)
         try:
             self._start = Rollback(step, self._settings.retries)
-            enter(loader.guarding(step, self._extent, as_stock=rung is STOCK))
+            enter(loader.guarding(step, self._extent, self._start, as_stock=rung is STOCK))
             self._start.begin(self._attempt, watch=rung is STOCK and loader.is_new, observe=not loader.unobservable)
             self._observed = rung is STOCK and bool(active_interceptors())
             enter(loader.remedies.applied(plan.savings))
@@ -223,7 +226,12 @@ class BatchRun:
             self._shortages += 1
             release(self.step.device, thorough=self._shortages > 3)
         if start is not None:
-            start.restore()
+            if self.hooks_ran and self._redo is None:
+                self._redo = Redo()
+                start.restore(self._redo)
+                self.step.gradients.also_held += self._redo.tensors
+            else:
+                start.restore()
             del start
         if failure.is_shortage:  # restoring may have dropped what the step had left on the module
             release(self.step.device)
@@ -296,6 +304,9 @@ class BatchRun:
             result.loss = self.step.gradients.deliver(result.loss, outcome.seed, outcome.denominators)
         elif self._loader.remedies.heads:
             result.output = tree.map_tensors(result.output, _real)
+        if self._redo:
+            self._redo.apply()
+            self._redo, self.step.gradients.also_held = None, []
         if self.backward:
             self.backward.expect(result.loss, stands_in=outcome.seed is not None)
         return result

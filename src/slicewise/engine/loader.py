@@ -39,6 +39,7 @@ from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
+_BETWEEN_COMPARISONS = 16  # batches between syncs that show edits through `.data`
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -92,7 +93,7 @@ class LoaderState:
         self._settings, self._layout, self._notices = settings, Layout(axes), notices
         self._remeasuring = AuditSchedule()
         self._most_trained: int | None = None
-        self._stock_failed = False
+        self._stock_failed, self._passed = False, 0
         self._compiled: bool | None = None
 
     @contextmanager
@@ -131,17 +132,20 @@ class LoaderState:
             self.sizer.prepare(step, samples)
             self._notice_more_work(step, samples)
 
-    def guarding(self, step: Step, extent: Extent, as_stock: bool) -> AbstractContextManager[None]:
+    def guarding(self, step: Step, extent: Extent, start: Rollback, as_stock: bool) -> AbstractContextManager[None]:
         """Surrounds an attempt with the meter, if it needs one and could start again after being stopped."""
         if self._settings.slices is None:
             return nullcontext()
         can_stop = not (step.sharded or self.unobservable or self.sizer.must_confirm(step) or self._is_compiled(step))
-        return self.cap.guarding(step, extent, metered=can_stop and self.cap.must_meter(extent, as_stock))
+        return self.cap.guarding(
+            step, extent, start.snapshot.copies, metered=can_stop and self.cap.must_meter(extent, as_stock)
+        )
 
     def passed(self, plan: Plan, start: Rollback) -> None:
         """A batch has run."""
         self.is_new = False
-        self.sizer.edits_batch |= start.learn()
+        self._passed += 1
+        self.sizer.edits_batch |= start.learn(values=self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0)
         plan.route.update(plan, None)
 
     def failed(

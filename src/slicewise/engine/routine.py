@@ -1,8 +1,9 @@
 """Batches that are like ones which have just run as in stock Lightning.
 
 For those the engine looks neither at samples and memory nor at the whole module. Where a step is bound by the host, as
-on a fast GPU, that would cost a tenth of its time. It saves the generators, small buffers, the versions of tensors, and
-what it has seen change. If such a batch fails and anything else is not as at the last look, the run ends.
+on a fast GPU, that would cost a tenth of its time. It saves the generators, small buffers, the versions of tensors, the
+root's own settings, and what it has seen change. If such a batch fails and anything else is not as at the last look,
+the run ends.
 """
 
 from collections.abc import Hashable, Mapping
@@ -33,15 +34,20 @@ class Routine:
         self.skeleton: Skeleton | None = None
         self.copies_batch = False
         self._reports: dict[Hashable, Report] = {}
-        self._left = 0
+        self._left, self._ran = 0, False
+
+    @property
+    def is_due(self) -> bool:
+        """Whether batches have run as routine, and it is time for one of the few looks."""
+        return self._ran and not self._left
 
     def report_for(self, batch: Any) -> Report | None:
         """That of an earlier batch, if this one may run as routine."""
         if not self._left or self.skeleton is None:
             return None
-        self._left -= 1
+        self._left, self._ran = self._left - 1, True
         report = self._reports.get(_shapes(batch))
-        return None if report is None or self.skeleton.tensors.flipped() else report
+        return report if report and self.skeleton.seems_current() else None
 
     def note(self, samples: Samples, report: Report, skeleton: Skeleton | None) -> None:
         """A batch that was looked at has run in that way."""
@@ -56,7 +62,7 @@ class Routine:
 
     def pause(self) -> None:
         """Look at the next batch, since code that seldom runs may have changed the module."""
-        self._left = 0
+        self._left, self._ran = 0, False
 
     def end(self) -> None:
         """Look at every shape again."""

@@ -86,16 +86,13 @@ class Budget:
             if self.cap and self.device.type == "cpu":
                 self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
-        left = self.left = self.total - held - holdings.optimizer_to_come - holdings.gathered
+        left = self.total - held - holdings.optimizer_to_come - holdings.gathered
+        unseen = min(self._unseen, max(left, 0) / 2)
+        self.left = left - unseen
         if self.total != self.cap:
             return left
         unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
-        return (
-            left
-            - max(_MARGIN * left, self._growth - self.forgone + _LEAST_MARGIN * left)
-            - unforeseen
-            - min(self._unseen, max(left, 0) / 2)
-        )
+        return left - max(_MARGIN * left, self._growth - self.forgone + _LEAST_MARGIN * left) - unforeseen - unseen
 
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""

@@ -10,7 +10,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,10 +24,12 @@ from slicewise.memory import device as devices
 from slicewise.memory.foresight import Rehearsals, most_bytes, result_bytes
 from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
+from slicewise.state.patch import patched
 from slicewise.torch_names import Feature
 
 _CUDA_BLOCK = 512
 _UNSPLIT = 2**20  # CUDA's allocator leaves a remainder of up to this in a block that is larger than this
+_MOST_SELECTED = 16  # times what a selection has taken
 _TUNERS = ("triton.testing", "triton.runtime.autotuner", "torch._inductor.runtime.benchmarking")
 _OPTIONS = (int, float, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _DROPOUT_STATE = "_cudnn_init_dropout_state"  # cuDNN keeps one, in place of the last
@@ -59,7 +61,6 @@ class Meter(Interceptor):
         inner: The same inside such blocks, less what was held on entering them.
         held: The positions in `trace` at which such a block began or ended.
         highest: The most held anywhere.
-        depends_on_values: The size of some result did, as that of `x[mask]` does.
     """
 
     sees_inside_composites = True
@@ -72,7 +73,8 @@ class Meter(Interceptor):
         """
         super().__init__()
         self.device, self.limit, self.sees_trials = device, limit, not guards
-        self.highest, self.depends_on_values = 0, False
+        self.highest = 0
+        self._selections: list[tuple[int, float]] = []  # the level before each, and how much larger it could have been
         self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
         self.trace: list[int] = []
         self.inner: list[int] = []
@@ -100,6 +102,13 @@ class Meter(Interceptor):
         """The most that was held outside `sliced` blocks."""
         return max(self.trace, default=0)
 
+    @property
+    def worst(self) -> float:
+        """What `highest` could be with other values, on which the size of `x[mask]` and of all after it depends."""
+        return self.highest + max(
+            ((self.highest - level) * (factor - 1) for level, factor in self._selections), default=0
+        )
+
     def count(self, tensors: Iterable[Tensor]) -> None:
         """Before the first operation: count some tensors that exist already, for as long as they live."""
         allocated, self._allocated = self._allocated, None
@@ -126,10 +135,15 @@ class Meter(Interceptor):
         by_values = not _DEPENDS_ON_VALUES.isdisjoint(operation.tags)
         if during is not None and during <= made and operation.arguments and not by_values:
             self._without_workspace.add(call)
-        if by_values and made and (operation.name != "index" or any(t.dtype is torch.bool for t in given[1:])):
-            self.depends_on_values = True
+        if by_values and given and (operation.name != "index" or any(t.dtype is torch.bool for t in given[1:])):
+            self._note_selection(before, given[0], result)
         self._record(self.level, before + (made if during is None else during), grew=bool(made or during))
         return result
+
+    def _note_selection(self, level: int, source: Tensor, result: Any) -> None:
+        selected = result[0] if isinstance(result, tuple) else result
+        if isinstance(selected, Tensor):
+            self._selections.append((level, min(max(source.numel() / max(selected.numel(), 1), 1), _MOST_SELECTED)))
 
     def _foresee(self, operation: Operation, args: Any, kwargs: Any, call: tuple[Any, ...], before: int) -> None:
         """Stop before an operation that would pass the limit."""
@@ -205,6 +219,18 @@ def sliced(keeps: bool = False) -> Iterator[None]:
             meter._base = None
             if keeps:
                 meter._mark()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A block that cannot be undone half way. If it passes a meter's limit, `OverBudget` comes after it."""
+    meters = [mode for mode in active_interceptors() if isinstance(mode, Meter)]
+    with ExitStack() as stack:
+        for meter in meters:
+            stack.enter_context(patched(meter, "limit", math.inf))
+        yield
+    if any(meter.highest > meter.limit for meter in meters):
+        raise OverBudget("The memory budget is used up.")
 
 
 def _times_a_kernel(operation: Operation) -> bool:

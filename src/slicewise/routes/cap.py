@@ -6,11 +6,12 @@ pass the cap. If it finishes, it is done, and attempts that are no larger run un
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from slicewise.audit.schedule import AuditSchedule
 from slicewise.batch.samples import Samples
@@ -22,7 +23,6 @@ from slicewise.step.step import Step
 
 _MOST_KEPT = 64  # sizes for each kind of plan
 _MOST_GROWTH = 16  # a step that could take this many times its peak is not metered again
-_VALUES_MAY_ADD = 2  # the factor on the peak of a step whose tensors' sizes depend on values, as in `x[mask]`
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ class CapGuard:
         return again or not self.covers(extent)
 
     @contextmanager
-    def guarding(self, step: Step, extent: Extent, metered: bool) -> Iterator[None]:
-        """Surrounds an attempt, with its backward pass."""
+    def guarding(self, step: Step, extent: Extent, copies: Callable[[], list[Tensor]], metered: bool) -> Iterator[None]:
+        """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
         room, peak = self._room, 0.0
         if room.budget.cap and extent not in self._seen:
             self._seen.append(extent)
@@ -101,12 +101,10 @@ class CapGuard:
                 # The meter cannot see inside compiled code.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 meter = Meter(step.device, room.limit, guards=True)
-                meter.count(
-                    [*step.gradients.earlier, *step.gradients.stale]
-                )  # they are in the limit, and `zero_grad` may free them
+                meter.count([*step.gradients.earlier, *step.gradients.stale, *copies()])  # `zero_grad` frees some
                 with meter:
                     yield
-            peak = meter.highest * (_VALUES_MAY_ADD if meter.depends_on_values and room.budget.cap else 1)
+            peak = meter.worst if room.budget.cap else meter.highest
         else:
             yield
         self._schedule.count_batch()

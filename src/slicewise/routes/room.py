@@ -58,7 +58,7 @@ class Room:
         self._updates += 1
         spare = size_of(step.gradients.stale, step.device)
         self.bytes = self.budget.room(held, spare) - (held.gradient_set if step.learns else 0) - held.copies
-        self.limit, self.gradients = self.budget.left + held.gradients - held.copies, held.gradients + spare
+        self.limit, self.gradients = self.budget.left + held.gradients, held.gradients + spare
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
 

@@ -1,10 +1,12 @@
 """Shallow copies of containers and arrays: what has changed in one, and the way back."""
 
+import copy
 import enum
 import operator
 import types
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, MutableMapping
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
@@ -14,6 +16,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from slicewise.batch import members, tree
+from slicewise.state.redo import Redo
 from slicewise.state.tensors import identical
 
 MISSING: Any = object()
@@ -51,6 +54,13 @@ class Saved:
     def restore(self) -> None:
         """Go back."""
         raise NotImplementedError
+
+    def keep(self, redo: Redo) -> None:
+        """Keep the way to how it is now."""
+        if not self.untouched():
+            now = copy.copy(self)
+            now.before = self._copy()
+            redo.add(now.before, now.restore)
 
 
 class SavedDict(Saved):
@@ -185,6 +195,11 @@ class SavedLength(SavedList):
     def restore(self) -> None:
         del self.live[self.length :]
 
+    @override
+    def keep(self, redo: Redo) -> None:
+        if tail := self.live[self.length :]:
+            redo.add(tail, partial(self.live.__setitem__, slice(self.length, None), tail))
+
 
 class SavedSet(Saved):
     """A set."""
@@ -245,6 +260,10 @@ class SavedTogether:
         if list(map(len, self._containers)) == self._sizes and all(map(operator.is_, self._read(), self._contents)):
             return []
         return [one for one in self.saved if not one.untouched()]
+
+    def have_grown(self) -> bool:
+        """Whether any of the `growing` ones has another length."""
+        return any(len(one.live) != len(one.before) for one in self.growing)
 
     def _read(self) -> Iterator[Any]:
         return chain.from_iterable(chain(self._containers, map(dict.values, self._dictionaries)))

@@ -7,6 +7,7 @@ laid out in flat lists that `map` can read and compare with no Python in the loo
 import operator
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch.members import ATOMS, only_atoms
 from slicewise.state.containers import MISSING, Change, SavedTogether, is_change
+from slicewise.state.redo import Redo
 from slicewise.state.tensor_table import NamedTensor, TensorTable
 from slicewise.state.walk import IGNORED, TRANSIENT, Manner, Walk, is_uninitialized
 from slicewise.torch_names import _BatchNorm
@@ -53,7 +55,7 @@ class Skeleton:
         settled: The containers and objects below the fixed entries, such as a model's configuration.
         tensors: The tensors of the fixed entries.
         ids: Of all that is covered.
-        is_calm: At the last look it still described the module, and its tensors had not moved.
+        is_calm: At the last look it still described the module, and its tensors have never moved.
         lazy: The layers that are left out until their first call.
     """
 
@@ -73,8 +75,12 @@ class Skeleton:
         self.entries += self.loose
         self.tensors = TensorTable(self._named)
         self._owners, self._keys = [entry.owner for entry in self.entries], [entry.key for entry in self.entries]
-        self.is_calm = False
-        self._lively = [at for at, entry in enumerate(self.entries) if at >= len(self.fixed) or entry.name in restless]
+        self.is_calm = self._has_moved = False
+        self._lively = [  # the settings that a glance reads
+            at
+            for at, (entry, value) in enumerate(zip(self.entries, self.fixed, strict=False))
+            if _is_setting(value) and (entry.owner is self._root or entry.name in restless)
+        ]
         self._dictionaries = [table.owner for table in self._tables]
         # The cache is weak, so that it keeps no module from being collected. This cycle makes a skeleton last from
         # one batch to the next, until the garbage collector makes one of its rare full passes.
@@ -96,9 +102,16 @@ class Skeleton:
         """The present value of each entry."""
         return list(map(dict.get, self._owners, self._keys, repeat(MISSING)))
 
+    def seems_current(self) -> bool:
+        """Whether the quickest checks find it as at the last look: of the root's attributes, lists, and what trains."""
+        if not self._tables[0].known.issuperset(self._root) or self.settled.have_grown() or self.tensors.flipped():
+            return False
+        return all(_is_setting(self._owners[at].get(self._keys[at], MISSING)) for at in self._lively)
+
     def glance(self) -> dict[int, Any]:
-        """The present value, by position, of the entries that have been seen to change."""
-        return {at: self._owners[at].get(self._keys[at], MISSING) for at in self._lively}
+        """The present value, by position, of the root's settings and of the entries that have been seen to change."""
+        positions = (*self._lively, *range(len(self.fixed), len(self.entries)))
+        return {at: self._owners[at].get(self._keys[at], MISSING) for at in positions}
 
     def assuming(self, glanced: dict[int, Any]) -> tuple[list[Any], list[str]]:
         """What `read` would have given at a `glance` if all else was as at the last look; and what is not so now."""
@@ -117,18 +130,16 @@ class Skeleton:
             if not saved.quiet:
                 yield from saved.changes(values, appended_tensors)
 
-    def touched(self, before: list[Any]) -> bool:
-        """Whether anything at all is not as when `read` gave `before`."""
-        return bool(self._differences(before, self.read()) or self.settled.touched())
-
-    def restore(self, before: list[Any]) -> None:
+    def restore(self, before: list[Any], redo: Redo | None) -> None:
         """Give each entry the value that it had when `read` gave `before`, and remove new ones."""
         for entry, old in self._differences(before, self.read()):
-            if old is MISSING:
-                del entry.owner[entry.key]
-            else:
-                entry.owner[entry.key] = old
+            if redo is not None:
+                now = entry.owner.get(entry.key, MISSING)
+                redo.add(None if isinstance(now, nn.Module) else now, partial(_put, entry, now))
+            _put(entry, old)
         for saved in self.settled.touched():
+            if redo is not None:
+                saved.keep(redo)
             saved.restore()
 
     def _differences(self, before: list[Any], now: list[Any]) -> list[tuple[Entry, Any]]:
@@ -163,9 +174,10 @@ class Skeleton:
         if moved:
             self._restless.update(self.entries[at].name for at in moved)
             self._lively = list({*self._lively, *moved})
-        self.is_calm = self.tensors.is_current()
-        if not self.is_calm:
+        if not self.tensors.is_current():
+            self._has_moved |= bool(self.tensors.moved()[0])  # as by `tensor.data = ...`, which will come again
             self.tensors = TensorTable(self._named)
+        self.is_calm = not self._has_moved
         return True
 
     def _settle(self) -> SavedTogether:
@@ -233,6 +245,13 @@ def has_skeleton(value: Any) -> bool:
     if not isinstance(value, nn.Module) or isinstance(value, Metric | MetricCollection) or is_uninitialized(value):
         return False
     return all(isinstance(vars(value).get(table), dict) for table in _TABLES)
+
+
+def _put(entry: Entry, value: Any) -> None:
+    if value is MISSING:
+        entry.owner.pop(entry.key, None)
+    else:
+        entry.owner[entry.key] = value
 
 
 def _is_setting(value: Any) -> bool:

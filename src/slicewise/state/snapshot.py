@@ -10,9 +10,8 @@ A snapshot is taken for every batch, so it saves three kinds of things in three 
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from slicewise.errors import SlicingError
 from slicewise.state.containers import Change, Saved, SavedList
 from slicewise.state.hooks import remove_module_hooks
 from slicewise.state.operations import Observer, Operation
+from slicewise.state.redo import Redo
 from slicewise.state.skeleton import Skeleton, has_skeleton
 from slicewise.state.tensor_table import TensorTable
 from slicewise.state.tensors import SavedTensors
@@ -40,10 +40,10 @@ _CHEAP_OBJECTS, _CHEAP_BYTES = 1000, 4 * 2**20  # beside a step that needs slice
 class _Part:
     """All that one walk has saved."""
 
-    def __init__(self, walk: Walk, save_tensors: Callable[[TensorTable], SavedTensors]) -> None:
+    def __init__(self, walk: Walk, may_lose: bool) -> None:
         self.saved, self.generators, self.metrics = walk.saved, walk.generators, walk.metrics
         self.collections = walk.collections
-        self.tensors = [save_tensors(TensorTable(walk.tensors))] if walk.tensors else []
+        self.tensors = [SavedTensors(TensorTable(walk.tensors), may_lose)] if walk.tensors else []
 
     def edited(self) -> bool:
         """Whether anything has happened to it, appends aside."""
@@ -83,7 +83,6 @@ class Snapshot:
         others: More containers to save, by name.
         may_lose: Do not copy a huge tensor of which steps write only a few rows, such as a memory bank. That is
             for a trial, which saves those rows, and for a caller who acts on what `restore` returns.
-        copies: Copy the large tensors that steps are known to edit. Without that, their edits are only noticed.
         trusted: The module's skeleton, to be taken on trust for all that has not been seen to change. Such a snapshot
             can only be restored, and `restore` names whatever else differs.
 
@@ -100,11 +99,9 @@ class Snapshot:
         exempt: Container[str] = (),
         others: Mapping[str, Any] | None = None,
         may_lose: bool = False,
-        copies: bool = True,
         trusted: Skeleton | None = None,
     ) -> None:
-        self._strict, self._exempt = strict, exempt
-        self._save_tensors = partial(SavedTensors, may_lose=may_lose, copies=copies)
+        self._strict, self._exempt, self._may_lose = strict, exempt, may_lose
         self._module, self._next_hook = module, RemovableHandle.next_id
         self.skeleton: Skeleton | None = None
         self._values: list[Any] = []
@@ -113,7 +110,7 @@ class Snapshot:
         self._glanced = trusted.glance() if trusted else None
         if module is not None and (trusted or has_skeleton(module)):
             self.skeleton, self._values = (trusted, []) if trusted else Skeleton.of(module)
-            self._fixed_tensors.append(self._save_tensors(self.skeleton.tensors))
+            self._fixed_tensors.append(SavedTensors(self.skeleton.tensors, may_lose))
             walk.seen = self.skeleton.ids.copy()
             for entry in self.skeleton.loose:
                 walk.visit(entry.owner.get(entry.key), entry.name, Manner(entry.quiet))
@@ -122,7 +119,7 @@ class Snapshot:
         for name, other in (others or {}).items():
             walk.visit(other, name, Manner(), depth=2)
         walk.visit(batch, "batch", Manner(quiet=not strict, copy=copy_batch, wide=True), DEPTH + 2)
-        self._seen, self._own = walk.seen, [_Part(walk, self._save_tensors)]
+        self._seen, self._own = walk.seen, [_Part(walk, self._may_lose)]
 
         self._histories: dict[str, _History] = {}
         if module is not None and walk.bulky:
@@ -192,21 +189,17 @@ class Snapshot:
         names = sorted({name for name, _ in self._changes(values)})
         return names + [name for tensors in self._tensors() for name in tensors.changes(values)]
 
-    def touched(self) -> bool:
-        """Whether `restore` would have anything to undo."""
-        if self.skeleton is not None and self.skeleton.touched(self._values):
-            return True
-        if not all(saved.untouched() for saved in self._saved()):
-            return True
-        return any(tensors.changes(values=True, quiet=True) for tensors in self._tensors())
+    def copies(self) -> list[Tensor]:
+        """The tensors that it has made."""
+        return [copy for tensors in self._tensors() for copy in tensors.copies()]
 
-    def learn(self) -> None:
-        """Have later snapshots save whatever has been edited since this one. It costs no sync."""
+    def learn(self, values: bool = False) -> None:
+        """Have later snapshots save whatever has been edited since this one. Comparing `values` costs a sync."""
         for name, history, part in self._on_trial:
             if history.found is None and part.edited():
                 history.found, self._histories[name] = part, _History(edited=True)
         for tensors in self._fixed_tensors:
-            tensors.learn()
+            tensors.learn(values)
 
     def new_values(self) -> dict[str, Any]:
         """The present value of everything that has changed."""
@@ -253,10 +246,11 @@ class Snapshot:
         if self._module is not None and RemovableHandle.next_id != self._next_hook:
             remove_module_hooks(self._module, self._next_hook)
 
-    def restore(self) -> list[str]:
+    def restore(self, redo: Redo | None = None) -> list[str]:
         """Go back. Returns the names of the tensors that were edited in place and had been too large to copy.
 
-        It allocates nothing on an accelerator, since it is needed most when no memory is left there.
+        It needs no memory of an accelerator, since it is needed most when none is left there. A `redo` is
+        given what is undone.
 
         Raises:
             SlicingError: It failed. That must never pass for a shortage, after which the batch would run again.
@@ -268,13 +262,15 @@ class Snapshot:
                     return unsure
             self.learn()
             if self.skeleton is not None:
-                self.skeleton.restore(self._values)
+                self.skeleton.restore(self._values, redo)
             for part in self._parts():
                 for saved in part.saved:
+                    if redo is not None:
+                        saved.keep(redo)
                     saved.restore()
                 for reset in part.generators:
                     reset()
-            return [name for tensors in self._tensors() for name in tensors.restore()]
+            return [name for tensors in self._tensors() for name in tensors.restore(redo)]
         except Exception as error:
             raise SlicingError(
                 f"The module could not be put back as it was before the step ({type(error).__name__}: {error}). Resume "
@@ -284,7 +280,7 @@ class Snapshot:
     def _save(self, bulky: Bulky) -> _Part:
         walk = Walk(self._strict, self._seen)
         walk.enter(bulky.value, bulky.name, bulky.manner._replace(bulky=True), bulky.depth)
-        return _Part(walk, self._save_tensors)
+        return _Part(walk, self._may_lose)
 
     def _attributes_of_tensors(self) -> _Part:
         """Some libraries keep state on the parameters themselves, as in `weight.org`."""
@@ -292,7 +288,7 @@ class Snapshot:
         for one in self.skeleton.tensors.named if self.skeleton else ():
             if type(one.tensor) is nn.Parameter:
                 walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
-        return _Part(walk, self._save_tensors)
+        return _Part(walk, self._may_lose)
 
     def _parts(self) -> list[_Part]:
         found = [history.found for _, history in self._left_out if history.found is not None]

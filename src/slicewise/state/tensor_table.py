@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from slicewise.state.operations import is_plain
 
 _SMALL = 64 * 1024  # bytes; a frozen tensor up to this size is always copied
+_SMALL_WEIGHT = 4 * 1024  # the same for a parameter. A frozen network has many, and steps seldom edit them.
 _GLIMPSE = 128  # bytes
 _UNCOUNTED: Any = SimpleNamespace(_version=0)
 _version, _shape, _requires_grad = map(operator.attrgetter, ("_version", "shape", "requires_grad"))
@@ -36,12 +37,11 @@ class NamedTensor(NamedTuple):
 
 
 class _Pack(NamedTuple):
-    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies. `scratch` holds two."""
+    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies."""
 
     quiet: bool
     positions: list[int]
     pieces: list[Tensor]
-    scratch: Tensor | None = None
 
 
 @contextmanager
@@ -88,7 +88,7 @@ class TensorTable:
         packs: dict[tuple[torch.device, bool], _Pack] = {}
         for at, (one, alias) in enumerate(zip(self.named, self.aliases, strict=True)):
             frozen = not one.tensor.requires_grad and not alias.is_quantized
-            small = frozen and alias.nbytes <= _SMALL
+            small = frozen and alias.nbytes <= (_SMALL_WEIGHT if isinstance(one.tensor, nn.Parameter) else _SMALL)
             flat = frozen and alias.is_contiguous() and not (alias.is_conj() or alias.is_neg())
             if flat and (small or not one.copy):
                 piece = alias.as_strided((alias.numel(),), (1,)).view(torch.uint8)
@@ -99,7 +99,7 @@ class TensorTable:
                     self.packed.add(at)
             elif small or one.copy:
                 self.copied.append(at)
-        return [pack._replace(scratch=torch.cat(pack.pieces * 2)) for pack in packs.values()]
+        return list(packs.values())
 
     def is_current(self) -> bool:
         """Whether every tensor still has the memory and the `requires_grad` that it had."""

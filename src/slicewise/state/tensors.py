@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from itertools import accumulate, compress, count
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from slicewise.state.operations import Operation
 from slicewise.state.patch import patched
+from slicewise.state.redo import Redo
 from slicewise.state.tensor_table import TensorTable, unobserved
 from slicewise.state.writes import Write, partial_undo
 
@@ -28,17 +30,16 @@ class SavedTensors:
     Batch norm and edits through `.data` bump no version counter, so values are compared too. Small tensors are
     copied. Of a large frozen tensor only a glimpse is, and of a trainable one nothing, until it is known to change.
     With `may_lose`, a huge tensor of which steps edit only a small part is not copied even then.
-    Without `copies`, no large tensor is.
     """
 
-    def __init__(self, table: TensorTable, may_lose: bool = False, copies: bool = True) -> None:
+    def __init__(self, table: TensorTable, may_lose: bool = False) -> None:
         self._table = table
         self._undo: dict[int, list[Write]] = defaultdict(list)
         self._watched = self._undoing = False
         with unobserved():
             self._versions = table.versions()
             self._packs = [torch.cat(pack.pieces) for pack in table.packs]
-        known = table.positions.keys() & _edited.keys() if copies and _edited else set()
+        known = table.positions.keys() & _edited.keys() if _edited else set()
         edited = {table.positions[key] for key in known if _edited[key] or not may_lose}
         self.has_row_edits = len(edited) < len(known)
         with torch._C.DisableTorchFunction():
@@ -68,14 +69,19 @@ class SavedTensors:
                     found[f"{one.name}.requires_grad"] = one.tensor.requires_grad
         return found
 
-    def learn(self) -> None:
-        """Have later snapshots copy the large tensors whose version counters show an edit."""
-        with unobserved():
-            unsaved = [at for at in self._bumped() if not self._is_whole(at) and at not in self._undo]
-        for at in unsaved:
-            note_edit(self._table.tensors[at], much=self._table.aliases[at].nbytes <= _HUGE)
+    def copies(self) -> list[Tensor]:
+        """The tensors that it has made."""
+        return [*self._packs, *self._copies.values()]
 
-    def restore(self) -> list[str]:
+    def learn(self, values: bool) -> None:
+        """Have later snapshots copy the large tensors whose version counters, or whose `values`, show an edit."""
+        with unobserved():
+            edited = self._bumped().union(self._differing_packs(True, self._table.moved()[1]) if values else ())
+        for at in edited:
+            if not self._is_whole(at) and at not in self._undo:
+                note_edit(self._table.tensors[at], much=self._table.aliases[at].nbytes <= _HUGE)
+
+    def restore(self, redo: Redo | None = None) -> list[str]:
         """Undo all changes, and return the names of the tensors for which there was no copy to do so."""
         table = self._table
         with unobserved():
@@ -88,6 +94,11 @@ class SavedTensors:
                     differing[at] = alias, copy
         lost = [at for at in sorted(bumped | differing.keys()) if not self._is_whole(at) and at not in self._undo]
         with torch._C.DisableTorchFunction():
+            if redo is not None:
+                for now, _ in differing.values():
+                    redo.add_contents(now)
+                redo.steps += [partial(setattr, table.tensors[at], "data", table.tensors[at].data) for at in rebound]
+                redo.steps += [partial(one.tensor.requires_grad_, one.tensor.requires_grad) for one in table.flipped()]
             with torch.inference_mode():  # the only mode in which every tensor may be written to
                 pairs = [pair for at, pair in differing.items() if at in table.packed]
                 if pairs:
@@ -154,12 +165,12 @@ class SavedTensors:
         return found
 
     def _differing_packs(self, quiet: bool, freed: set[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        """The same for the packs alone. They are compared on the host, which takes no memory of an accelerator."""
+        """The same for the packs alone. They are compared on the host."""
         found = {}
         for pack, before in zip(self._table.packs, self._packs, strict=True):
             if (pack.quiet and not quiet) or freed.intersection(pack.positions):
                 continue
-            now, earlier = torch.cat([*pack.pieces, before], out=pack.scratch).cpu().view(2, len(before))
+            now, earlier = _on_host([*pack.pieces, before]).view(2, len(before))
             if not torch.equal(now, earlier):
                 sizes = [piece.numel() for piece in pack.pieces]
                 ends = torch.tensor(list(accumulate(sizes)), device="cpu")
@@ -195,6 +206,14 @@ def _shared_copy(tensor: Tensor) -> Tensor:
     if copy is None or not _holds(tensor, copy):
         copy = _in_use[tensor.data_ptr()] = _copy(tensor)
     return copy
+
+
+def _on_host(pieces: list[Tensor]) -> Tensor:
+    """Some flat tensors, joined. If an accelerator has no room to join them, they come one by one."""
+    try:
+        return torch.cat(pieces).cpu()
+    except torch.OutOfMemoryError:
+        return torch.cat([piece.cpu() for piece in pieces])
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -28,7 +28,6 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # Methods that are patched for the length of a call, and caches.
 TRANSIENT = frozenset(
     {"forward", "_call_impl", "_compiled_call_impl", "log", "manual_backward", "_flat_weights", "_flat_weight_refs"}
-    | {"on_before_zero_grad", "on_before_backward"}
     | {"_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
 )
 IGNORED = _BOOKKEEPING | TRANSIENT

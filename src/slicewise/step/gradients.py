@@ -42,6 +42,7 @@ class Gradients:
         find_leaves: Finds the leaves anew, with any that the step has added to the optimizer.
         outside: As its keys, the leaves that belong to neither the module nor an optimizer. It outlives the batch.
         final: The gradients that a failed backward pass has finished, which wait for the others.
+        also_held: Other tensors that wait for the next attempt's backward pass.
     """
 
     leaves: Sequence[Tensor] = ()
@@ -58,6 +59,7 @@ class Gradients:
     find_leaves: Callable[[], Sequence[Tensor]] = tuple
     outside: MutableMapping[Tensor, None] = field(default_factory=dict)
     final: Sequence[Tensor] = ()
+    also_held: list[Tensor] = field(default_factory=list)
     _rank_weight: float | None = None
     _earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _stale: list[Tensor | None] = field(default_factory=list)
@@ -77,8 +79,8 @@ class Gradients:
     def earlier(self) -> list[Tensor]:
         """The gradients that take memory throughout the batch, beside its own."""
         if self._batch is None:
-            return [*self.final, *_gradients_of(self.kept)]
-        return [*self.final, *(gradient for _, gradient in self._earlier)]
+            return [*self.final, *self.also_held, *_gradients_of(self.kept)]
+        return [*self.final, *self.also_held, *(gradient for _, gradient in self._earlier)]
 
     @property
     def stale(self) -> list[Tensor]:

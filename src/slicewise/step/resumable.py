@@ -41,6 +41,7 @@ class ResumableBackward:
         self._final: dict[int, tuple[Tensor, Tensor]] = {}
         self._unsent: dict[int, Tensor] = {}  # the leaves that the reducer still waits for
         self._sent: set[int] = set()
+        self._held_back: dict[int, Tensor] = {}  # the leaves whose hooks would have run by now
         self._until_finished = self._hooks = ExitStack()
         self._diverted = False
         self._begin_attempt()
@@ -49,9 +50,8 @@ class ResumableBackward:
         self._earlier = {id(leaf): (leaf, g) for leaf in self._gradients.kept if (g := leaf.grad) is not None}
         self._copies: dict[int, Tensor] = {}
         self._arrived: set[int] = set()
-        self._present: set[int] | None = None  # the leaves that had a gradient when backward began
+        self._present: dict[int, int] | None = None  # the id of the gradient that each leaf had when backward began
         self._loss: Any = None
-        self._waiting: list[Tensor] = []  # the leaves whose hooks are held back
         self._task: int | None = None  # autograd's number for the loop's own pass
 
     def watch(self, attempt: ExitStack) -> None:
@@ -72,21 +72,22 @@ class ResumableBackward:
         leaves = self._gradients.leaves
         self._earlier = {key: pair for key, pair in self._earlier.items() if pair[0].grad is not None}  # not zeroed
         present = [leaf for leaf in leaves if leaf.grad is not None]
-        self._present = set(map(id, present))
+        self._present = {id(leaf): id(leaf.grad) for leaf in present}
         for leaf in present:
             if id(leaf) not in self._earlier:
                 self._watch(leaf)
         if present and self._loss is not None and self._gradients.one_pass:
             self._hooks.enter_context(self._loss.register_hook(self._note_task))
         # Such a hook may update its weight, which the next attempt would need as it was. So it waits for the end.
-        self._waiting = list(filter(_ACCUMULATION_HOOKS, leaves))
-        if self._waiting and self._gradients.reduces:
-            self._divert()
-        if self._waiting:
-            self._hooks.enter_context(tables_emptied(list(map(_ACCUMULATION_HOOKS, self._waiting))))
+        if waiting := list(filter(_ACCUMULATION_HOOKS, leaves)):
+            if self._gradients.reduces:
+                self._divert()
+            self._hooks.enter_context(tables_emptied(list(map(_ACCUMULATION_HOOKS, waiting))))
+            for leaf in (leaf for leaf in waiting if leaf.requires_grad):
+                self._hooks.enter_context(leaf.register_post_accumulate_grad_hook(self._hold_back))
 
-    def undo(self) -> None:
-        """An attempt has failed, and its graph is still there. This allocates nothing.
+    def undo(self) -> bool:
+        """An attempt has failed, and its graph is still there. Returns whether a hook has seen a final gradient.
 
         Raises:
             DoesNotFit: A part of a gradient may have been added to an earlier one, of which there is no copy.
@@ -99,13 +100,13 @@ class ResumableBackward:
                 "batches. Leave more room with `MicroBatch(memory=...)`, or use a larger batch in place of "
                 "`accumulate_grad_batches`."
             )
-        known = set(map(id, self._gradients.leaves))
+        known, hooked = set(map(id, self._gradients.leaves)), False
         for leaf in self._gradients.leaves:
             key = id(leaf)
-            fresh = self._present is not None and key not in self._present and leaf.grad is not None
+            fresh = self._present is not None and self._present.get(key) != id(leaf.grad)  # or DDP's view of it
             seen = heard or (bool(leaf._backward_hooks) and not self.in_pieces)
             if key not in self._final and leaf.grad is not None and (key in self._arrived or (fresh and seen)):
-                self._final[key] = leaf, leaf.grad
+                self._final[key], hooked = (leaf, leaf.grad), hooked or bool(leaf._backward_hooks)
                 self._until_finished.enter_context(hooks_suspended([leaf]))
                 self._sent.update([key] if heard else [])
             earlier = self._earlier[key][1] if key in self._earlier else None
@@ -116,14 +117,15 @@ class ResumableBackward:
         if heard:
             self._divert()
         self._gradients.final = [gradient for _, gradient in self._final.values()]
+        self._held_back = {key: leaf for key, leaf in self._held_back.items() if key in self._final}
         self._begin_attempt()
+        return hooked
 
     def finish(self) -> None:
         """Backward has ended. Put the final gradients back, and hand the others to whoever waits for them."""
         self.abandon()
-        for leaf in reversed(self._waiting):
-            if leaf.grad is not None:
-                run_accumulation_hooks(leaf)
+        for leaf in self._held_back.values():
+            run_accumulation_hooks(leaf)
         wake_reducer([leaf for key, leaf in self._unsent.items() if key not in self._sent and leaf.requires_grad])
 
     def abandon(self) -> None:
@@ -136,6 +138,9 @@ class ResumableBackward:
     def _watch(self, leaf: Tensor) -> None:
         if leaf.requires_grad:
             self._hooks.enter_context(leaf.register_hook(partial(self._before_arrival, id(leaf))))
+
+    def _hold_back(self, leaf: Tensor) -> None:
+        self._held_back[id(leaf)] = leaf
 
     def _note_task(self, _: Tensor) -> None:
         if self._task is None:

@@ -8,6 +8,7 @@ from slicewise.batch import tree
 from slicewise.errors import DoesNotFit
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
+from slicewise.state.redo import Redo
 from slicewise.state.skeleton import Skeleton
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.writes import WriteWatcher
@@ -63,13 +64,16 @@ class Rollback:
         """The same, in less time, for a batch of nothing but containers, tensors, numbers and strings."""
         self._batch = _PlainBatch(self._step, copy)
 
-    def learn(self) -> bool:
+    def learn(self, values: bool) -> bool:
         """The attempt has passed. Later ones will save what it edited. Returns whether it edited the batch."""
-        self.snapshot.learn()
+        self.snapshot.learn(values)
         return isinstance(self._batch, Snapshot) and bool(self._batch.changed(values=False))
 
-    def restore(self) -> None:
+    def restore(self, redo: Redo | None = None) -> None:
         """Drop the gradients of the attempt, and go back.
+
+        Hooks that have run after the step will not run again. The state that they have left is stock Lightning's, so
+        a `redo` keeps it, to be put back when the next attempt's step has returned.
 
         Raises:
             DoesNotFit: The attempt may have changed something that was not saved.
@@ -78,7 +82,9 @@ class Rollback:
             self._step.optimization.manual.undo()
         else:
             self._step.gradients.discard()
-        lost = self.snapshot.restore() + (self._batch.restore() if self._batch else [])
+        if redo is not None:
+            redo.steps.append(RandomState(self._step.device).restore)
+        lost = self.snapshot.restore(redo) + (self._batch.restore() if self._batch else [])
         self.snapshot.remove_new_hooks()
         self._batch = None
         # A lazy layer keeps the weights that it has drawn, and those after it must not get the same draws.
@@ -87,7 +93,7 @@ class Rollback:
         self._optimizers.restore()
         if lost:
             raise DoesNotFit(
-                f"The batch must be run again, but `{lost[0]}` has changed. It did not in earlier batches, so it was "
+                f"The batch must be run again, but `{lost[0]}` has changed. It had not been seen to, so it was "
                 "not saved, and the batch could change it twice. Resume from a checkpoint with "
                 "`MicroBatch(memory=...)` set below what the device has, or make that change between epochs."
             )

@@ -1,0 +1,119 @@
+"""The cap is kept in every batch, the first too. Peaks come from torch's own profiler."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from slicewise import MicroBatch
+from slicewise.memory.meter import Meter, OverBudget
+from tests.capped import Peak, clips, deep, pooled
+from tests.support import ROUNDING, Net, distance, fit, make_trainer, out_of_memory, serve
+
+MIB = 2**20
+
+
+class Peaks(Peak):
+    """The most that any batch allocated at once."""
+
+    most = 0
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        super().on_train_batch_start(trainer, module, batch, trainer.num_training_batches - 1)
+
+    def on_train_batch_end(self, *_):
+        super().on_train_batch_end()
+        self.most = max(self.most, self.bytes)
+
+    on_validation_batch_start, on_validation_batch_end = on_train_batch_start, on_train_batch_end
+
+
+def assert_keeps(cap, build, batches):
+    got = fit(build(), batches, MicroBatch(memory=cap), peaks := Peaks(), accelerator="cpu")
+    assert distance(got.moved, fit(build(), batches, stock := Peaks(), accelerator="cpu").moved) < ROUNDING
+    assert peaks.most <= cap < stock.most
+    return got
+
+
+def test_lengths_that_change_by_a_little():
+    got = assert_keeps(3 * MIB, deep(), [clips(1, length, 1)[0] for length in (200, 1000, 999, 700, 690, 200)])
+    assert [bool(report.checkpointed) for report in got.reports] == [False, True, True, True, True, False]
+
+
+def test_a_frozen_teacher():
+    def step(m, batch):
+        return pooled(m, batch) + F.mse_loss(m.body[:2](batch[0]), m.teacher(batch[0])[..., :12])
+
+    def build():
+        torch.manual_seed(0)
+        return deep(step=step, teacher=nn.Linear(4, 4096).requires_grad_(False))()
+
+    assert_keeps(8 * MIB, build, clips(8, 128))
+
+
+def test_a_failure_in_the_first_calls():
+    def build():
+        failures = [out_of_memory] * 2
+
+        def step(m, batch):
+            if failures and any(isinstance(callback, MicroBatch) for callback in m.trainer.callbacks):
+                failures.pop()()
+            return pooled(m, batch)
+
+        return deep(step=step)()
+
+    assert_keeps(3 * MIB, build, clips(1, 1000))
+
+
+def test_the_workspace_of_a_convolution_is_foreseen():
+    """In float64 a CPU unfolds the input, to 49 times its size. The profiler would hide that from the meter."""
+
+    class Rows(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            rows.extend([len(args[0])] * (func is torch.ops.aten.convolution.default))
+            return func(*args, **(kwargs or {}))
+
+    rows, convolution, images = [], nn.Conv2d(1, 1, 7).double(), torch.randn(64, 1, 32, 32).double()
+    with Rows(), pytest.raises(OverBudget), Meter(images.device, 6 * MIB, guards=True):
+        convolution(images)
+    assert max(rows) == 4
+
+
+def test_a_selection_that_grows():
+    def step(m, batch):
+        return m.body(batch[0][batch[0][..., 0] > 0][:, None]).square().sum() / 1000
+
+    x, y = clips(16, 64, 1)[0]
+    assert_keeps(3 * MIB, deep(step=step), [(x - 0.8, y)] * 6 + [(x + 3, y)])
+
+
+def test_validation_in_inference_mode():
+    """There `linear` and attention reach a dispatch mode whole, with all their inner tensors unseen."""
+
+    class Validated(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("size", self.attention(batch[0]).square().mean(), batch_size=len(batch[0]))
+
+    class Attention(nn.Linear):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
+
+    def validate(*callbacks):
+        torch.manual_seed(0)
+        module, peaks = Validated(attention=Attention(4, 4)), Peaks()
+        logs = make_trainer(*callbacks, peaks, accelerator="cpu").validate(module, serve(clips(16, 256)), verbose=False)
+        return logs[0]["size"], peaks.most
+
+    (got, peak), (want, stock) = validate(MicroBatch(memory=4 * MIB)), validate()
+    assert got == pytest.approx(want)
+    assert peak <= 4 * MIB < stock
+
+
+def test_a_cap_just_above_stocks_peak_changes_nothing():
+    data = clips(8, 128, 4)
+    want = fit(deep()(), data, stock := Peaks(), accelerator="cpu")
+    held = 3 * sum(p.nbytes for p in want.module.parameters()) + data[0][0].nbytes
+    got = fit(deep()(), data, MicroBatch(memory=int(1.01 * (held + stock.most))), route="whole", accelerator="cpu")
+    assert torch.equal(got.moved, want.moved)
+    assert [len(calls) for calls in got.calls] == [1] * 4
