@@ -43,7 +43,7 @@ def rows(setup: Setup, case: Case, steps: int, kind: str) -> list[Row]:
         times = started.run(steps)
     ours, hand = times.total("sliced", steps), times.total(_HAND, steps)
     found = [
-        times.row(f"{kind} step of a batch that fits, {case.name}", "fits", "stock", 1.08),
+        times.row(f"{kind} step of a batch that fits, {case.name}", "fits", "stock", 1.03),
         times.row(f"{kind} step in slices, {case.name}", "sliced", _HAND, 1.12),
         Row(
             f"{kind} run of {steps} steps in slices, with audits, {case.name}",

@@ -52,7 +52,6 @@ class LoaderState:
         guard: Checks that slices are exact.
         cap: Keeps the cap in real runs.
         routine: The batches that need none of this.
-        is_new: No batch has run yet, so it is not known what the step edits.
         unobservable: Why the step cannot run under a dispatch mode, if it cannot.
         in_pieces: See `ResumableBackward`.
         routes: By the names that the ladder uses.
@@ -74,7 +73,7 @@ class LoaderState:
         auditor = SliceAuditor(reader, submodules, self.sizer.probe, budget, self.remedies.saving_most)
         self.guard = SliceGuard(auditor, room, self.remedies, notices)
         self.cap = CapGuard(room)
-        self.routine, self.is_new = Routine(), True
+        self.routine = Routine()
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None
         whole = WholeRoute(self.sizer, self.remedies, self.guard, reader, retries=settings.slices is not None)
@@ -95,6 +94,11 @@ class LoaderState:
         self._most_trained: int | None = None
         self._stock_failed, self._passed = False, 0
         self._compiled: bool | None = None
+
+    @property
+    def is_new(self) -> bool:
+        """Whether no batch has run yet, so that it is not known what the step edits."""
+        return not self._passed
 
     @contextmanager
     def batch(self, step: Step) -> Iterator[Samples]:
@@ -143,9 +147,9 @@ class LoaderState:
 
     def passed(self, plan: Plan, start: Rollback) -> None:
         """A batch has run."""
-        self.is_new = False
+        compares = self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0
+        self.sizer.edits_batch |= start.learn(values=compares)
         self._passed += 1
-        self.sizer.edits_batch |= start.learn(values=self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0)
         plan.route.update(plan, None)
 
     def failed(
@@ -172,6 +176,8 @@ class LoaderState:
             self.routine.pause()
         elif remedies.heads or remedies.activations.forced or has_iterators(module) or self.sizer.must_confirm(step):
             self.routine.end()
+        elif not (step.trains or self.sizer.copies(samples)):  # in inference mode no version counter shows an edit
+            self.routine.pause()
         else:
             self.routine.note(samples, report, start.snapshot.skeleton)
             self.routine.copies_batch = self.sizer.copies(samples)

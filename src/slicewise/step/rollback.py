@@ -67,7 +67,7 @@ class Rollback:
     def learn(self, values: bool) -> bool:
         """The attempt has passed. Later ones will save what it edited. Returns whether it edited the batch."""
         self.snapshot.learn(values)
-        return isinstance(self._batch, Snapshot) and bool(self._batch.changed(values=False))
+        return isinstance(self._batch, Snapshot) and bool(self._batch.changed(values))
 
     def restore(self, redo: Redo | None = None) -> None:
         """Drop the gradients of the attempt, and go back.
