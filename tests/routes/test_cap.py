@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from slicewise import MicroBatch
@@ -97,7 +98,8 @@ def test_validation_in_inference_mode():
 
     class Attention(nn.Linear):
         def forward(self, x):
-            return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
+            with sdpa_kernel(SDPBackend.MATH):
+                return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
 
     def validate(*callbacks):
         torch.manual_seed(0)
