@@ -24,7 +24,6 @@ class Cause(str, Enum):
     BATCH_NORM = "batch norm"
     COLLECTIVE = "collective"
     OUTPUTS_DIFFER = "outputs differ"
-    DOUBT = "doubt"  # slices would probably be right, but that cannot be shown
     STEP_ERROR = "step error"
     INTERNAL_ERROR = "internal error"
 
@@ -36,16 +35,18 @@ class Rejection:
     Attributes:
         cause: The kind of reason. Code tests this, never `detail`.
         detail: The reason in words that can follow "because".
-        lasting: It lies in the form of the step, so it holds for later batches too.
         error: The exception behind it.
         route: The way that was rejected.
+        unfollowed: The class of a submodule that could not be followed, and that `independent` could name.
+        is_inherited: It was found for an earlier batch.
     """
 
     cause: Cause
     detail: str
-    lasting: bool = False
     error: BaseException | None = None
     route: str = ""
+    unfollowed: str | None = None
+    is_inherited: bool = False
 
     @property
     def allows_retry(self) -> bool:
@@ -58,7 +59,7 @@ class Rejection:
         return self.cause in (Cause.OUT_OF_MEMORY, Cause.TOO_LARGE)
 
     @property
-    def is_failed_guard(self) -> bool:
+    def rules_out_slices(self) -> bool:
         """Whether it speaks against calling the step on parts of the batch, however much memory there is."""
         return not self.allows_retry and self.cause not in (Cause.TOO_LARGE, Cause.USES_PADDING, Cause.BATCH_NORM)
 
@@ -83,9 +84,11 @@ class Rejected(Exception):
         repeated: The step's error has come twice on the same samples.
     """
 
-    def __init__(self, cause: Cause, detail: str, lasting: bool = False, error: BaseException | None = None) -> None:
+    def __init__(
+        self, cause: Cause, detail: str, error: BaseException | None = None, unfollowed: str | None = None
+    ) -> None:
         super().__init__(detail)
-        self.rejection = Rejection(cause, detail, lasting, error)
+        self.rejection = Rejection(cause, detail, error, unfollowed=unfollowed)
         self.repeated = False
 
 

@@ -22,12 +22,8 @@ class SliceSettings:
     batch_dim: int | Mapping[str, int | None] = 0
     mask: str | None = None
     multiple_of: int = 1
+    independent: tuple[str | type, ...] = ()
     activations: ActivationSettings = field(default_factory=ActivationSettings)
-
-    @property
-    def asks_for_slices(self) -> bool:
-        """Whether the user wants slices even where batch norm makes them differ from the whole batch."""
-        return self.size is not None or self.recompute is not None or self.mask is not None
 
 
 @dataclass(frozen=True)

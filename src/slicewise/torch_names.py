@@ -14,8 +14,8 @@ import torch
 from slicewise.errors import Notices, SlicingError
 
 if TYPE_CHECKING:
+    from torch.autograd.function import _SingleLevelFunction as _SingleLevelFunction
     from torch.nn.modules.batchnorm import _BatchNorm as _BatchNorm
-    from torch.overrides import _get_current_function_mode as _get_current_function_mode
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._python_dispatch import _get_current_dispatch_mode as _get_current_dispatch_mode
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _get_current_dispatch_mode_stack
@@ -46,8 +46,13 @@ def _under(owner: str, names: str) -> list[str]:
 
 _NODES, _FSDP = "torch._C._functions", "torch.distributed.fsdp._fully_shard"
 _SAVED_TENSOR_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
-_RECOMPUTE = [
+_PROOF = [
     _SAVED_TENSOR_HOOKS,
+    *_under("torch.Tensor", "_base _cdata"),
+    "torch._C._FunctionBase.apply",
+    "torch.autograd.function._SingleLevelFunction",
+]
+_RECOMPUTE = [
     "torch._C._will_engine_execute_node",
     "torch.nn.utils.parametrize._cache_enabled",
     *_under("torch._C._functorch", "is_batchedtensor is_legacy_batchedtensor"),
@@ -66,7 +71,7 @@ NEEDS: dict[Feature, list[str]] = {
         "torch._C._autograd._unsafe_set_version_counter",
         "torch.autograd.forward_ad._current_level",
         *_under("torch._C._dynamo.eval_frame", "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy"),
-        *_under(_NODES, "AccumulateGrad MeanBackward1._saved_self_sym_sizes MeanBackward1._sequence_nr"),
+        *_under(_NODES, "AccumulateGrad MeanBackward1._sequence_nr"),
         f"{_NODES}.ViewBackward0._set_sequence_nr",
         *_under("torch.nn.modules.batchnorm", "_BatchNorm _BatchNorm._check_input_dim"),
         *_under("torch.ops.aten", "_local_scalar_dense.default add.Tensor._schema add.Tensor._op add.Tensor._op_dk"),
@@ -82,14 +87,10 @@ NEEDS: dict[Feature, list[str]] = {
         "Function._backward_cls._forward_cls",
     ],
     Feature.SLICES: [
-        *_RECOMPUTE,  # an audit of many samples runs submodules in slices
-        *_under(_NODES, "MeanBackward1._input_metadata MeanBackward1._saved_dim AddBackward0._saved_alpha"),
-        *_under(_NODES, "MulBackward0._saved_self MulBackward0._saved_other DivBackward2._saved_rounding_mode"),
-        *_under(_NODES, "NllLossBackward0._saved_reduction NllLossBackward0._saved_total_weight"),
+        *_PROOF,
         "torch.nn.modules.conv._ConvNd",
-        "torch.overrides._get_current_function_mode",
     ],
-    Feature.RECOMPUTE: _RECOMPUTE,
+    Feature.RECOMPUTE: [*_PROOF, *_RECOMPUTE],
     Feature.ACTIVATIONS: [
         _SAVED_TENSOR_HOOKS,
         "torch._dynamo.eval_frame._stance.stance",

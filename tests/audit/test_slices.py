@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from slicewise import MicroBatch
-from slicewise.loss.compare import Sketch
+from slicewise.state.compare import Sketch
 from tests.support import Gate, Net, classify, fit, fit_both, points
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from slicewise.loss.compare import Sketch, close
+from slicewise.state.compare import Sketch, close
 from slicewise.loss.scalars import Scalars
 from slicewise.memory.meter import Meter, OverBudget, sliced
 from slicewise.state.snapshot import Snapshot

@@ -51,12 +51,27 @@ def named_blocks(module: nn.Module, wanted: Sequence[str | type]) -> tuple[Block
     for entry in wanted:
         layers = [layer for layer in _matches(module, entry) if id(layer) in names]
         if not layers:
-            raise SlicingError(_no_match(module, entry))
+            raise SlicingError(_no_match(module, "checkpoint_activations", entry) + ', or use "auto".')
         if isinstance(entry, str) and isinstance(stack := _submodule(module, entry), nn.Sequential) and _is_flat(stack):
             blocks.update(dict.fromkeys(_runs(module, stack)))  # one layer alone has nothing to drop
         else:
             blocks.update(dict.fromkeys((names[id(layer)],) for layer in layers))
     return tuple(blocks)
+
+
+def matching(module: nn.Module, argument: str, wanted: Sequence[str | type]) -> list[nn.Module]:
+    """The submodules that an argument names in the same ways. A `Sequential` stands for itself.
+
+    Raises:
+        SlicingError: One of the names matches nothing.
+    """
+    found: list[nn.Module] = []
+    for entry in wanted:
+        named = _submodule(module, entry) if isinstance(entry, str) else None
+        if not (layers := [named] if named is not None and _is_callable(named) else _matches(module, entry)):
+            raise SlicingError(f"{_no_match(module, argument, entry)}.")
+        found += layers
+    return found
 
 
 def possible_layers(module: nn.Module) -> dict[str, nn.Module]:
@@ -149,13 +164,13 @@ def _is_called(kind: type, text: str) -> bool:
     return name == kind.__name__ and (not package or f"{kind.__module__}.".startswith(f"{package}."))
 
 
-def _no_match(module: nn.Module, entry: str | type) -> str:
+def _no_match(module: nn.Module, argument: str, entry: str | type) -> str:
     classes = sorted({type(block).__name__ for block in repeated_blocks(module).values()})
     examples = [*classes, *(name for name, _ in module.named_children())]
     return (
-        f"`checkpoint_activations` names `{getattr(entry, '__name__', entry)}`, but no submodule of "
+        f"`{argument}` names `{getattr(entry, '__name__', entry)}`, but no submodule of "
         f"{type(module).__name__} has that name or class. Use a dotted name or a class, such as "
-        f'{", ".join(f"`{example}`" for example in examples[:6])}, or use "auto".'
+        f"{', '.join(f'`{example}`' for example in examples[:6])}"
     )
 
 

@@ -26,7 +26,7 @@ from slicewise.activations.guards import Guards, ReplayFailed, sample_of
 from slicewise.activations.saved import Saved
 from slicewise.activations.savings import Block
 from slicewise.activations.surroundings import Surroundings
-from slicewise.loss import graph
+from slicewise.state import graph
 
 _NEGLIGIBLE = 1 / 64  # of a block's bytes
 

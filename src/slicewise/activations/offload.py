@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdRef
 from slicewise.activations.saved import Saved, View, bytes_of, version_of
 from slicewise.activations.stores import Store, Wait
 from slicewise.errors import SlicingError
-from slicewise.loss import graph
+from slicewise.state import graph
 
 
 class _Parcel:

@@ -26,8 +26,8 @@ from slicewise.activations.checkpointer import intercepted, is_ours_to_save
 from slicewise.activations.saved import Saved, View, bytes_of, is_wrapper, storage_of, version_of
 from slicewise.activations.speeds import Speeds
 from slicewise.batch import tree
-from slicewise.loss import graph
 from slicewise.memory.meter import Meter
+from slicewise.state import graph
 from slicewise.state.collectives import Collectives
 from slicewise.state.operations import Interceptor, Operation, active_interceptors
 

@@ -51,12 +51,3 @@ def balanced(
         if pieces == most or all(load(piece) <= limit or len(piece) <= constraints.smallest for piece in slices):
             return slices
         pieces = min(most, pieces + math.ceil(pieces / 16))
-
-
-def uneven(count: int, limit: int, constraints: SliceConstraints, start: int = 0) -> list[range]:
-    """At least two slices, of different sizes if possible: equal ones would hide a wrong weight.
-
-    Steps that `squeeze` break on a single sample, so there is none unless the limit calls for it.
-    """
-    lead = max(constraints.smallest, 2 if limit > 2 and count > 3 else 1)
-    return [range(start, start + lead), *balanced(count - lead, limit, constraints, start=start + lead)]

@@ -1,7 +1,7 @@
 """A batch whose samples have been found, and the taking of some of them."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -101,12 +101,6 @@ class Samples:
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided
         }
         return [path for path in self.shared if 2 * sizes.get(path, 0) > sum(sizes.values())]
-
-    @property
-    def layout(self) -> Hashable:
-        """What is cut, what is shared, and any keys. An audit holds only for batches with the layout that it saw."""
-        keys = frozenset(self.batch if isinstance(self.batch, dict) else ())
-        return frozenset(self.axes.items()), frozenset(self.shared), keys
 
     def take(self, indices: Indices) -> Any:
         """A batch of some samples, which may share memory with the whole."""

@@ -51,6 +51,11 @@ def splitter_for(node: Any) -> Splitter | None:
     return None
 
 
+def is_graphs(node: Any) -> bool:
+    """Whether a node is a batch of PyTorch Geometric's, which is cut in the built-in way."""
+    return splitter_for(node) is _BUILT_IN["torch_geometric", "Batch"]
+
+
 def packed_lengths(packed: PackedSequence) -> torch.Tensor:
     """The length of each sequence, in the order of the samples."""
     sizes = packed.batch_sizes

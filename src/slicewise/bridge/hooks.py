@@ -13,9 +13,9 @@ from slicewise.bridge.replacement import wrapped
 from slicewise.bridge.shortages import passed_through
 from slicewise.engine.batch import BatchRun
 from slicewise.errors import DoesNotFit, SlicingError
-from slicewise.loss import graph
 from slicewise.memory.meter import uninterrupted
 from slicewise.memory.oom import is_out_of_memory
+from slicewise.state import graph
 from slicewise.state.snapshot import Snapshot
 
 

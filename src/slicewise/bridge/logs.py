@@ -39,7 +39,7 @@ class HeldLogs:
             copy = (value if options.get("enable_graph") else value.detach()).clone()
             copy = copy.reshape(()) if copy.numel() == 1 else copy
             copy = copy.float() if copy.dtype == torch.bool else copy
-        self.logs.append(Log(name, float(copy) if isinstance(copy, bool) else copy, value, args, options))
+        self.logs.append(Log(name, float(copy) if isinstance(copy, bool) else copy, args, options))
 
 
 class _CallbackMetrics(MutableMapping[str, Any]):
@@ -61,7 +61,6 @@ class _CallbackMetrics(MutableMapping[str, Any]):
         log = self._held().get(name)
         if log is None:
             return self._stored[name]
-        log.read_back = True
         value = log.value._forward_cache if isinstance(log.value, Metric) else log.value
         if value is None:  # a metric that was updated and not called
             return self._stored.get(name)

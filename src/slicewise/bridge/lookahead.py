@@ -86,5 +86,5 @@ class Lookahead:
             return next(source)
         generators = RandomState(torch.device("cpu"))
         item = next(source)
-        self._loader_draws = generators.moved()
+        self._loader_draws = bool(generators.moved())
         return item

@@ -57,8 +57,12 @@ class HostTransfer(Transfer):
             )
 
     @override
-    def send(self, batch: Any) -> Any:
-        return self._arrived(self._transfer(batch))
+    def move(self, batch: Any) -> Any:
+        return self._hook("transfer_batch_to_device", batch, self._trainer.strategy.root_device)
+
+    @override
+    def arrive(self, batch: Any) -> Any:
+        return self._hook("on_after_batch_transfer", batch)
 
     @override
     @contextmanager
@@ -74,10 +78,10 @@ class HostTransfer(Transfer):
                 self._early = None
 
         def next_part() -> Any:
-            part = self._prefetcher.next(self._transfer)
+            part = self._prefetcher.next(self.move)
             if prefetch_hint and self._early is None and self._prefetcher.has_room:
                 self._read_next_batch(prefetch_hint)
-            return self._arrived(part)
+            return part
 
         self._prefetcher.begin([first, *parts[1:]])
         del first  # it would stay in memory for the whole pass
@@ -89,7 +93,7 @@ class HostTransfer(Transfer):
 
     @override
     def copy_ahead(self) -> None:
-        self._prefetcher.copy_ahead(self._transfer, self._early and self._early[2])
+        self._prefetcher.copy_ahead(self.move, self._early and self._early[2])
 
     @override
     def retrieve(self, output: Any, wait: bool = False) -> Any:
@@ -107,12 +111,6 @@ class HostTransfer(Transfer):
         editable = any(isinstance(leaf, np.ndarray) and leaf.flags.writeable for _, leaf in tree.coarse_leaves(batch))
         if batch is not None and not editable and (take := prefetch_hint.of(batch)):
             self._early = batch, (_identity(batch), prefetch_hint.key), self._prefetcher.read(take)
-
-    def _transfer(self, part: Any) -> Any:
-        return self._hook("transfer_batch_to_device", part, self._trainer.strategy.root_device)
-
-    def _arrived(self, part: Any) -> Any:
-        return self._hook("on_after_batch_transfer", part)
 
     def _hook(self, name: str, *args: Any) -> Any:
         attributes = vars(self._trainer.lightning_module)

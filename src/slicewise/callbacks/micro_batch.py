@@ -9,6 +9,7 @@ from typing import Any
 from typing_extensions import override
 
 from slicewise import torch_names
+from slicewise.activations.blocks import matching
 from slicewise.activations.manager import Activations
 from slicewise.activations.settings import ActivationSettings
 from slicewise.bridge import fp8
@@ -33,7 +34,7 @@ class MicroBatch(EngineCallback):
             runs out and grow back afterwards.
         memory: A cap on all that training holds on its device: "6GiB", "500 MB", "80%" or bytes. By default,
             what the device has.
-        reduction: How the losses of slices add up. "auto" reads that off the loss and audits it. "mean", "sum",
+        reduction: How the losses of slices add up. "auto" follows the step's operations to find out. "mean", "sum",
             or a function from a slice to its loss's denominator, is taken on trust.
         recompute: Whether to call the step once on the whole batch while its submodules run slice by slice,
             which is exact for any loss and costs one more forward pass. "auto" does so when slices would be
@@ -43,6 +44,8 @@ class MicroBatch(EngineCallback):
         trim_padding: The path of a [samples, length] mask in the batch. Samples are then sorted by length, and
             each slice loses the padding that its samples share.
         multiple_of: Slices hold whole groups of this many consecutive samples, such as the completions of a prompt.
+        independent: Names or classes of submodules that treat samples independently, on your word. It is for those
+            that cannot be followed, such as a custom kernel. A refusal names the one that would help.
         checkpoint_activations: Recompute blocks in backward rather than keep their activations. "auto" takes as few
             blocks as the budget needs, True all, False none. Names or classes of submodules mean those, always.
         offload_activations: Keep saved activations off the device. "auto" moves as little as the budget needs, True
@@ -64,6 +67,7 @@ class MicroBatch(EngineCallback):
         batch_dim: int | dict[Any, Any] = 0,
         trim_padding: int | float | str | None = None,
         multiple_of: int = 1,
+        independent: Any = (),
         checkpoint_activations: Any = "auto",
         offload_activations: bool | str = "auto",
         offload_dir: str | Path | None = None,
@@ -80,6 +84,7 @@ class MicroBatch(EngineCallback):
             if arguments.word(trim_padding) in (None, "none")
             else arguments.path("trim_padding", trim_padding),
             multiple_of=arguments.integer("multiple_of", multiple_of, 1),
+            independent=_independent(independent),
             activations=ActivationSettings(
                 _blocks(checkpoint_activations),
                 arguments.flag_or_auto("offload_activations", offload_activations),
@@ -88,7 +93,6 @@ class MicroBatch(EngineCallback):
         )
         if forced and self._settings.mask:
             raise ValueError("`trim_padding` cuts the step's own input, which `recompute` leaves whole. Drop one.")
-        self._coupled: str | None = None
         self._shown: object = None
         self._report: Report | None = None
 
@@ -117,7 +121,7 @@ class MicroBatch(EngineCallback):
             interception.engine.settings.slices = self._settings
         interception.engine.publish = partial(self._keep_report, stage == "fit")
         if stage == "fit":
-            self._coupled = self._shown = None
+            self._shown = None
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -127,17 +131,13 @@ class MicroBatch(EngineCallback):
         Activations(pl_module, trainer.strategy.root_device, self._settings.activations, BatchNorms(pl_module, None))
         for name in self._settings.submodules or ():
             list(by_name(pl_module, name))
-
-    @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        Interception.of(trainer, "MicroBatch").engine.coupled = self._coupled
+        matching(pl_module, "independent", self._settings.independent)
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         engine = Interception.of(trainer, "MicroBatch").engine
-        self._coupled = engine.coupled
         shown = engine.report and (trainer.current_epoch, engine.report.size)
         # Lightning repeats a logged value until the epoch ends, and `log` is slow beside a short step.
         if engine.report and engine.report.size and shown != self._shown and not trainer.barebones:
@@ -146,13 +146,13 @@ class MicroBatch(EngineCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        # Sizes are measured anew, on whatever device resumes. A coupling that audits found late might be missed.
-        return {"version": STATE_VERSION, "coupled": self._coupled}
+        # Sizes are measured anew, on whatever device resumes, and each batch is proved anew. So a stored reason against
+        # slices, under "coupled", is of no use.
+        return {"version": STATE_VERSION, "coupled": None}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version("MicroBatch", state_dict)
-        self._coupled = state_dict["coupled"]
 
 
 def _reduction(value: Any) -> Any:
@@ -179,11 +179,24 @@ def _recompute(value: Any) -> tuple[bool | None, tuple[str, ...] | None]:
 def _blocks(value: Any) -> bool | tuple[str | type, ...] | None:
     if arguments.word(value) == "auto" or arguments.flag(value) is not None:
         return arguments.flag(value)
-    entries = value.split(",") if isinstance(value, str) else [value] if isinstance(value, type) else value
-    if isinstance(entries, Collection) and not isinstance(entries, Mapping) and entries:
-        blocks = tuple(entry.strip() if isinstance(entry, str) else entry for entry in entries)
-        if all(block and isinstance(block, str | type) for block in blocks):
-            return blocks
+    if blocks := _submodules(value):
+        return blocks
     raise ValueError(
         f'`checkpoint_activations` must be "auto", True, False, or names or classes of submodules, not {value!r}.'
     )
+
+
+def _independent(value: Any) -> tuple[str | type, ...]:
+    if arguments.word(value) in (None, "none") or (isinstance(value, list | tuple) and not value):
+        return ()
+    if names := _submodules(value):
+        return names
+    raise ValueError(f"`independent` must be names or classes of submodules, not {value!r}.")
+
+
+def _submodules(value: Any) -> tuple[str | type, ...] | None:
+    entries = value.split(",") if isinstance(value, str) else [value] if isinstance(value, type) else value
+    if not isinstance(entries, Collection) or isinstance(entries, Mapping):
+        return None
+    found = tuple(entry.strip() if isinstance(entry, str) else entry for entry in entries)
+    return found if all(entry and isinstance(entry, str | type) for entry in found) else None

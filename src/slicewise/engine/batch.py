@@ -26,6 +26,7 @@ from slicewise.engine.report import Report
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.layers.recompute.slicing import Restart
+from slicewise.memory.failures import is_users, summary
 from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
@@ -37,7 +38,7 @@ from slicewise.state.redo import Redo
 from slicewise.step.result import StepResult
 from slicewise.step.resumable import ResumableBackward
 from slicewise.step.rollback import Rollback
-from slicewise.step.step import Step, is_users, summary
+from slicewise.step.step import Step
 
 FAILURES = Exception, Restart
 """What can end an attempt, and be followed by another."""
@@ -256,7 +257,7 @@ class BatchRun:
         """Ask a rung's route for a plan, and note why it has none."""
         situation = self._situation
         try:
-            answer = self._loader.routes[rung.route].plan(self.step, situation.samples, situation.options(rung))
+            answer = self._loader.routes[rung.route].plan(self.step, situation.samples, rung.options)
         except Exception as error:
             if (answer := self._why_not(error, users_own=False)) is None:
                 raise
@@ -277,7 +278,7 @@ class BatchRun:
             return self._why_not(error, users_own=self._outcome is not None or self._rung.route in _CALL_THE_STEP_ONCE)
         # The user's code around backward has failed on the stand-in for the loss, which has no graph to offer.
         if self._rung.route == "accumulate" and isinstance(error, RuntimeError):
-            return Rejection(Cause.HOOK, "a hook around backward needs the graph of the whole batch", True, error)
+            return Rejection(Cause.HOOK, "a hook around backward needs the graph of the whole batch", error)
         return None
 
     def _why_not(self, error: BaseException, users_own: bool) -> Rejection | None:

@@ -1,7 +1,6 @@
 """What lasts from batch to batch. All the callbacks of a Trainer configure one engine."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ class Engine:
         report: That of the last training batch.
         budget: The memory budget, once a batch has run.
         retries: How often memory has run out so far.
-        coupled: Why training cannot run in slices, if this run or an earlier one has found that.
         stored_state: The recurrent state that an earlier run carried.
     """
 
@@ -39,7 +37,6 @@ class Engine:
         self.report: Report | None = None
         self.budget: Budget | None = None
         self.retries = 0
-        self.coupled: str | None = None
         self.stored_state: Mapping[str, Any] | None = None
         self._loaders: dict[tuple[str, int], LoaderState] = {}
         self._running: LoaderState | None = None
@@ -53,12 +50,12 @@ class Engine:
     def begin(self, step: Step, routine: Report | None) -> BatchRun:
         """Start on a batch. The caller must `finish` or `close` it."""
         loader = self._running = self._loader(step)
-        return BatchRun(step, loader, self.settings, self.notices, partial(self._note, loader), routine)
+        return BatchRun(step, loader, self.settings, self.notices, self._note, routine)
 
-    def _note(self, loader: LoaderState, report: Report) -> None:
+    def _note(self, report: Report) -> None:
         self.retries += sum(rejection.cause is Cause.OUT_OF_MEMORY for rejection in report.rejected)
         if report.stage == "training":
-            self.report, self.coupled = report, loader.guard.coupled
+            self.report = report
         self.publish(report)
 
     def _loader(self, step: Step) -> LoaderState:
@@ -70,8 +67,6 @@ class Engine:
                 step.module, step.device, asked.activations, step.norms
             )
             loader = LoaderState(step, self.settings, self.budget, self._activations, self.notices)
-            if step.learns and asked.reduction is None and asked.recompute is None:
-                loader.guard.coupled = self.coupled
             if loader.windows and step.trains:
                 loader.windows.stored = self.stored_state
             self._loaders[key] = loader

@@ -19,7 +19,7 @@ class Situation:
     """One batch, and the rungs that have been rejected for it so far.
 
     Attributes:
-        failed_guard: The last reason found against calling the step on slices.
+        objection: The last reason found against calling the step on slices.
     """
 
     settings: Settings
@@ -27,23 +27,19 @@ class Situation:
     samples: Samples
     remedies: Remedies
     rejected: list[Rejection] = field(default_factory=list)
-    failed_guard: Rejection | None = None
+    objection: Rejection | None = None
 
     def __post_init__(self) -> None:
         if not torch_names.has(Feature.SLICES):
-            self.failed_guard = Rejection(Cause.UNREADABLE_LOSS, torch_names.why_not(Feature.SLICES), lasting=True)
+            self.objection = Rejection(Cause.UNREADABLE_LOSS, torch_names.why_not(Feature.SLICES))
 
     def reject(self, rung: "Rung", rejection: Rejection) -> None:
         """Note why a rung was not taken. A repeat of the same reason adds nothing."""
         rejection = replace(rejection, route=rung.name)
         if rejection.cause is Cause.OUT_OF_MEMORY or rejection not in self.rejected:
             self.rejected.append(rejection)
-        if rung.route == "accumulate" and rejection.is_failed_guard:
-            self.failed_guard = rejection
-
-    def options(self, rung: "Rung") -> Options:
-        """A rung's options. Whoever asks for slices gets them at once, even with batch norm."""
-        return replace(rung.options, split_norms=True) if self.asked.asks_for_slices else rung.options
+        if rung.route == "accumulate" and rejection.rules_out_slices:
+            self.objection = rejection
 
     def rules_out(self, rung: "Rung") -> bool:
         """Whether a rung was rejected for a reason that neither another try nor more room would change."""
@@ -99,7 +95,7 @@ def _whole(now: Situation) -> bool:
 
 
 def _may_slice(now: Situation) -> bool:
-    return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and now.failed_guard is None
+    return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and now.objection is None
 
 
 def _trimming(now: Situation) -> bool:
@@ -122,21 +118,10 @@ def _deferral(now: Situation) -> bool:
     return now.settings.slices is not None and now.met(Cause.TOO_LARGE)
 
 
-def _slices_with_own_norms(now: Situation) -> bool:
-    return _may_slice(now) and now.met(Cause.BATCH_NORM)
-
-
-def _recompute_with_own_norms(now: Situation) -> bool:
-    norms = now.step.norms
-    return _recompute(now) and not now.asked.asks_for_slices and not norms.ghost and norms.any_active()
-
-
-def _doubtful_slices(now: Situation) -> bool:
-    if not now.cuttable or now.step.mode == "manual":
-        return False
-    if now.failed_guard is None:
-        return not now.step.trains
-    return now.failed_guard.cause in (Cause.DOUBT, Cause.CANNOT_CUT, Cause.CHANGES_STATE)
+def _last_slices(now: Situation) -> bool:
+    """The proof has failed on earlier batches, or one call was preferred. Neither speaks against this batch."""
+    fresh = now.objection is None or now.objection.is_inherited
+    return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and fresh
 
 
 def _unmeasured(now: Situation) -> bool:
@@ -169,8 +154,6 @@ def _as_stock(now: Situation) -> bool:
 STOCK = Rung("whole", "whole", _as_stock, Options(measure=False, stock=True))
 """Comes before the ladder: Lightning runs the batch, with no trial."""
 
-_INEXACT = Options(split_norms=True, saving=Saving.OFFLOAD)
-
 LADDER = (
     Rung("windows", "windows", _windows),
     Rung("trimmed slices", "accumulate", _trimming, Options(trim=True)),  # less work than the whole batch
@@ -186,8 +169,6 @@ LADDER = (
     _saving(Saving.OFFLOAD, "accumulate", "slices", _slices),
     _saving(Saving.OFFLOAD, "whole", "whole", _whole),
     _saving(Saving.OFFLOAD, "recompute", "recompute", _recompute),
-    Rung("slices, with their own batch norm statistics", "accumulate", _slices_with_own_norms, _INEXACT),
-    Rung("recompute, with batch norm in slices", "recompute", _recompute_with_own_norms, _INEXACT),
-    Rung("slices, despite a doubt", "accumulate", _doubtful_slices, replace(_INEXACT, accept_doubt=True)),
+    Rung("slices, as a last resort", "accumulate", _last_slices, Options(insists=True, saving=Saving.OFFLOAD)),
     Rung("whole, unmeasured", "whole", _unmeasured, Options(measure=False)),
 )

@@ -5,10 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from operator import attrgetter
 
-from slicewise.activations.blocks import is_compiled
+from slicewise.activations.blocks import is_compiled, matching
 from slicewise.activations.manager import Activations
-from slicewise.audit.schedule import AuditSchedule
-from slicewise.audit.slices import SliceAuditor
 from slicewise.batch.layout import Layout
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
@@ -19,17 +17,20 @@ from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
 from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.budget import Budget
-from slicewise.outputs.reader import Reader
+from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejection
 from slicewise.routes.accumulate import AccumulateRoute
 from slicewise.routes.base import Plan, Route
 from slicewise.routes.cap import CapGuard, Extent
 from slicewise.routes.deferral import Deferral
-from slicewise.routes.guard import SliceGuard
+from slicewise.routes.passes import Passes
 from slicewise.routes.recompute import RecomputeRoute
+from slicewise.routes.reduction import Declared
 from slicewise.routes.remedies import Remedies
 from slicewise.routes.room import Room
+from slicewise.routes.schedule import Schedule
 from slicewise.routes.sizing import SliceSizer
+from slicewise.routes.weighing import Weighing
 from slicewise.routes.whole import WholeRoute
 from slicewise.routes.windows import WindowRoute
 from slicewise.settings import Settings, SliceSettings
@@ -49,7 +50,6 @@ class LoaderState:
     Attributes:
         remedies: Checkpointing, offloading and deferred logits.
         sizer: Finds slices that fit.
-        guard: Checks that slices are exact.
         cap: Keeps the cap in real runs.
         routine: The batches that need none of this.
         unobservable: Why the step cannot run under a dispatch mode, if it cannot.
@@ -66,20 +66,23 @@ class LoaderState:
             asked = replace(asked, reduction=None)
         heads = None if settings.heads is None else DeferredHeads(step.module, settings.heads or None, notices)
         spared = heads.layers.values() if heads else ()
-        submodules = Submodules(step.module, asked.submodules if step.recomputes else (), step.norms, spared, notices)
-        reader, room = Reader(asked.reduction), Room(budget)
+        independent = matching(step.module, "independent", asked.independent)
+        names = asked.submodules if step.recomputes else ()
+        submodules = Submodules(step.module, names, step.norms, spared, independent)
+        declared, room = Declared(asked.reduction) if asked.reduction else None, Room(budget)
+        passes = Passes(Prover(step.module, independent), declared, room)
         self.remedies = Remedies(activations, heads, room)
         self.sizer = SliceSizer(asked, room, self.remedies)
-        auditor = SliceAuditor(reader, submodules, self.sizer.probe, budget, self.remedies.saving_most)
-        self.guard = SliceGuard(auditor, room, self.remedies, notices)
         self.cap = CapGuard(room)
         self.routine = Routine()
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None
-        whole = WholeRoute(self.sizer, self.remedies, self.guard, reader, retries=settings.slices is not None)
+        whole = WholeRoute(
+            self.sizer, self.remedies, Weighing(Prover(step.module), declared), retries=settings.slices is not None
+        )
         self.routes: dict[str, Route] = {
             "whole": whole,
-            "accumulate": AccumulateRoute(asked, self.sizer, self.guard, reader),
+            "accumulate": AccumulateRoute(asked, self.sizer, passes, notices),
             "recompute": RecomputeRoute(self.sizer, self.remedies, whole, submodules),
             "deferral": Deferral(self.remedies, self._forget, notices),
         }
@@ -87,10 +90,11 @@ class LoaderState:
         axes = asked.batch_dim
         if settings.windows:
             sizer = self.sizer if settings.slices else None
-            self.routes["windows"] = self.windows = WindowRoute(settings.windows, sizer, self.guard, reader, notices)
+            in_windows = Passes(Prover(step.module, independent), declared, room)
+            self.routes["windows"] = self.windows = WindowRoute(settings.windows, sizer, in_windows, notices)
             axes = settings.windows.sample_axes if axes == 0 else axes
         self._settings, self._layout, self._notices = settings, Layout(axes), notices
-        self._remeasuring = AuditSchedule()
+        self._remeasuring = Schedule()
         self._most_trained: int | None = None
         self._stock_failed, self._passed = False, 0
         self._compiled: bool | None = None
@@ -126,7 +130,6 @@ class LoaderState:
 
     def enter_ladder(self, step: Step, samples: Samples, again: bool) -> None:
         """The batch needs the routes. It may come `again`, after a failure in the training loop's backward pass."""
-        self.guard.begin()
         self.look(step)
         if again:
             return

@@ -25,24 +25,9 @@ def announce(report: Report, situation: Situation, plan: Plan, notices: Notices)
             f"{why_once(situation)}, and no submodule could run slice by slice. Set `memory` in place of `size`, "
             "which lets activations be checkpointed."
         )
-    if report.split_norms:
-        cure = "More `memory`" if activations.can_offload else "More `memory`, or an `offload_dir`,"
-        exact = "" if asked.asks_for_slices else f" {cure} may let the batch run whole."
-        notices.warn(
-            f"Batch norm (`{report.split_norms[0]}`) now normalises each slice by its own statistics, so results "
-            "depend on the slice size. Running statistics still move once a batch, over all of it. Add "
-            f"`GhostBatchNorm(size)` to make results independent of the slices.{exact}",
-            key="batch norm",
-        )
     for rejection in situation.rejected:
         if rejection.cause is Cause.USES_PADDING and situation.step.learns:
             notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")
-    if plan.options.accept_doubt and situation.failed_guard and situation.step.learns:
-        cure = " State the loss's denominator with `MicroBatch(reduction=...)` to remove the doubt."
-        notices.warn(
-            f"The batch cannot be recomputed, so it runs in slices although {situation.failed_guard.detail}."
-            + cure * (situation.failed_guard.cause is Cause.DOUBT)
-        )
     if asked.cap and plan.unmeasured:
         notices.warn(f"`memory` may be passed, since the step cannot be measured: {plan.unmeasured}.", key="unmeasured")
 
@@ -77,7 +62,7 @@ def _how(report: Report, situation: Situation) -> str:
     if len(report.sizes) > 1:
         text = f"as {slices}" + (", sorted by length and without their padding" if report.trimmed else "")
     if report.route == "counted slices":
-        text += ", after a counting pass, since its terms have different denominators"
+        text += ", after a counting pass, since the weights of its terms depend on the whole batch"
     return text
 
 
@@ -85,7 +70,7 @@ def _submodules(report: Report, trains: bool) -> str:
     text = "no submodule that could be sliced"
     if report.submodules:
         text = f"{listed(report.submodules)} in slices of up to {report.size}" + " and again in backward" * trains
-    return text + "".join(f" (`{name}` {why})" for name, why in list(report.whole_submodules.items())[:1])
+    return text + "".join(f" (`{name}` runs whole: {why})" for name, why in list(report.whole_submodules.items())[:1])
 
 
 def why_once(situation: Situation) -> str:
@@ -94,8 +79,8 @@ def why_once(situation: Situation) -> str:
         return "it uses manual optimization"
     if isinstance(situation.samples, OnePiece):
         return "no samples could be found in its batch"
-    if situation.failed_guard:
-        return situation.failed_guard.detail
+    if situation.objection:
+        return situation.objection.detail
     if situation.asked.recompute:
         return "`recompute` asks for that"
     if situation.met(Cause.BATCH_NORM):

@@ -26,10 +26,12 @@ _HEADROOM = 1.08  # covers the budget's safety margins
 def refusal(report: Report, situation: Situation, sizer: SliceSizer) -> SlicingError:
     """The error for a batch that every rung has rejected."""
     error: SlicingError
-    if situation.asked.recompute is False and situation.failed_guard:
+    if situation.asked.recompute is False and situation.objection:
         error = SlicingError(
             f"Slices would not give the result of the whole batch, because {why_once(situation)}, and "
-            '`recompute=False` rules out the route that would. Use `recompute="auto"`.'
+            '`recompute=False` rules out the route that would. Use `recompute="auto"`'
+            + "".join(f"; or, {cure}" for cure in _vouching(situation))
+            + "."
         )
     else:
         error = DoesNotFit(_does_not_fit(report, situation, sizer))
@@ -39,7 +41,8 @@ def refusal(report: Report, situation: Situation, sizer: SliceSizer) -> SlicingE
 
 def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> str:
     step, samples, finest = situation.step, situation.samples, sizer.refused
-    sliceable = step.mode != "manual" and not situation.asked.recompute and situation.failed_guard is None
+    sliceable = step.mode != "manual" and not situation.asked.recompute and situation.objection is None
+    sliceable &= not situation.met(Cause.BATCH_NORM)
     if finest and (sliceable or samples.count == 1 or situation.settings.windows) and not isinstance(samples, OnePiece):
         samples = finest.samples.subset(max(finest.slices, key=finest.samples.load))
         sentences = [_smallest_slice(situation, samples.count), _found(report), *_large_shared_leaf(samples)]
@@ -151,7 +154,10 @@ def _cures(situation: Situation, sizer: SliceSizer, need: Needs | None, sliceabl
         cures.append("add `TruncatedBPTT(steps)`")
     if holdings(step).batch > budget.total / 4 and sliceable:
         cures.append("keep the batch on the host with `SlicedStrategy()`")
-    if situation.failed_guard and situation.failed_guard.cause is Cause.CHANGES_STATE and step.mode != "manual":
+    if situation.met(Cause.BATCH_NORM) and (group := _ghost_size(situation, sizer)):
+        cures.append(f"add `GhostBatchNorm({group})`, which fits, and normalises groups of {group} samples")
+    cures += _vouching(situation)
+    if situation.objection and situation.objection.cause is Cause.CHANGES_STATE and step.mode != "manual":
         cures.append(
             'set `reduction="mean"`, if the loss is a mean over samples and the step may change the module once for '
             "each slice"
@@ -161,6 +167,20 @@ def _cures(situation: Situation, sizer: SliceSizer, need: Needs | None, sliceabl
             "use a smaller batch; if the loss takes the memory, compute it with `slicewise.functional.map_slices`"
         )
     return cures or ["use smaller samples, a smaller model or lower precision"]
+
+
+def _vouching(situation: Situation) -> list[str]:
+    name = next((rejection.unfollowed for rejection in situation.rejected if rejection.unfollowed), None)
+    return [f'if `{name}` treats samples independently, say so with `independent=["{name}"]`'] if name else []
+
+
+def _ghost_size(situation: Situation, sizer: SliceSizer) -> int | None:
+    """A power of two of samples that fits with room for a remainder, which joins the last group."""
+    with suppress(Exception):  # the step's own error is already in the report
+        limit, count = sizer.limit(situation.step, situation.samples), situation.samples.count
+        sizes = (2**power for power in range(limit.bit_length() - 1, 0, -1))
+        return next((size for size in sizes if size + count % size <= limit and size < count), None)
+    return None
 
 
 def _is_recurrent(situation: Situation, name: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from slicewise import torch_names
-from slicewise.loss.graph import number
 from slicewise.monitor.holders import Block, block_of
+from slicewise.state.graph import number
 from slicewise.torch_names import Feature
 
 _NODE = 600  # about the bytes that a node takes on the host

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch.utils.weak import WeakIdRef
 
-from slicewise.loss import graph
 from slicewise.memory.units import readable
 from slicewise.monitor import graphs
 from slicewise.monitor.holders import Holding
 from slicewise.monitor.trend import Point, Trend
+from slicewise.state import graph
 
 _RISES = 3
 _GRAPH_PATIENCE, _PATIENCE = 60, 500  # batches; a replay buffer or a cache may be full by then

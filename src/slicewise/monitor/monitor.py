@@ -14,7 +14,6 @@ from torch import nn, optim
 
 from slicewise.batch import tree
 from slicewise.errors import LeakWarning
-from slicewise.loss import graph
 from slicewise.memory import device as devices
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.monitor.holders import block_of, census
@@ -23,6 +22,7 @@ from slicewise.monitor.outputs import OutputWatch
 from slicewise.monitor.plot import History, Sample, draw
 from slicewise.monitor.table import Breakdown
 from slicewise.monitor.usage import Gauge
+from slicewise.state import graph
 
 _EARLY, _EVERY = frozenset({1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64}), 128  # the batches that end with a census
 _WATCHED = (1, 6)  # memory may run out in the first, but only a later one is free of the sizer's trials

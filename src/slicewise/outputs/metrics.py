@@ -1,14 +1,12 @@
-"""Gives torchmetrics objects the values of the whole batch, though they are called on its slices.
+"""Calls torchmetrics objects once, with the whole batch, though the step calls them on its slices.
 
-A metric's running state adds up over slices by itself. Two things do not: the step value that `forward` returns,
-and a metric that is fed one number for the batch, such as a `MeanMetric` of the loss. A step that resets a metric,
-or computes with its running value, cannot run in slices at all.
+A slice's call works on a copy of the metric's state, and its arguments are kept. In the end they are joined, and the
+call is made for real. Arguments that are too large to keep, such as logits, are turned into a state of their own
+instead, and the states are merged as torchmetrics merges those of batches.
 """
 
-import copy
 import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,191 +14,133 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities import data as reductions
 
 from slicewise.batch import tree
-from slicewise.batch.join import is_number
-from slicewise.batch.tree import Path
-from slicewise.loss.compare import close
-from slicewise.outputs.appends import Appends, Lists
-from slicewise.outputs.running_values import RunningValues
+from slicewise.memory.failures import users_code
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.tape import Key
+from slicewise.proof.trace import Trace
+from slicewise.proof.whole import Each
 from slicewise.state.methods import replaced
-from slicewise.state.patch import patched
-from slicewise.step.step import users_code
+from slicewise.state.patch import never_compiled, patched
 
 State = list[dict[str, Any]]  # for a metric and for each metric inside it
-Origin = tuple[str, Path]  # a call, and a place in what it returned
+
+_METHODS = ("forward", "update", "compute", "reset")
+_MERGING = reductions.dim_zero_sum, reductions.dim_zero_max, reductions.dim_zero_min, reductions.dim_zero_cat
+_MOST_KEPT = 2**20  # bytes of arguments for a batch
 
 
 class MetricCalls:
-    """Follows the metrics of a module through the slices of one batch.
+    """Follows the metrics of a module through the parts of one batch.
 
     Args:
         metrics: The metrics by name.
-        by_sample: Metrics and lists that are fed numbers in a loop over the samples, which needs no help.
-        lists: Gives the module's lists, whose new entries are followed as well.
-        collections: The collections that some of the metrics are in.
-
-    Attributes:
-        metrics: The metrics by name.
-        objection: Why the last call would not have been the same on the whole batch, if it would not.
+        collections: The collections that some of them are in.
+        samples: The samples in the batch.
+        ragged: The parts differ in length, so that their tensors cannot be joined as they are.
     """
 
     def __init__(
-        self,
-        metrics: Mapping[str, Metric],
-        by_sample: Collection[str] = (),
-        lists: Lists = dict,
-        collections: Sequence[MetricCollection] = (),
+        self, metrics: Mapping[str, Metric], collections: Sequence[MetricCollection], samples: int, ragged: bool
     ) -> None:
-        self.metrics, self._collections = metrics, collections
-        self._direct, self._lists, self._appends = set(by_sample), lists, Appends()
-        self._before: dict[str, State] = {}
-        self._batch_states: dict[str, State] = {}
-        self._calls = Counter[str]()
-        self._fed: dict[str, Any] = {}
-        self._returned: dict[int, tuple[Any, Origin]] = {}
-        self._busy = False
-        self.objection: str | None = None
-        self._computed: dict[str, int] = {}  # the metrics that the last call computed, and their updates until then
-        self._values = RunningValues()
-
-    def fork(self, lists: Lists) -> "MetricCalls":
-        """A copy to go on from, which can be thrown away if the attempt fails."""
-        twin = copy.copy(self)
-        twin._direct, twin._before = set(self._direct), dict(self._before)
-        twin._lists, twin._appends = lists, self._appends.fork()
-        twin._batch_states = {
-            key: [{name: _copy(value) for name, value in values.items()} for values in state]
-            for key, state in self._batch_states.items()
-        }
-        return twin
+        self._metrics, self._collections, self._samples, self._ragged = metrics, collections, samples, ragged
+        self._by_state: dict[str, bool] = {}  # for each call, as the first part decided
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Surrounds one call of the step."""
-        self._calls.clear()
-        self._fed, self._returned, self.objection, self._values = {}, {}, None, RunningValues()
-        updates = {name: metric._update_count for name, metric in self.metrics.items()}
+    def watching(self, trace: Trace) -> Iterator[dict[str, Any]]:
+        """Surrounds one call of the step. Yields what it gives its metrics, in order."""
+        calls: dict[str, Any] = {}
         with ExitStack() as stack:
-            for name, metric in self.metrics.items():
-                for method in ("forward", "update"):
-                    stack.enter_context(replaced(metric, method, partial(self._call, name, method)))
-                stack.enter_context(replaced(metric, "reset", partial(self._reset, name)))
-                stack.enter_context(replaced(metric, "compute", partial(self._compute, name)))
+            for name, metric in self._metrics.items():
+                for method in _METHODS:
+                    stack.enter_context(replaced(metric, method, partial(self._call, trace, calls, name, method)))
             # A collection joins for good the metrics whose states are equal after its first update. On a few samples
             # that happens by chance.
             for collection in self._collections:
                 if not collection._groups_checked:
                     stack.enter_context(patched(collection, "_enable_compute_groups", False))
-            if self._computed:  # following each operation is slow, so it takes an earlier slice to ask for it
-                stack.enter_context(self._values)
-            self._computed = {}
-            self._appends.before(self._lists)
-            yield
-        for name, count in self._computed.items():
-            now = self.metrics[name]._update_count
-            if now != updates[name] and (now != count or name in self._values.used):
-                self.objection = f"the step reads the running value of `{name}`, which it also updates"
-        entries = self._appends.after(self._lists)
-        self._fed.update({key: entry for key, entry in entries.items() if key.split("#")[0] not in self._direct})
+            with trace.pausing():
+                for metric in self._metrics.values():
+                    stack.callback(_load, metric, _save(metric))
+                for metric in self._metrics.values():
+                    _load(metric, [{name: _copy(value) for name, value in own.items()} for own in _save(metric)])
+            yield calls
 
-    @property
-    def fed(self) -> dict[str, Any]:
-        """The arguments of the last slice's calls that were given single numbers."""
-        return self._fed
-
-    def origin(self, value: Any) -> Origin | None:
-        """The call of the last slice that returned this very object."""
-        return self._returned.get(id(value), (None, None))[1]
-
-    def finish(self, fed: dict[str, Any]) -> dict[Origin, Any]:
-        """Set each metric's step value, and return what each call would have returned for the whole batch.
-
-        `fed` holds the merged arguments of the calls that were given single numbers.
-        """
-        results = {}
-        for name in self._before.keys() - self._direct:
-            _load(self.metrics[name], self._before[name])
-        self._appends.finish(self._lists, fed, self._direct)
-        for key, given in fed.items():
+    def finish(self, calls: Mapping[str, Any]) -> dict[Key, Tensor]:
+        """Make the calls with their joined arguments. Returns the tensors that they give, as the tape knows them."""
+        given = {}
+        for key, call in calls.items():
             name, method, _ = key.rsplit("#", 2)
-            if name not in self._direct and method != "append":
-                results[key] = getattr(self.metrics[name], method)(*given[0], **given[1])
-        for key, state in self._batch_states.items():
-            metric = self.metrics[key.split("#")[0]]
-            if key not in results:
-                results[key] = metric._forward_cache = _value(metric, state)
-        for name in self._computed:
-            results[f"{name}#compute"] = _value(self.metrics[name], _save(self.metrics[name], copied=False))
-        return {(key, path): leaf for key, result in results.items() for path, leaf in tree.leaves(result)}
+            metric = self._metrics[name]
+            with users_code():
+                result = (
+                    _merged(metric, method, call)
+                    if isinstance(call, list)
+                    else getattr(metric, method)(*call[0], **call[1])
+                )
+            given.update({((key, path), "given"): leaf for path, leaf in tree.leaves(result)})
+        for collection in self._collections if calls else ():
+            if collection._groups_checked:
+                collection._compute_groups_create_state_ref()
+        return {(place, 0): leaf for place, leaf in given.items()}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call(self, name: str, method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._busy:
+    @never_compiled
+    def _call(
+        self, trace: Trace, calls: Any, name: str, method: str, original: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trace.paused:  # by the call of a metric that holds this one
             return original(*args, **kwargs)
-        metric, key = self.metrics[name], f"{name}#{method}#{self._calls[name]}"
-        self._calls[name] += 1
-        given = [leaf for _, leaf in tree.leaves((args, kwargs))]
-        if given and all(map(is_number, given)) and name not in self._direct:
-            self._before.setdefault(name, _save(metric, copied=True))
-            self._fed[key] = tree.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
-        else:
-            self._direct.add(name)
-        with patched(self, "_busy", True):
+        key, metric = f"{name}#{method}#{len(calls)}", self._metrics[name]
+        trace.events += 1
+        with torch._C.DisableTorchFunction():
+            by_state = self._takes_state(trace, key, metric, tree.tensors((args, kwargs)))
+        if not by_state:
+            calls[key] = tree.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
+        with trace.pausing(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="torchmetrics")  # the real call will give those that hold
+            if by_state:
+                before = _save(metric)
+                _load(metric, _fresh(metric))
             result = original(*args, **kwargs)
-            if method == "forward":
-                with _swapped(metric, self._batch_states.setdefault(key, _fresh(metric))), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # the call above has given them
-                    metric.update(*tree.map_tensors(args, Tensor.detach), **tree.map_tensors(kwargs, Tensor.detach))
-                self._returned.update({id(leaf): (leaf, (key, path)) for path, leaf in tree.leaves(result)})
+            if by_state:
+                calls[key] = Each({name: _copy(getattr(metric, name)) for name in metric._defaults})
+                metric._reduce_states(before[0])
+        for path, leaf in tree.leaves(result):
+            if isinstance(leaf, Tensor):
+                with trace.pausing():
+                    source = trace.run.tape.source("given", (key, path), leaf)
+                trace.assign(leaf, trace.run.tape.total(source, leaf))
         return result
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _reset(self, name: str, original: Callable[[], None]) -> None:
-        if not self._busy:
-            self.objection = f"the step resets `{name}`"
-        original()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _compute(self, name: str, original: Callable[[], Any]) -> Any:
-        if self._busy:
-            return original()
-        with patched(self, "_busy", True):
-            result = original()
-        self._computed.setdefault(name, self.metrics[name]._update_count)
-        self._values.follow(result, name)
-        self._returned.update({id(leaf): (leaf, (f"{name}#compute", path)) for path, leaf in tree.leaves(result)})
-        return result
-
-    def states(self) -> dict[str, State]:
-        """A copy of each metric's state."""
-        return {name: _save(metric, copied=True) for name, metric in self.metrics.items()}
-
-    def differing(self, states: dict[str, State], bound: float) -> list[str]:
-        """The metrics whose value is not the one that they have in other `states`."""
-        mine = self.states()
-        return [
-            name
-            for name, metric in self.metrics.items()
-            if not close(_summary(states[name]), _summary(mine[name]), bound)
-            and not close(_value(metric, states[name]), _value(metric, mine[name]), bound)
-        ]
+    def _takes_state(self, trace: Trace, key: str, metric: Metric, tensors: list[Tensor]) -> bool:
+        """Whether a call is kept as a state of its own. Only torchmetrics' classes are known to add up."""
+        roles = [trace.role(tensor) for tensor in tensors]
+        if not roles or not all(isinstance(role, Split if trace.strict else Split | Mixed) for role in roles):
+            return False
+        if key not in self._by_state:
+            size = sum(tensor.nbytes for tensor in tensors) * self._samples / trace.run.extent.size
+            adds_up = type(metric).update.__module__.startswith("torchmetrics.") and len(_family(metric)) == 1
+            adds_up &= all(reduction in _MERGING for reduction in metric._reductions.values())
+            cannot_join = self._ragged or any(isinstance(r, Mixed) or not isinstance(r.order, int) for r in roles)  # type: ignore[union-attr]
+            self._by_state[key] = adds_up and (cannot_join or size > _MOST_KEPT) and all(t.ndim for t in tensors)
+        return self._by_state[key]
 
 
-def _summary(state: State) -> list[Any]:
-    """What stays the same however a list of tensors is divided. Comparing it spares most calls of `compute`."""
-    values = [value for own in state for name, value in own.items() if not name.startswith("_")]
-    lists = [tree.tensors(value) for value in values if isinstance(value, list)]
-    totals = [(sum(float(t.float().nansum()) for t in found), sum(map(torch.numel, found))) for found in lists]
-    return [*totals, *(value for value in values if isinstance(value, Tensor))]
+def _merged(metric: Metric, method: str, states: list[dict[str, Any]]) -> Any:
+    """Make a call in which `update` adds some states."""
 
+    def update() -> None:
+        metric._computed, metric._update_count = None, metric._update_count + 1
+        for state in states:
+            earlier = {name: getattr(metric, name) for name in metric._defaults}
+            for name, value in state.items():
+                setattr(metric, name, _copy(value))
+            metric._reduce_states(earlier)
 
-def _value(metric: Metric, state: State) -> Any:
-    """What a metric computes from a state, on this rank alone."""
-    with _swapped(metric, state), users_code(), ExitStack() as stack:
-        for part in _family(metric):
-            stack.enter_context(patched(part, "_to_sync", False))
-        return metric.compute()
+    with patched(metric, "update", update):
+        return getattr(metric, method)()
 
 
 def _family(metric: Metric) -> list[Metric]:
@@ -211,39 +151,23 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
 
 
-def _save(metric: Metric, copied: bool) -> State:
-    names = [(part, [*part._defaults, "_update_count", "_computed"]) for part in _family(metric)]
+def _save(metric: Metric) -> State:
+    """All that a call may change. Wrappers keep some of it outside their declared state."""
     return [
-        {name: _copy(getattr(part, name)) if copied else getattr(part, name) for name in own} for part, own in names
-    ]
-
-
-def _fresh(metric: Metric) -> State:
-    return [
-        {
-            **{
-                name: d.to(part.device, copy=True) if isinstance(d, Tensor) else []
-                for name, d in part._defaults.items()
-            },
-            **{"_update_count": 0, "_computed": None},
-        }
+        {name: value for name, value in vars(part).items() if name in part._defaults or _is_changing(name, value)}
         for part in _family(metric)
     ]
 
 
+def _is_changing(name: str, value: Any) -> bool:
+    return isinstance(value, Tensor | int | float | None) and name != "training"
+
+
+def _fresh(metric: Metric) -> State:
+    defaults = metric._defaults.items()
+    return [{name: value.to(metric.device, copy=True) if isinstance(value, Tensor) else [] for name, value in defaults}]
+
+
 def _load(metric: Metric, state: State) -> None:
     for part, values in zip(_family(metric), state, strict=True):
-        for name, value in values.items():
-            setattr(part, name, value)
-
-
-@contextmanager
-def _swapped(metric: Metric, state: State) -> Iterator[None]:
-    """Let a metric work on another state, which is updated in place."""
-    own = _save(metric, copied=False)
-    _load(metric, state)
-    try:
-        yield
-    finally:
-        state[:] = _save(metric, copied=False)
-        _load(metric, own)
+        vars(part).update(values)

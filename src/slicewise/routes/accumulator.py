@@ -1,144 +1,168 @@
-"""Runs backward part by part, before the denominators of the whole are known."""
+"""Runs backward part by part, before the sums of the whole batch are known."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from slicewise.loss import weights
-from slicewise.loss.tail import Scalar, Term, scalar
-from slicewise.loss.weights import Rule, Rules
-from slicewise.outputs.numbers import agree
-from slicewise.outputs.record import Record
+from slicewise.memory.failures import users_code
+from slicewise.proof.proof import Again, Proof
+from slicewise.proof.run import Run
+from slicewise.proof.tape import Key, Source
+from slicewise.proof.totals import Values
+from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.trial import no_autocast
 from slicewise.step.part_sums import PartSums
-from slicewise.step.step import Step, users_code
+from slicewise.step.step import Step
 
-_SAFE_UNDER_SCALER = 8  # an estimate that is further off may have overflowed or underflowed in float16
+Coefficients = dict[tuple[int, Key], Tensor]
+"""The gradient of the whole's loss with respect to each sum of each part."""
+
+_SAFE_UNDER_SCALER = 8  # a guess that is further off may have overflowed or underflowed in float16
+_REPEATED = 1e-4  # how far a coefficient may move when the parts are run again
 
 
 class Accumulator:
     """Sums the gradients of the parts of one batch into `.grad`.
 
-    Each term's raw sum gets the same coefficient in every part: the true one if a counting pass has found it,
-    or else an estimate from the first part. The estimates are corrected at the end, by one common factor.
+    Backward starts at each sum over the samples, with its coefficient in the loss. Unless a counting pass has found
+    those, they are guessed from the first part, and corrected at the end by one common factor.
 
     Args:
         step: The step.
-        cuts: The rules for each way in which the batch is cut.
-        known: The whole batch as a counting pass found it.
+        known: The coefficients that a counting pass found.
+        scale: A part's own coefficients, times its share of the batch and this, are likely to be the whole's.
+        is_mean: The last batch's loss was a mean.
 
     Attributes:
         seed: The gradient that the training loop would have fed into the loss.
+        truth: The true coefficients, once the last part has been traced.
     """
 
-    def __init__(self, step: Step, cuts: Sequence[Rules], known: Record | None = None) -> None:
+    def __init__(self, step: Step, known: Coefficients | None, scale: float, is_mean: bool) -> None:
         self.seed: Tensor | None = None
-        self._step, self._cuts, self._known = step, cuts, known
-        self._keys: list[object] = []
-        self._rules: list[Sequence[Rule]] = []
-        self._coefficients: list[Scalar] = []
-        self._guesses: list[Scalar] = []
-        self._estimates: list[list[Scalar]] = []
+        self.truth: Coefficients | None = None
+        self.scale = scale
+        self._step, self._known, self._is_mean = step, known, is_mean
+        self._guesses: dict[Hashable, Tensor] | None = None
+        self._used: Coefficients = {}
+        self._added: set[int] = set()
+        self._ratio, self._bound = 1.0, 1e-6
         self._sums = PartSums(step.gradients)
-        self._scale: Scalar = 1.0
-        self._exact = False
-        self._once: list[Scalar] = []  # the weight that each part gave to the terms that ignore the batch
 
-    @property
-    def pending(self) -> list[list[Scalar]]:
-        """The numbers that must be on the host before `finish`."""
-        return [self._coefficients, self._guesses, self._once]
+    def look(self, run: Run, share: float) -> None:
+        """A part has been traced, which is this share of the batch."""
+        if self._guesses is None and (loss := run.node(LOSS)) is not None:
+            found = Values(_not_empty).coefficients(loss)
+            guesses = {s.key: c.nan_to_num(0, 0, 0) * (share * self.scale) for s, c in found.items() if s.kind == "sum"}
+            self._guesses = {**{key[0]: guess for key, guess in guesses.items()}, **guesses}
+            self._bound = 1e-12 if run.leaves[LOSS].dtype is torch.float64 else 1e-6
+            self.seed = self._step.gradients.seed(run.leaves[LOSS])
+            first = (
+                guesses
+                if self._known is None
+                else {key: c for (i, key), c in self._known.items() if not i and key in guesses}
+            )
+            self._step.gradients.expect(lambda: _denominators(list(first.values())) if self._is_mean else None)
 
-    def add(
-        self, loss: Any, terms: list[Term], fractions: Sequence[float], also: Sequence[tuple[Tensor, Tensor]] = ()
-    ) -> None:
-        """Run backward for a part that is these fractions of the whole, and from other tensors with it."""
+    def conclude(self, proof: Proof) -> None:
+        """All parts have been traced. Raises `Again` if one factor cannot correct those that have run backward."""
+        positions = {
+            source: (index, key) for index, run in enumerate(proof.runs) for key, source in run.tape.sources.items()
+        }
+        self.truth = {positions[source]: found for source, found in proof.settle().coefficients().items()}
+        if self._added:
+            earlier = {at: found for at, found in self.truth.items() if at[0] in self._added}
+            ratio = _common_factor(earlier, self._used, self._bound if self._known is None else _REPEATED)
+            if ratio and self._known is None:
+                self.scale *= ratio
+            if not ratio or (self._step.gradients.scaled and abs(math.log(abs(ratio), _SAFE_UNDER_SCALER)) > 1):
+                raise Again
+            self._ratio = ratio if self._known is None else 1.0
+
+    def is_guessable(self, proof: Proof) -> bool:
+        """Whether guesses would have done, without the counting pass."""
+        parts = range(len(proof.runs) - 1)
+        guessed = {
+            (i, s.key): c
+            for i in parts
+            for s in proof.runs[i].tape.sources.values()
+            if (c := self._guess(s)) is not None
+        }
+        truth = {at: found for at, found in (self.truth or {}).items() if at[0] in parts}
+        ratio = _common_factor(truth, guessed, self._bound)
+        self.scale *= ratio or 1
+        return bool(ratio)
+
+    def add(self, run: Run | None, index: int, only: bool, also: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """Run backward for a part, which may be the `only` one, and from other tensors with it."""
         roots: list[tuple[Any, Tensor]] = list(also)
-        if terms:
-            if self.seed is None:
-                self._start(loss, terms, fractions)
-            if [term.key for term in terms] != self._keys:
-                raise Rejected(Cause.UNREADABLE_LOSS, "the loss does not have the same terms in every slice")
-            self._once.append(self._weight(terms, fractions))
-            for term, rules, coefficient in zip(terms, self._rules, self._coefficients, strict=True):
-                weight = self._once[-1] if rules[0].constant else 1.0
-                roots += term.gradients(coefficient * weight * self._scale)
+        for source in run.tape.sources.values() if run else ():
+            if source.root is not None and (coefficient := self._coefficient(index, source)) is not None:
+                assert source.like is not None
+                assert self.seed is not None
+                gradient = coefficient * source.factor * self.seed.reshape(()).to(coefficient.device)
+                roots.append((source.root, gradient.to(source.like.dtype)))
+        if run and self.truth is None:
+            self._added.add(index)
         if self._sums.drop_others() and not self._step.gradients.zeroed:
             raise Rejected(Cause.UNREADABLE_LOSS, "the step runs a backward pass of its own")
         if roots:
-            with self._sums.adding(only=math.prod(fractions) == 1), no_autocast(self._step.device), users_code():
+            with self._sums.adding(only), no_autocast(self._step.device), users_code():
                 torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
-    def guessable(self, whole: Record) -> bool:
-        """Whether estimates would have done, without the counting pass."""
-        return self._ratio(whole, self._guesses, None) is not None
+    def finish(self) -> float:
+        """Correct the guesses, and return the factor."""
+        self._sums.finish(1.0 if math.isclose(self._ratio, 1, rel_tol=1e-15) else self._ratio)
+        return self._ratio
 
-    def _ratio(self, whole: Record, coefficients: list[Scalar], once: float | None) -> float | None:
-        """The one factor that turns these coefficients into the true ones, if there is one."""
-        ratios = []
-        for term, rules, coefficient in zip(whole.terms, self._rules, coefficients, strict=True):
-            true = float(weights.coefficient(term.factors, term.powers))
-            empty = any(power < 0 and not factor for factor, power in zip(term.factors, term.powers, strict=True))
-            used = float(coefficient) * (once or 0 if rules[0].constant else 1)
-            if not empty and (true or used) and not (rules[0].constant and once is None):
-                ratios.append(true / used if used else math.inf)
-        ratio = ratios[0] if ratios else 1.0
-        if not all(agree(other, ratio, 1e-12 if self._exact else 1e-6) for other in ratios) or math.isinf(ratio):
-            return None
-        return (
-            None
-            if self._step.gradients.scaled and not 1 / _SAFE_UNDER_SCALER <= abs(ratio) <= _SAFE_UNDER_SCALER
-            else ratio
-        )
+    def _coefficient(self, index: int, source: Source) -> Tensor | None:
+        at = index, source.key
+        if self.truth is not None:
+            return self.truth[at] / self._ratio if at in self.truth else None
+        found = self._guess(source) if self._known is None else self._known.get(at)
+        if found is not None and found.shape == source.value.shape:
+            self._used[at] = found
+        return self._used.get(at)
 
-    def finish(self, whole: Record) -> bool:
-        """Correct the estimates. False if one factor cannot, so that the batch must be run again with `known`."""
-        ratio = self._ratio(whole, self._coefficients, sum(map(float, self._once)))
-        if ratio is None:
-            return False
-        self._sums.finish(1.0 if agree(ratio, 1, 1e-15) else ratio)
-        return True
+    def _guess(self, source: Source) -> Tensor | None:
+        """A later window may have more rounds of a loop than the first, or sums of another length."""
+        guesses = self._guesses or {}
+        guess = guesses.get(source.key, guesses.get(source.key[0]) if self._loops(source) else None)
+        if guess is None or guess.shape == source.value.shape:
+            return guess
+        return guess.flatten()[0].expand(source.value.shape) if guess.numel() else None
 
-    def _start(self, loss: Tensor, terms: list[Term], fractions: Sequence[float]) -> None:
-        self.seed = self._step.gradients.seed(loss)
-        self._scale, self._exact = scalar(self.seed), loss.dtype == torch.float64
-        self._keys = [term.key for term in terms]
-        matches = [cut.match(terms) for cut in self._cuts]
-        if None in matches or (self._known and [term.key for term in self._known.terms] != self._keys):
-            raise Rejected(Cause.UNREADABLE_LOSS, "the terms of the loss are not those that were audited")
-        self._rules = list(zip(*filter(None, matches), strict=True))
-        for position, (term, rules) in enumerate(zip(terms, self._rules, strict=True)):
-            factors = term.factors
-            for rule, fraction in zip(rules, fractions, strict=True):
-                factors = weights.estimate(rule, factors, fraction)
-            self._guesses.append(weights.coefficient(factors, term.powers))
-            self._estimates.append(self._known.terms[position].factors if self._known else factors)
-            self._coefficients.append(weights.coefficient(self._estimates[-1], term.powers))
-        self._step.gradients.expect(lambda: self._estimated_denominators(terms))
+    def _loops(self, source: Source) -> bool:
+        return source.differentiable and source.key[1] > 0
 
-    def _estimated_denominators(self, terms: list[Term]) -> list[float] | None:
-        whole = [replace(term, factors=factors) for term, factors in zip(terms, self._estimates, strict=True)]
-        return weights.denominators([rules[0] for rules in self._rules], whole)
 
-    def _weight(self, terms: list[Term], fractions: Sequence[float]) -> Scalar:
-        """Weights that add up to one after the correction: those of the first term that is a mean."""
-        if self._known:
-            return 0.0 if self._once else 1.0
-        for term, rules, whole in zip(terms, self._rules, self._estimates, strict=True):
-            if not rules[0].constant:
-                weight: Scalar = 1.0
-                counted = {at: power for rule in rules for at, _, power in rule.counts(term.factors, term.powers)}
-                for at in counted:
-                    weight = (
-                        weight * (term.factors[at] / whole[at])
-                        if term.powers[at] < 0
-                        else (weight * (whole[at] / weights.nonzero(term.factors[at])))
-                    )
-                means = all(any(power < 0 for *_, power in rule.counts(term.factors, term.powers)) for rule in rules)
-                return weight if means and sum(counted.values()) < 0 else math.prod(fractions)
-        return math.prod(fractions)
+def _not_empty(source: Source) -> Tensor:
+    """The first part may have nothing to score. Its counts are then taken for 1."""
+    is_count = source.kind == "sum" and not source.differentiable
+    return source.value.masked_fill(source.value == 0, 1) if is_count else source.value
+
+
+def _denominators(coefficients: list[Tensor]) -> list[float]:
+    largest = torch.stack([one.abs().max() for one in coefficients]).tolist() if coefficients else []
+    return [1 / one for one in largest if one]
+
+
+def _common_factor(truth: Coefficients, used: Coefficients, bound: float) -> float | None:
+    """The one factor that turns some coefficients into the true ones, if there is one. It is a host-device sync."""
+    pairs = [(truth.get(at), used.get(at)) for at in {**truth, **used}]
+    filled = [
+        (a if a is not None else torch.zeros_like(b), b if b is not None else torch.zeros_like(a)) for a, b in pairs
+    ]  # type: ignore[arg-type]
+    if not filled:
+        return 1.0
+    device = filled[0][0].device
+    true, ours = torch.stack([torch.cat([pair[side].flatten().to(device) for pair in filled]) for side in (0, 1)]).cpu()
+    if torch.allclose(true, ours, 1e-15, 0, equal_nan=True):
+        return 1.0
+    lead = ours.abs().argmax()
+    ratio = float((true[lead] / ours[lead]).real)
+    return ratio if math.isfinite(ratio) and torch.allclose(true, ratio * ours, bound, 0) else None

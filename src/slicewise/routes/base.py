@@ -23,16 +23,14 @@ class Options:
 
     Attributes:
         trim: Drop each slice's padding.
-        accept_doubt: Run in slices even if they could not be shown to be exact.
-        split_norms: Let batch norm normalise each slice by its own statistics.
+        insists: Try slices although the proof has failed on earlier batches.
         saving: How far to shrink the activations, if the route does not fit as it is.
         measure: Run only what is predicted to fit.
         stock: No trial has come before, so the step must not do what cannot be undone.
     """
 
     trim: bool = False
-    accept_doubt: bool = False
-    split_norms: bool = False
+    insists: bool = False
     saving: Saving = Saving.NONE
     measure: bool = True
     stock: bool = False
@@ -69,7 +67,6 @@ class Execution:
         trimmed: Padding was dropped.
         submodules: Under recompute, those that ran slice by slice.
         whole_submodules: Those that could not, with the reason.
-        split_norms: The batch norm layers that normalised each slice by its own statistics.
         window: The time steps in a window.
         scores_end: In windows, only the end of each sequence is scored.
     """
@@ -79,7 +76,6 @@ class Execution:
     trimmed: bool = False
     submodules: tuple[str, ...] = ()
     whole_submodules: Mapping[str, str] = field(default_factory=dict)
-    split_norms: tuple[str, ...] = ()
     window: int | None = None
     scores_end: bool = False
 
@@ -116,7 +112,7 @@ class Route(ABC):
 
     @abstractmethod
     def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
-        """Run the batch. Raises `Rejected` when a guard fails.
+        """Run the batch. Raises `Rejected` if that would not be exact.
 
         A route may leave backward to the training loop. What must surround that goes on the `scope`.
         """

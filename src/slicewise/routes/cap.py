@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from slicewise.audit.schedule import AuditSchedule
 from slicewise.batch.samples import Samples
 from slicewise.memory.cost import Shape, growth
 from slicewise.memory.meter import Meter
 from slicewise.routes.base import Plan
 from slicewise.routes.room import Room
+from slicewise.routes.schedule import Schedule
 from slicewise.step.step import Step
 
 _MOST_KEPT = 64  # sizes for each kind of plan
@@ -62,7 +62,7 @@ class CapGuard:
         self._room = room
         self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
         self._seen: deque[Extent] = deque(maxlen=_MOST_KEPT)
-        self._schedule = AuditSchedule()
+        self._schedule = Schedule()
 
     def extent(self, samples: Samples, plan: Plan) -> Extent:
         """The size of an attempt."""

@@ -1,32 +1,66 @@
-"""Runs the step on each part of a batch, and weighs the parts by the terms of the loss."""
+"""Runs the step on each part of a batch, under the proof, and gives what it would have given for the whole."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
+from torch import Tensor
 
-from slicewise.loss import graph
-from slicewise.loss.scalars import Scalars
-from slicewise.loss.tail import Term
-from slicewise.loss.weights import Rules
-from slicewise.outputs.combination import combine
+from slicewise.batch.cuts import SliceConstraints
+from slicewise.batch.join import Joiner
+from slicewise.batch.samples import Samples
+from slicewise.memory.failures import users_code
+from slicewise.outputs.effects import Effects
 from slicewise.outputs.metrics import MetricCalls
-from slicewise.outputs.reader import Reader
-from slicewise.outputs.record import LearntRules, Record, settle
+from slicewise.proof import ranks
+from slicewise.proof.arguments import give
+from slicewise.proof.proof import Again, Function, Proof, Prover
+from slicewise.proof.roles import Mixed
+from slicewise.proof.run import Extent, Run
+from slicewise.proof.trace import Trace, rejected
+from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
-from slicewise.routes.accumulator import Accumulator
-from slicewise.routes.guard import SliceGuard
-from slicewise.routes.window_guard import WindowGuard
-from slicewise.step.cut import Cut
-from slicewise.step.result import StepResult
+from slicewise.routes.accumulator import Accumulator, Coefficients
+from slicewise.routes.reduction import Declared
+from slicewise.routes.room import Room
+from slicewise.step.result import StepResult, is_differentiable
 from slicewise.step.rollback import Rollback
-from slicewise.step.step import Step, users_code
+from slicewise.step.step import Step
 from slicewise.step.transfer import PrefetchHint
 
-_CALM = 8  # batches with proportional denominators after which the counting pass is dropped
+T = TypeVar("T")
+
+_CALM = 8  # batches with proportional coefficients after which the counting pass is dropped
+
+Call = Callable[[Trace, Any], StepResult]
+"""Calls the step on a part that has arrived on the device."""
+
+
+class Part(NamedTuple):
+    """A part of the batch on its device, the samples that it is of, and how to call the step on it."""
+
+    batch: Any
+    samples: Samples
+    call: Call
+
+
+class Parts(Protocol):
+    """The calls of the step that make up a batch.
+
+    Attributes:
+        extents: Those of the calls that are scored, in order.
+        constraints: What a number of samples must keep to.
+        joiner: Joins the rows of the slices.
+    """
+
+    extents: Sequence[Extent]
+    constraints: SliceConstraints
+    joiner: Joiner
+
+    def run(self, sweep: "Sweep") -> None:
+        """Make the calls."""
 
 
 @dataclass
@@ -35,21 +69,28 @@ class Sweep:
 
     Attributes:
         step: The step.
-        reader: Reads losses.
-        rules: Say which terms come from loops.
-        metrics: Follows the module's metrics.
-        recording: Record the values of terms and the step's divisors.
-        accumulator: Runs backward; None in a counting pass and in evaluation.
-        guard: Checks each call.
+        proof: Traces the calls.
+        effects: Takes what they do.
+        declared: The user's word on the loss, if it is given.
+        room: The memory that a probe may take.
+        accumulator: Runs backward; None in evaluation.
+        counts: This is a counting pass, so backward does not run.
+        weights: Of the parts so far, for a number that cannot be followed.
     """
 
     step: Step
-    reader: Reader
-    rules: Rules
-    metrics: MetricCalls
-    recording: bool
-    accumulator: Accumulator | None = None
-    guard: SliceGuard | WindowGuard | None = None
+    proof: Proof
+    effects: Effects
+    declared: Declared | None
+    room: Room
+    accumulator: Accumulator | None
+    counts: bool
+    weights: list[float] = field(default_factory=list)
+
+    @property
+    def runs_backward(self) -> bool:
+        """Whether gradients are still of use in this pass."""
+        return self.accumulator is not None and not self.counts and not self.proof.is_spoilt
 
     @contextmanager
     def feed(self, parts: Sequence[Callable[[], Any]], hint: PrefetchHint | None) -> Iterator[Callable[[], Any]]:
@@ -57,136 +98,189 @@ class Sweep:
         with self.step.transfer.feed(parts, hint) as next_part:
             yield users_code()(next_part)
 
-    def call(
-        self, part: Any, size: int, count: int, call: Callable[[Any], StepResult]
-    ) -> tuple[Record, Any, list[Term]]:
-        """Call the step on a part of `size` elements; its record gets this `count`."""
-        denominator, since = self.reader.denominator(part, size), graph.now()
-        with ExitStack() as stack:
-            stack.enter_context(self.metrics.watching())
-            stack.enter_context(self.step.checking_inputs(size))
-            if self.recording:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            scalars = stack.enter_context(Scalars()) if self.recording else None
-            if self.guard:
-                stack.enter_context(self.guard.watching(self.step))
-            result = call(part)
+    def forward(self, part: Part, other: Callable[[int], Part]) -> Run:
+        """Call the step on the next part. `other` makes one like it, of another number of samples."""
+
+        @contextmanager
+        def probe(size: int) -> Iterator[Function]:
+            with self.step.trial(), self.step.norms.silent(size), self.room.limiting(self.step):
+                yield partial(self._call, other(size), True)
+
+        proof = self.proof
+        run = proof.follow(partial(self._call, part, False), probe)
         self.step.transfer.copy_ahead()
-        terms = self.reader.terms(result, denominator, self.rules)
-        if self.guard and terms:
-            self.guard.check_graph(self.step, terms, since, count)
-        record = Record.of(result, count, terms, self.metrics, scalars)
-        record.report["output"] = self.step.transfer.retrieve(record.report["output"])
-        return record, result.loss, terms
+        outputs = {path: leaf for path, leaf in run.leaves.items() if path[0] == "output" and path in run.roles}
+        run.leaves.update(self.step.transfer.retrieve(outputs))
+        run.report = run.report if proof.is_complete else None
+        if self.accumulator:
+            self.accumulator.look(run, proof.share_of(run))
+            if proof.is_complete:
+                self.accumulator.conclude(proof)
+        return run
 
+    def replay(self, part: Part, run: Run) -> Run:
+        """Call the step on a part again, for its graph."""
+        return self.proof.replay(partial(self._call, part, True), run)
 
-class Parts(Protocol):
-    """The calls of the step that make up a batch."""
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Surrounds a call of the step that is not traced, and whose effects are dropped."""
+        self.effects.undo()
+        yield
+        self.effects.drop()
 
-    @property
-    def all_learnt(self) -> Sequence[LearntRules]:
-        """One for each way in which the batch is cut."""
+    def backward(self, run: Run | None, index: int, also: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """Run backward for a part, and from other tensors with it."""
+        if self.accumulator and self.runs_backward:
+            with run.compiled_as_before() if run else nullcontext():
+                self.accumulator.add(run, index, self.proof.parts == 1 and not also, also)
+        if run:
+            run.without_graph()
 
-    def run(self, sweep: Sweep) -> list[Record]:
-        """Make the calls."""
+    def _call(self, part: Part, is_extra: bool, trace: Trace) -> dict[str, Any]:
+        step, extent = self.step, trace.run.extent
+        give(trace, part.batch, part.samples)
+        weight: float = extent.size * extent.steps
 
-    def combine(self, records: list[Record], accept_doubt: bool) -> Record | None:
-        """The record of the batch from the settled records of the calls, as `combine` gives it."""
+        def call() -> StepResult:
+            nonlocal weight
+            with users_code():
+                batch = step.transfer.arrive(part.batch)
+            if self.declared:
+                with trace.pausing():
+                    weight = self.declared.weight(batch, weight)
+            return part.call(trace, batch)
 
+        with step.checking_inputs(extent.size):
+            report = self.effects.call(trace, call, is_extra)
+        if not is_extra:
+            self.weights.append(weight)
+        if (loss := report["loss"]) is not None:
+            self._read_loss(trace, loss, weight)
+        return report
 
-@dataclass
-class SliceParts:
-    """One call for each slice."""
-
-    cut: Cut
-    learnt: LearntRules
-
-    @property
-    def all_learnt(self) -> Sequence[LearntRules]:
-        """The rules for slices."""
-        return [self.learnt]
-
-    def run(self, sweep: Sweep) -> list[Record]:
-        """Run forward and backward on each slice."""
-        with sweep.feed(
-            [partial(self.cut.part, index) for index in range(len(self.cut.slices))], self.cut.prefetch_hint()
-        ) as next_part:
-            return [self._one(sweep, next_part, len(indices)) for indices in self.cut.slices]
-
-    def _one(self, sweep: Sweep, next_part: Callable[[], Any], count: int) -> Record:
-        with sweep.step.norms.slice(count):
-            record, loss, terms = sweep.call(next_part(), count, count, sweep.step.call_on_part)
-            if sweep.accumulator:
-                sweep.accumulator.add(loss, terms, [count / self.cut.samples.count])
-        return record
-
-    def combine(self, records: list[Record], accept_doubt: bool) -> Record | None:
-        """The record of the batch."""
-        return combine(records, self.learnt, self.cut.joiner(), accept_doubt)
+    def _read_loss(self, trace: Trace, loss: Any, weight: float) -> None:
+        if not is_differentiable(loss) and not (self.declared and isinstance(loss, Tensor) and not weight):
+            raise Rejected(Cause.UNREADABLE_LOSS, "the loss of a slice is not one number with a gradient")
+        if self.declared:
+            return self.declared.assign(trace, loss, weight)
+        role, tape = trace.role(loss), trace.run.tape
+        if role is None:
+            with trace.pausing():
+                source = tape.shared(loss, None)
+            trace.assign(loss, tape.total(source, loss))
+        elif isinstance(role, Mixed | tuple):  # also where only the totals are wanted
+            raise rejected(role if isinstance(role, Mixed) else Mixed("the loss is that of one sample"))
 
 
 class Done(NamedTuple):
-    """The record of a batch, its calls of metrics, and the seed of its gradients, which are in `.grad`."""
+    """A batch whose parts have all run. Its gradients are in `.grad`.
 
-    record: Record
-    metrics: MetricCalls
-    seed: torch.Tensor | None
+    Attributes:
+        sweep: The last pass.
+        seed: The gradient that backward started from.
+        factor: What the gradients that backward gave have been multiplied by.
+        counted: There was a counting pass.
+        denominators: What each term of the loss is a mean over, if the ranks need to know and it is.
+    """
+
+    sweep: Sweep
+    seed: Tensor | None
+    factor: float
+    counted: bool
+    denominators: list[float] | None
 
 
 class Passes:
-    """Runs batches part by part: in one pass, or after a counting pass if the terms have unlike denominators."""
+    """Runs batches part by part: in one pass, or after a counting pass if the coefficients cannot be guessed.
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    Attributes:
+        prover: What is known of the step.
+        declared: The user's word on the loss, if it is given.
+        always_counts: Every batch gets a counting pass, so that no gradient is corrected after backward.
+        is_ragged: The parts of one run are joined with others, of other lengths.
+    """
+
+    def __init__(self, prover: Prover, declared: Declared | None, room: Room) -> None:
+        self.prover, self.declared, self._room = prover, declared, room
+        self.always_counts = self.is_ragged = False
         self._counting = 0  # batches for which the counting pass is kept
+        self._scale, self._is_mean = 1.0, True
 
-    @property
-    def counted(self) -> bool:
-        """Whether batches get a counting pass."""
-        return self._counting > 0
-
-    def run(
-        self,
-        step: Step,
-        start: Rollback,
-        parts: Parts,
-        accept_doubt: bool,
-        guard: SliceGuard | WindowGuard | None = None,
-        metrics: MetricCalls | None = None,
-    ) -> Done:
-        """Run a batch. A pass that shows its estimates to be wrong serves as the counting pass of the next."""
-        all_learnt, known, recorded = parts.all_learnt, None, list[Record]()
-        by_sample = set[str]().union(*(learnt.by_sample for learnt in all_learnt))
+    def run(self, step: Step, start: Rollback, parts: Parts, finish: Callable[[Done], T], learns: bool = True) -> T:
+        """Run a batch, and have `finish` make something of it. Unless it `learns`, there is no backward pass."""
+        known: Coefficients | None = None
+        learns = learns and step.learns
+        counts = learns and (self.always_counts or self._counting > 0)
+        extents = parts.extents
+        samples = sum(extent.size for extent in extents if extent.window == extents[0].window)
+        ragged = (
+            len({(extent.steps, extent.window) for extent in extents}) > 1
+            or parts.joiner.dropped is not None
+            or self.is_ragged
+        )
+        sliced = len({extent.window for extent in extents}) < len(extents)
         start.snapshot.save_cheap()
-        for attempt in range(4):
-            counting = step.learns and self.counted and attempt == 0
-            needs_values = any(learnt.needs_values or learnt.merges.need_divisors for learnt in all_learnt)
-            recording = not recorded and (needs_values or not step.learns)
-            lists = start.snapshot.lists
-            if metrics:
-                calls = metrics.fork(lists)
-            else:
-                calls = MetricCalls(start.snapshot.metrics(), by_sample, lists, start.snapshot.collections())
-            accumulator = None
-            if step.learns and not counting:
-                accumulator = Accumulator(step, [learnt.rules for learnt in all_learnt], known)
-            with step.collectives.watched(_refuse_collective), step.norms.pooled():
-                records = parts.run(Sweep(step, self.reader, all_learnt[0].rules, calls, recording, accumulator, guard))
-            settle(records, accumulator.pending if accumulator else ())
-            for record, earlier in zip(records, recorded, strict=False):
-                record.parts, record.divisors, record.quotients = earlier.parts, earlier.divisors, earlier.quotients
-            whole = parts.combine(records, accept_doubt)
-            if whole is not None and not counting and (accumulator is None or accumulator.finish(whole)):
-                if accumulator and known:
-                    self._counting = self._counting - 1 if accumulator.guessable(whole) else _CALM
-                return Done(whole, calls, accumulator.seed if accumulator else None)
-            del accumulator
-            start.restore()
-            known = whole
-            if whole is not None:
-                recorded, self._counting = records if recording else recorded, max(self._counting, 1)
-        raise Rejected(Cause.UNREADABLE_LOSS, "the denominators of the loss change when a slice is run again")
+
+        def begin() -> Proof:
+            proof = Proof(self.prover, step.device, extents, parts.constraints, strict=sliced and not self.declared)
+            proof.informs = not self.declared
+            proof.may_probe_all = not ragged and not step.transfer.streams and not step.sharded
+            return proof
+
+        def attempt(proof: Proof) -> T:
+            nonlocal known
+            snapshot = start.snapshot
+            metrics = MetricCalls(snapshot.metrics(), snapshot.collections(), samples, ragged)
+            effects = Effects(step.module, snapshot, start.restore_module, metrics, guards_state=not self.declared)
+            accumulator = Accumulator(step, known, self._scale, self._is_mean) if learns else None
+            sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
+            try:
+                with step.collectives.watched(_refuse_collective), step.norms.pooled():
+                    parts.run(sweep)
+                    if sweep.counts:
+                        raise Again
+                    done = self._done(sweep, counted=known is not None)
+                return finish(done)
+            except Again:
+                known = accumulator.truth if accumulator else None
+                raise
+            finally:
+                self._scale = accumulator.scale if accumulator and 1e-30 < abs(accumulator.scale) < 1e30 else 1.0
+
+        return self.prover.prove(begin, attempt, start.restore)
+
+    def _done(self, sweep: Sweep, counted: bool) -> Done:
+        step, proof, accumulator = sweep.step, sweep.proof, sweep.accumulator
+        proof.settle()
+        if accumulator is None:
+            return Done(sweep, None, 1.0, False, None)
+        if counted:
+            self._counting = max(self._counting - 1, 0) if accumulator.is_guessable(proof) else _CALM
+        denominators = None
+        if step.gradients.weigh and LOSS in proof.runs[-1].roles:
+            denominators = ranks.denominators(proof)
+            self._is_mean = denominators is not None
+        return Done(sweep, accumulator.seed, accumulator.finish(), counted, denominators)
+
+
+def result_of(done: Done, joiner: Joiner) -> StepResult:
+    """Have the whole batch's effects take place, and give its result."""
+    sweep = done.sweep
+    proof, last = sweep.proof, sweep.proof.runs[-1]
+    join = partial(proof.joined, joiner=joiner, weights=shares(sweep))
+    sweep.effects.assign(join, last)
+    return sweep.effects.finish(join, proof.settle().given)
+
+
+def shares(sweep: Sweep) -> list[float] | None:
+    """The weight of each part's value of a number that cannot be followed, if the user's word or a check allows one."""
+    if sweep.declared and sweep.declared.is_sum:
+        return [1.0] * len(sweep.weights)
+    if sweep.declared or len({run.extent.window for run in sweep.proof.runs}) == len(sweep.weights):
+        return [weight / (sum(sweep.weights) or 1) for weight in sweep.weights]
+    return None
 
 
 def _refuse_collective() -> None:
-    raise Rejected(Cause.COLLECTIVE, "the step communicates with other ranks", lasting=True)
+    raise Rejected(Cause.COLLECTIVE, "the step communicates with other ranks")

@@ -3,7 +3,6 @@
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
-from slicewise.audit.schedule import AuditSchedule
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.layers.recompute.slicing import Slicing
@@ -21,12 +20,11 @@ from slicewise.step.step import Step
 
 
 class RecomputeRoute(Route):
-    """Also known as a gradient cache: exact for any loss, if the sliced submodules treat their rows independently."""
+    """Also known as a gradient cache: exact for any loss, since only submodules that the proof accepts are sliced."""
 
     def __init__(self, sizer: SliceSizer, remedies: Remedies, whole: WholeRoute, submodules: Submodules) -> None:
         self._sizer, self._remedies, self._whole, self._submodules = sizer, remedies, whole, submodules
-        self._sizers: dict[tuple[bool, Saving], RecomputeSizer] = {}
-        self._schedule = AuditSchedule()
+        self._sizers: dict[Saving, RecomputeSizer] = {}
         self._keep_last = True  # keeping the last slice's graph has not run out of memory
         self._running: tuple[RecomputeSizer, Slicing] | None = None
 
@@ -36,11 +34,9 @@ class RecomputeRoute(Route):
 
     def forget(self) -> None:
         self._sizers.clear()
-        self._submodules.check_again()
 
     def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection:
         cut = replace(Cut.whole(samples), constraints=self._sizer.constraints(step, samples))
-        options = replace(options, split_norms=options.split_norms and step.norms.any_active())
         plan = self._sized(step, Plan(self, replace(options, saving=Saving.NONE), cut))
         if isinstance(plan, Rejection) and step.trains and self._remedies.offers(options.saving):
             return self._sized(step, Plan(self, options, cut, self._remedies.most(step, options.saving)))
@@ -60,8 +56,7 @@ class RecomputeRoute(Route):
             route="recompute",
             sizes=_sizes(slicing, known_count(plan.cut.samples)) or outcome.execution.sizes,
             submodules=tuple(slicing.sliced),
-            whole_submodules=dict(slicing.objections),
-            split_norms=tuple(slicing.norms_split),
+            whole_submodules={name: objection.detail for name, objection in slicing.objections.items()},
         )
         return outcome
 
@@ -70,10 +65,6 @@ class RecomputeRoute(Route):
         sizer, slicing = self._running
         if failure is None:
             sizer.passed(plan.cut.samples, slicing)
-            self._submodules.warn_of_unchecked(slicing)
-            self._schedule.count_batch()
-            if self._schedule.due:
-                self._submodules.check_again()
         elif failure.cause is Cause.OUT_OF_MEMORY and slicing.keep_last and not slicing.failed_inside:
             self._keep_last = False
         elif failure.cause is Cause.OUT_OF_MEMORY:
@@ -84,13 +75,13 @@ class RecomputeRoute(Route):
         with self._remedies.applied(plan.savings) if plan.savings else nullcontext():
             size = sizer.size(step, plan.cut, predict=plan.savings is None)
         if not size:
-            return Rejection(Cause.TOO_LARGE, _why_too_large(sizer.last))
+            return Rejection(Cause.TOO_LARGE, _why_too_large(sizer.last), unfollowed=_unfollowed(sizer.last))
         return replace(plan, size=size, unmeasured=sizer.unmeasured)
 
     def _sizer_for(self, plan: Plan) -> RecomputeSizer:
-        key = plan.options.split_norms, plan.options.saving
+        key = plan.options.saving
         if key not in self._sizers:
-            self._sizers[key] = RecomputeSizer(self._sizer, self._submodules, plan.options.split_norms)
+            self._sizers[key] = RecomputeSizer(self._sizer, self._submodules)
         return self._sizers[key]
 
 
@@ -118,5 +109,9 @@ def _why_too_large(slicing: Slicing | None) -> str:
     else:
         detail = "no submodule could run slice by slice"
     for name, objection in list(slicing.objections.items() if slicing else ())[:3]:
-        detail += f"; `{name}` runs whole: it {objection}"
+        detail += f"; `{name}` runs whole: {objection.detail}"
     return detail
+
+
+def _unfollowed(slicing: Slicing | None) -> str | None:
+    return next((one.unfollowed for one in slicing.objections.values() if one.unfollowed), None) if slicing else None

@@ -1,5 +1,6 @@
 """Sizes the slices of the recompute route."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -11,17 +12,18 @@ from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.layers.recompute.submodules import Submodules
-from slicewise.loss import graph
 from slicewise.memory.cost import Curve, Shape, growth
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release, retry_smaller
 from slicewise.memory.sizer import Sizer, SizeRequest
 from slicewise.rejection import Rejected, repeatable_errors
 from slicewise.routes.sizing import SliceSizer, backward_in_trial
+from slicewise.state import graph
 from slicewise.step.cut import Cut
 from slicewise.step.step import Step
 
 _MOST_SEARCHES = 16  # beyond that, any result that is safe will do
+_MOST_TRIES = 3  # for a measurement in which the proof takes no memory of its own
 _FAR_ABOVE = 1.25  # times the room: an extrapolation that is above this needs no confirming
 
 
@@ -44,14 +46,14 @@ class RecomputeSizer:
         unmeasured: The step's error, if it cannot be measured at all.
     """
 
-    def __init__(self, sizer: SliceSizer, submodules: Submodules, split_norms: bool) -> None:
+    def __init__(self, sizer: SliceSizer, submodules: Submodules) -> None:
         self.last: Slicing | None = None
         self.unmeasured: str | None = None
-        self._sizer, self._submodules, self._split_norms = sizer, submodules, split_norms
+        self._sizer, self._submodules = sizer, submodules
         self._outside, self._inside = Sizer(sizer.room.budget.device), Sizer(sizer.room.budget.device)
         self._held: dict[int, Curve] = {}  # for each of the outside's curves, what is held while a slice runs
         self._searches: list[_Search] = []
-        self._fits: float = 1  # samples that are known to fit, for the checks of submodules
+        self._fits: float = 1  # samples that are known to fit
         self._rows_each: float = 1  # the most rows that a submodule has got for each sample
 
     def begin(self) -> None:
@@ -62,8 +64,7 @@ class RecomputeSizer:
     def slicing(self, step: Step, count: int, size: float) -> Slicing:
         """The instructions for one call of the step."""
         self._note_rows()
-        fits = max(self._fits, size)
-        self.last = Slicing(count, size, step.device, step.function.logs, fits, split_norms=self._split_norms)
+        self.last = Slicing(count, size, step.device, step.function.logs)
         return self.last
 
     def size(self, step: Step, cut: Cut, predict: bool) -> float:
@@ -109,7 +110,7 @@ class RecomputeSizer:
         """The size below which slices get no smaller: one row, or what batch norm needs."""
         if cut.constraints.unit > cut.constraints.multiple_of:  # ghost groups
             return min(cut.constraints.smallest, cut.samples.count)
-        return (2 if self._split_norms else 1) / self._rows_each
+        return 1 / self._rows_each
 
     def _predicted(self, step: Step, cut: Cut, most: int, room: float) -> int | None:
         """The size by measurements on a few samples; None if those cannot tell."""
@@ -202,7 +203,7 @@ class RecomputeSizer:
         return meter, size
 
     def _probe(self, step: Step, samples: Samples, count: int, size: float, room: float) -> Meter:
-        while True:
+        for tries in itertools.count(1):
             slicing = self.slicing(step, count, size)
             try:
                 with (
@@ -215,5 +216,6 @@ class RecomputeSizer:
                         backward_in_trial(step, step.call_on_part(part), since)
             except Restart:
                 continue
-            if not slicing.checked:  # a check's own memory is not the step's
-                return meter
+            if slicing.is_typical or tries >= _MOST_TRIES:
+                break
+        return meter

@@ -10,8 +10,7 @@ from slicewise.activations.planner import Planner, Probe
 from slicewise.activations.profile import Recorder
 from slicewise.activations.savings import Savings, Shortfall
 from slicewise.batch.samples import Samples
-from slicewise.errors import Notices
-from slicewise.layers.logits.head import DeferredHeads, has_wide_head
+from slicewise.layers.logits.head import DeferredHeads
 from slicewise.memory.meter import Meter
 from slicewise.memory.units import readable
 from slicewise.rejection import Cause, Rejection
@@ -112,19 +111,6 @@ class Remedies:
         if not (forced.offloads or (level is Saving.OFFLOAD and self.activations.can_offload)):
             return Savings(blocks)
         return Savings(blocks, offload_all=True, in_flight=int(_IN_FLIGHT_SHARE * max(self._room.measured(step), 0)))
-
-    def saving_most(self, step: Step) -> AbstractContextManager[None]:
-        """Surrounds a call with all the checkpointing and offloading that is allowed."""
-        return self.applied(self.most(step, Saving.OFFLOAD) if step.trains else None)
-
-    @contextmanager
-    def for_audit(self, step: Step) -> Iterator[None]:
-        """Surrounds an audit that would not fit otherwise with all the remedies that are allowed."""
-        with ExitStack() as stack:
-            stack.enter_context(self.saving_most(step))
-            if self.heads is None and has_wide_head(step.module):
-                stack.enter_context(DeferredHeads(step.module, None, Notices(quiet=True)).installed(self._room.bytes))
-            yield
 
     def update(self, key: str, level: Saving, failure: Rejection | None) -> None:
         """Learn how the savings from `fewest` fared."""

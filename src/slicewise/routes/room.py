@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from slicewise.batch import tree
 from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import HALF_TYPES, Holdings, size_of
+from slicewise.memory.meter import Meter
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.state.tensors import edits_seen
 from slicewise.step.step import Step
@@ -95,6 +97,14 @@ class Room:
     def shared_with_gradients(self, step: Step) -> int:
         """The same, if a measurement of one backward pass shows when the gradients come. That of shards does not."""
         return self.before_gradients(step) if step.recomputes else 0
+
+    def limiting(self, step: Step) -> AbstractContextManager[object]:
+        """Surrounds a trial that must not take more than there is, where running out would not stop it."""
+        if not self.budget.strict:
+            return nullcontext()
+        if self.bytes is None:  # nothing has had to be measured, and this shall not change that
+            return Meter(step.device, Room(self.budget).measured(step))
+        return Meter(step.device, self.bytes)
 
     def stretch(self) -> bool:
         """When no route fits, give up a safety margin. False if none is left; the user's cap is never passed."""

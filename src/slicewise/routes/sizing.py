@@ -16,7 +16,7 @@ from slicewise.batch.cuts import SliceConstraints, balanced
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Indices, Samples
 from slicewise.batch.trim import Padding
-from slicewise.loss import graph
+from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import size_of
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
@@ -26,13 +26,14 @@ from slicewise.routes.base import Plan
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.routes.room import Room
 from slicewise.settings import SliceSettings
+from slicewise.state import graph
 from slicewise.state.gradients import consumed
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import no_autocast
 from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult, is_differentiable
-from slicewise.step.step import Step, users_code
+from slicewise.step.step import Step
 
 # What one more slice costs, in positions of a sequence: a pass over the gradients, and idle lanes on an accelerator.
 _SLICE_OVERHEAD = {"cpu": 128}

@@ -9,21 +9,17 @@ from typing import Any
 from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
-from slicewise.loss import weights
 from slicewise.memory.meter import Meter
 from slicewise.memory.sizer import Sizer
-from slicewise.outputs.metrics import MetricCalls
-from slicewise.outputs.reader import Reader, lower_floors
-from slicewise.outputs.record import Record, settle
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
-from slicewise.routes.guard import SliceGuard
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.routes.sizing import SliceSizer
+from slicewise.routes.weighing import Weighing
 from slicewise.state.gradients import take
 from slicewise.state.trial import no_autocast
 from slicewise.step.cut import Cut
-from slicewise.step.result import StepResult, is_differentiable
+from slicewise.step.result import is_differentiable
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 from slicewise.step.transfer import PrefetchHint
@@ -32,10 +28,10 @@ from slicewise.step.transfer import PrefetchHint
 class WholeRoute(Route):
     """Runs a batch that fits. Backward is left to the training loop."""
 
-    def __init__(self, sizer: SliceSizer, remedies: Remedies, guard: SliceGuard, reader: Reader, retries: bool) -> None:
+    def __init__(self, sizer: SliceSizer, remedies: Remedies, weighing: Weighing, retries: bool) -> None:
         """With `retries`, a batch that runs out of memory will be run again."""
         self._retries = retries
-        self._sizer, self._remedies, self._guard, self._reader = sizer, remedies, guard, reader
+        self._sizer, self._remedies, self._weighing = sizer, remedies, weighing
         self._undivided = Sizer(sizer.room.budget.device)  # for a step that fails on parts of the batch
         self._undivided.backoff = sizer.sizer.backoff
         self._floor = Sizer(sizer.room.budget.device)
@@ -106,21 +102,22 @@ class WholeRoute(Route):
     ) -> Outcome:
         """Call the step, inside a block that makes submodules run `sliced` if there is one."""
         cut = plan.cut
-        count, reads_loss = known_count(cut.samples), self._can_read_loss(step, cut)
+        count = known_count(cut.samples)
         start.save_batch(copy=self._sizer.copies(cut.samples))
         batch = _on_device(step)
-        declared = self._reader.denominator(batch, cut.samples.count) if reads_loss else None
         if sliced:
             scope.enter_context(sliced)
         scope.enter_context(step.norms.whole(count))  # a model's own checkpoint runs its layers again in backward
         with step.collectives.watched(self._before_collective if plan.options.stock else None):
-            result = step.call(batch, None if sliced or reads_loss else step.function.compiled)
+            if step.gradients.weigh and count:
+                result, denominators = self._weighing.call(step, cut, batch)
+            else:
+                result, denominators = step.call(batch, None if sliced else step.function.compiled), lambda: None
         step.transfer.copy_ahead()
         result.output = step.transfer.retrieve(result.output, wait=True)
         outcome = Outcome(result, Execution("whole", (count,) if count else ()))
         if step.learns and is_differentiable(result.loss):
-            if reads_loss:
-                outcome.denominators = self._denominators(step, result, cut.samples.count, declared)
+            outcome.denominators = denominators()
             if step.sharded:  # the training loop's backward pass would not be in lockstep
                 step.gradients.expect(lambda: outcome.denominators)
                 outcome.seed = _backward(step, result.loss)
@@ -132,38 +129,13 @@ class WholeRoute(Route):
             self._sizer.communicates = True
             raise Rejected(Cause.RESTART, "the step communicates with other ranks, so its memory is measured first")
 
-    def _can_read_loss(self, step: Step, cut: Cut) -> bool:
-        """Ranks weigh their losses by its denominators, and it takes an audit to tell which factors those are."""
-        if step.gradients.weigh is None or self._guard.coupled or not known_count(cut.samples):
-            return False
-        least = 2 * cut.constraints.smallest
-        if cut.samples.count < least:  # too small to cut, so copies of it are audited
-            cut = replace(cut, samples=cut.samples.subset([*range(cut.samples.count)] * least))
-        try:
-            self._guard.audit_if_due(step, cut)
-        except Rejected as rejected:
-            self._guard.coupled = rejected.rejection.detail if rejected.rejection.lasting else None
-            return False
-        self._guard.passed(step)
-        return True
-
-    def _denominators(self, step: Step, result: StepResult, count: int, declared: float | None) -> list[float] | None:
-        rules = self._guard.learnt.rules
-        record = Record.of(result, count, self._reader.terms(result, declared, rules), MetricCalls({}), None)
-        settle([record])
-        matched = rules.match(record.terms)
-        if matched is None:
-            return None
-        lower_floors(record, matched)
-        return weights.denominators(matched, record.terms)
-
 
 def _on_device(step: Step) -> Any:
     if not step.transfer.streams:
         return step.batch
     hint = PrefetchHint(step.batch, "whole", lambda batch: lambda: batch)
     with step.transfer.feed([lambda: step.batch], hint) as next_part:
-        return next_part()
+        return step.transfer.arrive(next_part())
 
 
 def _backward(step: Step, loss: Any) -> Any:

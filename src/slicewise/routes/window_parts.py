@@ -1,24 +1,39 @@
 """The calls of the step for a batch of sequences: slices outside, windows inside."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from slicewise.batch import tree
+from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Indices
 from slicewise.batch.timeline import Timeline, Treatment, Window
 from slicewise.layers.recurrent import Carrier, State
-from slicewise.outputs.combination import combine
-from slicewise.outputs.record import LearntRules, Record
-from slicewise.routes.passes import Sweep
+from slicewise.memory.failures import users_code
+from slicewise.proof.run import Extent, Run
+from slicewise.proof.trace import Trace
+from slicewise.routes.passes import Part, Sweep
 from slicewise.settings import WindowSettings
 from slicewise.state.randomness import RandomState
+from slicewise.step.result import StepResult
+from slicewise.step.step import Step
 from slicewise.step.transfer import PrefetchHint
 from slicewise.step.walk import Walk
+
+
+class _Start(NamedTuple):
+    """All that is kept of a window for its replay. One that is scored has a trace, at some position."""
+
+    state: State
+    generators: RandomState
+    run: Run | None = None
+    index: int = -1
 
 
 @dataclass
@@ -29,59 +44,48 @@ class WindowParts:
         timeline: The batch.
         treatment: How it is cut in time.
         slices: The samples of each slice, with its windows.
+        constraints: What a number of samples must keep to.
         carrier: Carries the state.
         initial: The state of all samples before their first window here.
         settings: What the user asked.
-        by_samples: The rules for slices, if they are weighed.
-        by_time: The rules for windows, if each is scored.
-        whole: The rules to use if there is neither.
-        final: The state of all samples afterwards, if `keeps_state`.
+        keeps_state: Whether `final` is wanted.
+        first_window: How many windows of the batch have run before these.
+        final: The state of all samples afterwards.
     """
 
     timeline: Timeline
     treatment: Treatment
     slices: Sequence[tuple[Indices, list[Window]]]
+    constraints: SliceConstraints
     carrier: Carrier
     initial: State
     settings: WindowSettings
-    by_samples: LearntRules | None
-    by_time: LearntRules | None
-    whole: LearntRules
-    keeps_state: bool
+    keeps_state: bool = False
+    first_window: int = 0
     final: State = field(init=False)
+    extents: Sequence[Extent] = field(init=False)
+    joiner: Joiner = field(init=False)
 
-    @property
-    def all_learnt(self) -> Sequence[LearntRules]:
-        """One for each way in which the batch is cut."""
-        return [learnt for learnt in (self.by_samples, self.by_time) if learnt] or [self.whole]
+    def __post_init__(self) -> None:
+        self.joiner = Joiner([len(rows) for rows, _ in self.slices])
+        self.extents = [
+            Extent(len(window.rows), max(window.size - self.settings.overlap, 1), self.first_window + number)
+            for _, windows in self.slices
+            for number, window in enumerate(windows[-1:] if self.treatment.last else windows)
+        ]
 
-    def run(self, sweep: Sweep) -> list[Record]:
+    def run(self, sweep: Sweep) -> None:
         """Make the calls."""
-        records, self.final = [], self.initial
-        replays = self.settings.full and sweep.accumulator is not None
-        order = [window for _, windows in self.slices for window in (*windows, *windows[-2::-1] * replays)]
+        self.final, replays = self.initial, self.settings.full and sweep.runs_backward
+        order: list[Window] = []
+        for _, windows in self.slices:
+            order += [*windows, *reversed(windows[:-1])] if replays else windows
         with sweep.feed([partial(self._part, window) for window in order], self._opening()) as next_part:
             for rows, windows in self.slices:
                 walk = Walk(sweep.step, self.carrier, rows, self.initial.take(rows), self.settings.time_dim == 0)
-                records += self._run_slice(sweep, walk, len(rows), windows, next_part, replays and len(windows) > 1)
+                self._run_slice(sweep, walk, windows, next_part, replays and len(windows) > 1)
                 if self.keeps_state:
                     self.final = self.final.put(rows, walk.state)
-        return records
-
-    def combine(self, records: list[Record], accept_doubt: bool) -> Record | None:
-        """The record of the batch: over the windows of each slice, then over the slices."""
-        remaining, wholes = iter(records), []
-        for rows, windows in self.slices:
-            own = [next(remaining) for _ in (windows if self.by_time else windows[-1:])]
-            joiner = Joiner([record.count for record in own], stands_for_all=-1)
-            whole = combine(own, self.by_time, joiner, True) if self.by_time and len(own) > 1 else own[0]
-            if whole is None:
-                return None
-            whole.count = len(rows)
-            wholes.append(whole)
-        if self.by_samples is None or len(wholes) == 1:
-            return wholes[0]
-        return combine(wholes, self.by_samples, Joiner([whole.count for whole in wholes]), True)
 
     def _opening(self) -> PrefetchHint | None:
         """How the first part of a batch is made, unless that depends on its values."""
@@ -98,75 +102,71 @@ class WindowParts:
         return self.timeline.take(window, self.treatment.lengths).batch
 
     def _run_slice(
-        self,
-        sweep: Sweep,
-        walk: Walk,
-        count: int,
-        windows: Sequence[Window],
-        next_part: Callable[[], Any],
-        replay: bool,
-    ) -> list[Record]:
-        step, records = sweep.step, []
-        steps = sum(window.size for window in windows)
-        shares = [count / self.timeline.samples.count] * bool(self.by_samples)
-        before = step.snapshot() if len(windows) > 1 and (replay or not self.by_time) else None
-        starts: list[tuple[State, RandomState]] = []  # all that is kept of the earlier windows
-
-        def fractions(window: Window) -> list[float]:
-            return [*shares, *[window.size / steps] * bool(self.by_time)] or [1.0]
-
-        for window in windows:
-            last, size = window is windows[-1], len(window.rows) * (window.size if self.by_time else 1)
+        self, sweep: Sweep, walk: Walk, windows: Sequence[Window], next_part: Callable[[], Any], replay: bool
+    ) -> None:
+        step, proof, starts = sweep.step, sweep.proof, list[_Start]()
+        for number, window in enumerate(windows):
+            last, scored = window is windows[-1], window is windows[-1] or not self.treatment.last
+            proof.generators.before(self.extents[len(proof.runs)].window if scored else number - len(windows))
             if replay:
                 walk.state = walk.state.detached(differentiable=last)
-                starts.append((walk.state, RandomState.for_replay(step.device, starts[-1][1] if starts else None)))
-            if not (self.by_time or last):  # unscored, so it keeps no graph
-                with torch.no_grad(), step.norms.silent(len(window.rows)):
-                    walk.call(window, next_part())
+                earlier = starts[-1].generators if starts else None
+                starts.append(_Start(walk.state, RandomState.for_replay(step.device, earlier)))
+            if not scored:  # so it keeps no graph, and leaves no trace
+                with torch.no_grad(), step.norms.silent(len(window.rows)), sweep.unrecorded():
+                    walk.call(window, _arrived(step, next_part()))
             else:
-                if before and not self.by_time:  # forget what the unscored windows told metrics and lists
-                    before.restore()
-                with step.norms.slice(len(window.rows)):
-                    record, loss, terms = sweep.call(
-                        next_part(), size, window.size - self.settings.overlap, partial(walk.call, window)
-                    )
-                    if sweep.accumulator and (last or not replay):
-                        sweep.accumulator.add(loss, terms, fractions(window))
-                records.append(record)
-                del loss, terms
+                other = partial(self._other, step, window, walk.state_of(window).detached())
+                # Batch norm that windows do not change sees the same in each of them, and counts it once.
+                with (step.norms.slice if last else step.norms.silent)(len(window.rows)):
+                    run = sweep.forward(self._scored(walk, window, next_part()), other)
+                    sweep.backward(run, len(proof.runs) - 1) if last or not replay else run.without_graph()
+                walk.fill_ended_rows(window, run.leaves)
+                if replay:
+                    starts[-1] = starts[-1]._replace(run=run, index=len(proof.runs) - 1)
             walk.state = walk.state.detached()
-        if replay and before:
-            final, after, generators = walk.state, step.snapshot(), RandomState(step.device)
-            later = starts.pop()[0]
-            for window in reversed(windows[:-1]):
-                if window is windows[0]:
-                    before.restore()
-                later = self._replay(sweep, walk, window, next_part(), starts.pop(), later, fractions(window))
-            after.restore()
+            if scored:
+                proof.certify()
+        if replay:
+            final, generators, later = walk.state, RandomState(step.device), starts.pop().state
+            with sweep.effects.kept():
+                for window in reversed(windows[:-1]):
+                    later = self._replay(sweep, walk, window, next_part(), starts.pop(), later)
             generators.restore()
             walk.state = final
-        return records
 
-    def _replay(
-        self,
-        sweep: Sweep,
-        walk: Walk,
-        window: Window,
-        part: Any,
-        start: tuple[State, RandomState],
-        later: State,
-        fractions: list[float],
-    ) -> State:
+    def _scored(self, walk: Walk, window: Window, batch: Any) -> Part:
+        def call(trace: Trace, arrived: Any) -> StepResult:
+            return walk.call(window, arrived, trace)
+
+        return Part(batch, self.timeline.samples, call)
+
+    def _other(self, step: Step, window: Window, state: State, size: int) -> Part:
+        """A window of so many of this one's samples."""
+        chosen = np.sort(np.arange(size) % len(window.rows))
+        start = window.start if isinstance(window.start, int) else window.start[chosen]
+        lengths = None if window.lengths is None else window.lengths[chosen]
+        with users_code():
+            taken = self._part(Window(np.array(window.rows)[chosen].tolist(), start, window.size, lengths))
+        walk = Walk(step, self.carrier, range(size), state.take(chosen.tolist()), self.settings.time_dim == 0)
+        return self._scored(walk, Window(range(size), start, window.size, lengths), step.move(taken))
+
+    def _replay(self, sweep: Sweep, walk: Walk, window: Window, part: Any, start: _Start, later: State) -> State:
         """Run a window again, and backward from its loss and from the gradient of the state that followed it."""
-        assert sweep.accumulator is not None
-        entering = walk.state = start[0].detached(differentiable=True)
-        denominator = sweep.reader.denominator(part, len(window.rows) * window.size) if self.by_time else None
-        start[1].restore()
-        with sweep.step.norms.silent(len(window.rows)):
-            result = walk.call(window, part)
-            terms = sweep.reader.terms(result, denominator, sweep.rules) if self.by_time else []
+        entering = walk.state = start.state.detached(differentiable=True)
+        start.generators.restore()
+        with sweep.step.norms.silent(len(window.rows)), nullcontext() if start.run else sweep.unrecorded():
+            if start.run:
+                run = sweep.replay(self._scored(walk, window, part), start.run)
+            else:
+                run, _ = None, walk.call(window, _arrived(sweep.step, part))
             pairs = zip(tree.tensors(walk.state.nest, True), tree.tensors(later.nest, True), strict=True)
             flowing = [(made, used.grad) for made, used in pairs if made.requires_grad and used.grad is not None]
-            sweep.accumulator.add(result.loss, terms, fractions, flowing)
+            sweep.backward(run, start.index, flowing)
         walk.state = entering
         return entering
+
+
+def _arrived(step: Step, part: Any) -> Any:
+    with users_code():
+        return step.transfer.arrive(part)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from slicewise.loss import graph
+from slicewise.state import graph
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from slicewise.errors import Notices, SlicingError
-from slicewise.loss.weights import rank_shares
+from slicewise.proof.ranks import rank_shares
 from slicewise.rejection import Cause, Rejected
 from slicewise.sharding.lockstep import Kind
 from slicewise.sharding.root import Root

@@ -89,6 +89,8 @@ class ShardedStep(Step):
     @override
     @contextmanager
     def trial(self, *args: Any, **kwargs: Any) -> Iterator[Trial]:
+        if not self.traffic.in_trial:
+            self.root.reduce_the_rest()  # of a slice that has just run
         weights = dict(self.module.named_parameters())
         with self.traffic.trial(), super().trial(*args, **kwargs) as running, unedited(weights):
             try:

@@ -272,8 +272,9 @@ class SavedTogether:
 def is_change(owner: Any, key: Any, old: Any, values: bool, appended_tensors: bool) -> bool:
     """Whether it matters that an entry of a dictionary is no longer the object `old`."""
     new = owner.get(key, MISSING)
-    if old is MISSING and isinstance(new, list):  # the first append to a `defaultdict(list)`
-        return appended_tensors and bool(tree.tensors(new))
+    if old is MISSING and isinstance(new, list):
+        is_append = isinstance(owner, defaultdict)  # the first to one of its keys
+        return appended_tensors and bool(tree.tensors(new)) if is_append else bool(new)
     parameters = owner.get("_parameters", ())
     if f"{key}_v" in parameters or f"{key}_orig" in parameters:  # weight norm and pruning compute it in each call
         return False

@@ -35,7 +35,9 @@ class Operation:
         written: The position and the name of each argument that it writes to.
         tags: Its `torch.Tag`s.
         is_composite: It only calls other operators. Except in inference mode, autograd has replaced it by those.
+        is_aten: It is one of torch's own.
         is_view: It returns a view, and computes nothing.
+        is_inplace_view: It changes only how its first input looks at its memory.
         pointwise: It works element by element, and broadcasts its operands.
         draws: It draws random numbers, or is the backward pass of an operator with a dropout rate.
     """
@@ -51,9 +53,17 @@ class Operation:
         self.tags = frozenset(func.tags if declared else ())
         self.is_composite = declared and _is_composite(func)
         self.is_view: bool = declared and func.is_view
+        self.is_aten: bool = declared and func.namespace == "aten"
+        self.is_inplace_view = torch.Tag.inplace_view in self.tags
+        self._places = {argument.name: (at, argument.default_value) for at, argument in enumerate(arguments)}
         self.pointwise = torch.Tag.pointwise in self.tags
         has_rate = "dropout_p" in self.arguments or "dropout" in self.arguments
         self.draws = has_rate or torch.Tag.nondeterministic_seeded in self.tags
+
+    def argument(self, name: str, args: Any, kwargs: Any) -> Any:
+        """One argument of a call; None if the operator has none of that name."""
+        at, default = self._places.get(name, (len(args), None))
+        return args[at] if at < len(args) else kwargs.get(name, default)
 
 
 def _is_composite(func: Any) -> bool:
@@ -67,6 +77,11 @@ Observer = Callable[[Operation, Any, Any], None]
 """Is shown an operation, with its arguments and keyword arguments, before it runs."""
 
 _operations: dict[int, Operation] = {}  # by id, since an operator's hash is computed in Python
+
+
+def operation_of(func: Any) -> Operation:
+    """The facts about an operator."""
+    return _operations.get(id(func)) or _operations.setdefault(id(func), Operation(func))
 
 
 class Interceptor(TorchDispatchMode):
@@ -137,7 +152,7 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(getattr(kind, "computes_lazily", False) for kind in types):
             return NotImplemented  # the subclass goes first, and the operations that it really runs come back here
-        operation = _operations.get(id(func)) or _operations.setdefault(id(func), Operation(func))
+        operation = operation_of(func)
         if operation.is_composite and not types and self._looks_inside(args):
             _push_mode(self)
             try:

@@ -1,6 +1,7 @@
 """Temporary attributes. A patch that outlived its call would break pickling and deep copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -46,3 +47,17 @@ def never_compiled(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+@contextmanager
+def overridden(kind: type, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of a class for the duration of a block."""
+    previous = vars(kind).get(name, _ABSENT)
+    setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            delattr(kind, name)
+        else:
+            setattr(kind, name, previous)

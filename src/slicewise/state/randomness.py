@@ -1,7 +1,7 @@
 """Random generators: saving them, and taking the randomness out of a step."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -36,18 +36,22 @@ class RandomState:
             torch.cuda.set_rng_state(state._accelerator, device)
         return state
 
-    def restore(self) -> None:
-        """Make the generators repeat their draws."""
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._host)
-        if self._accelerator is not None:
+    def restore(self, only: Container[str] | None = None) -> None:
+        """Make the generators repeat their draws: all, or `only` some of "python", "numpy" and the kinds of device."""
+        if only is None or "python" in only:
+            random.setstate(self._python)
+        if only is None or "numpy" in only:
+            np.random.set_state(self._numpy)
+        if only is None or "cpu" in only:
+            torch.set_rng_state(self._host)
+        if self._accelerator is not None and (only is None or self._device.type in only):
             torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
 
-    def moved(self) -> bool:
-        """Whether anything has been drawn since."""
-        now = RandomState(self._device, self)
-        return any(value is not vars(self)[name] for name, value in vars(now).items())
+    def moved(self, until: "RandomState | None" = None) -> set[str]:
+        """The generators that have drawn since, or `until` a later state."""
+        now = until or RandomState(self._device)
+        names = {"_python": "python", "_numpy": "numpy", "_host": "cpu", "_accelerator": self._device.type}
+        return {kind for name, kind in names.items() if not _same(getattr(self, name), getattr(now, name))}
 
 
 def _same(first: Any, second: Any) -> bool:

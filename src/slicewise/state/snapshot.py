@@ -20,7 +20,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch import tree
-from slicewise.batch.members import ATOMS
 from slicewise.errors import SlicingError
 from slicewise.state.containers import Change, Saved, SavedList
 from slicewise.state.hooks import remove_module_hooks
@@ -208,10 +207,20 @@ class Snapshot:
             found.update(tree.map_tensors(tensors.changes(values=True), lambda tensor: tensor.detach().clone()))
         return found
 
-    def new_settings(self, names: Container[str]) -> dict[str, object]:
-        """The present values of those of some attributes that have changed, as text. It costs no sync."""
-        changes = self._changes(values=False)
-        return {name: repr(value) for name, value in changes if name in names and type(value) in ATOMS}
+    def changes(self) -> dict[str, Any]:
+        """The same with the live values, and without a sync. Edits through `.data` go unseen."""
+        found = dict(self._changes(values=False))
+        for tensors in self._tensors():
+            found.update(tensors.changes(values=False))
+        return found
+
+    def can_restore(self, tensor: Tensor) -> bool:
+        """Whether all of a tensor's memory has been copied."""
+        return any(tensors.has_copy_of(tensor) for tensors in self._tensors())
+
+    def is_rebound(self, name: str) -> bool:
+        """Whether a change is that of an attribute which has got another object."""
+        return self.skeleton is not None and any(own == name for own, _ in self.skeleton.rebound(self._values))
 
     def metrics(self) -> dict[str, Metric]:
         """Every metric by name, also those in plain containers and those inside other metrics."""
@@ -235,11 +244,6 @@ class Snapshot:
         """Whether a list has grown."""
         lists = (saved for saved in self._growing() if isinstance(saved, SavedList) and not saved.quiet)
         return any(isinstance(saved.live, list) and len(saved.live) > saved.length for saved in lists)
-
-    def left_graph(self) -> bool:
-        """Whether a tensor that carries a graph has been left on the module."""
-        values = [value for _, value in self._changes(values=False)]
-        return any(tensor.grad_fn is not None for tensor in tree.tensors(values))
 
     def remove_new_hooks(self) -> None:
         """Remove the hooks that have been registered on submodules since, when a whole call is undone."""

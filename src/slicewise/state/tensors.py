@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slicewise.state.operations import Operation
+from slicewise.state.operations import Operation, is_plain
 from slicewise.state.patch import patched
 from slicewise.state.redo import Redo
 from slicewise.state.tensor_table import TensorTable, unobserved
@@ -149,6 +149,13 @@ class SavedTensors:
                 if at in self._copies:
                     self._copies[at].copy_(self._table.aliases[at])
         self._undo.clear()
+
+    def has_copy_of(self, tensor: Tensor) -> bool:
+        """Whether a tensor looks at the memory of one that has been copied whole."""
+        if not is_plain(tensor) or tensor.layout is not torch.strided:
+            return False
+        storage, aliases = tensor.untyped_storage(), self._table.aliases
+        return any(aliases[at].untyped_storage() is storage for at in (*self._table.packed, *self._copies))
 
     def _is_whole(self, at: int) -> bool:
         return at in self._table.packed or at in self._copies

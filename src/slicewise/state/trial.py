@@ -16,7 +16,6 @@ from slicewise.state.operations import Interceptor, Observer, Operation, active_
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
-from slicewise.state.signs import SignReader
 from slicewise.state.snapshot import Snapshot
 from slicewise.torch_names import Feature, has
 
@@ -30,7 +29,6 @@ class Trial:
     snapshot: Snapshot
     generators: RandomState
     collectives: Collectives
-    signs: SignReader = field(default_factory=SignReader)
     optimizers: OptimizerStates = field(default_factory=OptimizerStates)
 
     def rewind(self) -> None:
@@ -45,16 +43,14 @@ class Trial:
 def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, variant: int = 0) -> Iterator[Trial]:
     """Run a block uncompiled and without other ranks, then undo it.
 
-    If `repeatable`, a sample gives the same result in any slice: no chance, and no reduced-precision kernels.
-    Single draws then depend on the `variant`, so that audits meet both sides of a branch on one.
+    If `repeatable`, a sample gives the same result in any window: no chance, and no reduced-precision kernels.
+    Single draws then depend on the `variant`, so that checks meet both sides of a branch on one.
     """
     running = Trial(snapshot, RandomState(device), Collectives())
     with ExitStack() as stack:
         stack.enter_context(signals_deferred())
         for outer in active_interceptors():
-            if isinstance(outer, _Operations):  # its signs are those of its own call
-                _set(stack, outer, "signs", SignReader())
-            elif not outer.sees_trials:  # nor the rewind
+            if not outer.sees_trials:  # nor the rewind
                 _set(stack, outer, "paused", True)
         stack.callback(running.rewind)
         stack.enter_context(warnings.catch_warnings())
@@ -63,8 +59,7 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         stack.enter_context(running.collectives.faked())
         stack.enter_context(running.optimizers.watched())
         stack.enter_context(inputs_checked(device))
-        operations = _Operations(snapshot.watcher(), repeatable, variant, snapshot.lazy())
-        running.signs = stack.enter_context(operations).signs
+        stack.enter_context(_Operations(snapshot.watcher(), repeatable, variant, snapshot.lazy()))
         if repeatable and device.type == "cuda":
             stack.enter_context(_without_tf32())
             _set(stack, torch.backends.cudnn, "benchmark", False)  # tuning takes seconds for each new shape
@@ -84,7 +79,6 @@ class _Operations(Interceptor):
         self._variant, self._lazy = variant, lazy
         self._before_write, self._repeatable = before_write, repeatable
         self._distributed = is_distributed()
-        self.signs = SignReader()
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
@@ -96,14 +90,8 @@ class _Operations(Interceptor):
         # A lazy layer keeps the weights that it draws here, so chance is back once one has taken shape.
         if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
             self.needed_in_backward |= _has_rate(operation, args, kwargs)
-            self.signs.before_draw(kwargs)
-            result = without_chance(self.proceed, operation, args, kwargs, self._variant)
-            self.signs.after_draw(operation, kwargs, result)
-            return result
-        self.signs.statistics.before(operation, args)
+            return without_chance(self.proceed, operation, args, kwargs, self._variant)
         result = self.proceed(operation, args, kwargs)
-        if self._repeatable:
-            self.signs.note(operation, args, kwargs, result)
         if self._distributed and operation.name in _UNINITIALIZED:  # it may await a broadcast that will not come
             result.zero_()
         return result

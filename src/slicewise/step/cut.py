@@ -54,6 +54,10 @@ class Cut:
         indices = self.slices[index]
         return self.padding.take(indices).batch if self.padding else self.samples.take(indices)
 
+    def length(self, indices: Indices) -> int:
+        """The positions that are left of some samples without their padding; 1 if none is dropped."""
+        return self.padding.length - sum(self.padding.dropped(indices)) if self.padding else 1
+
     def prefetch_hint(self) -> PrefetchHint | None:
         """How the first slice is made, unless that depends on the batch's values."""
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from slicewise.loss import graph
+from slicewise.state import graph
 from slicewise.state.gradients import hooks_suspended, placeholder_for, run_accumulation_hooks
 from slicewise.state.patch import patched
 

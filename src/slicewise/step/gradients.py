@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
-from slicewise.loss import graph
+from slicewise.state import graph
 from slicewise.state.gradients import hooks_suspended, set_aside, take
 from slicewise.state.shards import local
 
@@ -145,6 +145,10 @@ class Gradients:
             self.outside.update((leaf, None) for leaf in lasting)
             self.leaves = [*self.leaves, *lasting]
             self._set_aside(lasting, self._batch)
+
+    def in_trial(self) -> "Gradients":
+        """The same leaves, for passes inside a trial, which no other rank and no scaler takes part in."""
+        return Gradients(self.leaves, self.leaves, self.seed)
 
     def notice(self, loss: Any) -> None:
         """In a trial, look for tensors that a loss trains and that are not among the leaves."""

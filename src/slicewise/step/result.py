@@ -8,14 +8,12 @@ from torch import Tensor
 
 @dataclass
 class Log:
-    """A call of `self.log` that is held back. `source` is the object that was passed, `value` a copy of it."""
+    """A call of `self.log` that is held back. `value` is a copy of what was passed."""
 
     name: str
     value: Any
-    source: Any
     args: tuple[Any, ...]
     options: dict[str, Any]
-    read_back: bool = False  # by the step, from `trainer.callback_metrics`
 
 
 @dataclass

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from slicewise.errors import DoesNotFit
-from slicewise.loss import graph
+from slicewise.state import graph
 from slicewise.state.gradients import hooks_suspended, run_accumulation_hooks, tables_emptied
 from slicewise.step.diversion import diverted, wake_reducer
 from slicewise.step.gradients import Gradients

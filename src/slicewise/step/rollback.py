@@ -91,12 +91,22 @@ class Rollback:
         if all(map(nn.parameter.is_lazy, self._lazy)):
             self._generators.restore()
         self._optimizers.restore()
-        if lost:
-            raise DoesNotFit(
-                f"The batch must be run again, but `{lost[0]}` has changed. It had not been seen to, so it was "
-                "not saved, and the batch could change it twice. Resume from a checkpoint with "
-                "`MicroBatch(memory=...)` set below what the device has, or make that change between epochs."
-            )
+        _refuse_if(lost)
+
+    def restore_module(self) -> None:
+        """Put just the module back, between two parts of the batch."""
+        lost = self.snapshot.restore()
+        self.snapshot.remove_new_hooks()
+        _refuse_if(lost)
+
+
+def _refuse_if(lost: list[str]) -> None:
+    if lost:
+        raise DoesNotFit(
+            f"The batch must be run again, but `{lost[0]}` has changed. It had not been seen to, so it was "
+            "not saved, and the batch could change it twice. Resume from a checkpoint with "
+            "`MicroBatch(memory=...)` set below what the device has, or make that change between epochs."
+        )
 
 
 class _PlainBatch:

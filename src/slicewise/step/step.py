@@ -12,12 +12,10 @@ from slicewise import torch_names
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Indices, Samples, copied
 from slicewise.batch.tree import Path
-from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.loss import graph
+from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import Holdings
-from slicewise.memory.oom import is_out_of_memory
-from slicewise.rejection import Cause, Rejected
+from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
 from slicewise.state.skeleton import Skeleton
@@ -196,13 +194,15 @@ class Step:
 
     def send(self, part: Any) -> Any:
         """A copy of a part of the batch, on the device and ready for the step."""
-        part = copied(part)
-        with users_code():  # the transfer hooks
-            return self.transfer.send(part)
+        moved = self.move(part)
+        with users_code():
+            return self.transfer.arrive(moved)
 
-    def split_norms(self, sizes: Sequence[int]) -> tuple[str, ...]:
-        """The batch norm layers that would normalise each of these slices by its own statistics."""
-        return tuple(self.norms.in_use()) if len(sizes) > 1 and not self.norms.ghost else ()
+    def move(self, part: Any) -> Any:
+        """A copy of a part of the batch on the device, which has yet to pass `on_after_batch_transfer`."""
+        part = copied(part)
+        with users_code():
+            return self.transfer.move(part)
 
     def holdings(self, batch: Any) -> Holdings:
         """What is on the device apart from activations, if this `batch` is."""
@@ -235,29 +235,3 @@ class Step:
             if isinstance(samples, OnePiece):  # it cannot be copied either, so the step gets the original
                 stack.callback(Snapshot(None, samples.batch, copy_batch=True).restore)
             yield running
-
-
-@contextmanager
-def users_code() -> Iterator[None]:
-    """Surrounds the user's code where it runs on a part of the batch, and turns its errors into rejections.
-
-    Only that code belongs inside. An error anywhere else is slicewise's own, and is reported as such.
-    """
-    try:
-        yield
-    except Exception as error:
-        if not is_users(error):
-            raise
-        detail = f"the step fails on a part of the batch ({summary(error)})"
-        raise Rejected(Cause.STEP_ERROR, detail, error=error) from error
-
-
-def is_users(error: BaseException) -> bool:
-    """Whether an error from the user's code is its own, and neither a shortage nor one that slicewise raised there."""
-    return isinstance(error, Exception) and not (isinstance(error, Rejected | SlicingError) or is_out_of_memory(error))
-
-
-def summary(error: BaseException) -> str:
-    """An error in one line."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"

@@ -41,17 +41,21 @@ class Transfer:
     def begin(self, batch: Any) -> None:
         """A batch is about to run, and nothing of its state has been saved yet."""
 
-    def send(self, batch: Any) -> Any:
-        """Make one part ready for the step."""
+    def move(self, batch: Any) -> Any:
+        """Bring one part to the device."""
+        return batch
+
+    def arrive(self, batch: Any) -> Any:
+        """Make a part that has been moved ready for the step. That may compute with it, so a proof must see it."""
         return batch
 
     @contextmanager
     def feed(
         self, parts: Sequence[Callable[[], Any]], prefetch_hint: PrefetchHint | None = None
     ) -> Iterator[Callable[[], Any]]:
-        """A function that returns a copy of the next part at each call. `parts` may return views of the batch."""
+        """A function that moves a copy of the next part at each call. `parts` may return views of the batch."""
         remaining = list(reversed(parts))
-        yield lambda: self.send(copied(remaining.pop()()))
+        yield lambda: self.move(copied(remaining.pop()()))
 
     def copy_ahead(self) -> None:
         """The device has work queued, so now is the time to copy the next parts."""

@@ -1,5 +1,6 @@
 """Calls the step on one window of time after another."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +11,11 @@ from torch import Tensor
 from slicewise.batch import tree
 from slicewise.batch.samples import Indices
 from slicewise.batch.timeline import Window
+from slicewise.batch.tree import Path
 from slicewise.layers.recurrent import Carrier, State
 from slicewise.memory import cuda_graphs
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.trace import Trace
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step
 
@@ -28,22 +32,39 @@ class Walk:
         self._step, self._carrier, self._time_major = step, carrier, time_major
         self._positions = {row: position for position, row in enumerate(rows)}
 
-    def call(self, window: Window, part: Any) -> StepResult:
-        """Call the step on a window's batch."""
-        count = len(self.state.has)
-        rows = range(count) if len(window.rows) == count else [self._positions[row] for row in window.rows]
+    def state_of(self, window: Window) -> State:
+        """The state of those samples that are in a window."""
+        return self.state.take(self._rows(window))
+
+    def call(self, window: Window, part: Any, trace: Trace | None = None) -> StepResult:
+        """Call the step on a window's batch, perhaps in a `trace`."""
+        pausing = trace.pausing if trace else nullcontext
 
         def with_state(batch: Any) -> Any:
-            output, after = self._carrier.call(partial(self._step.function.plain, batch), self.state.take(rows))
-            if cuda_graphs.in_use():
-                after = replace(after, nest=tree.map_tensors(after.nest, Tensor.clone, objects=True))
-            self.state = self.state.put(rows, after)
+            with pausing():
+                before = self.state_of(window)
+            if trace:
+                _give(trace, before)
+            output, after = self._carrier.call(partial(self._step.function.plain, batch), before)
+            if trace and trace.strict:
+                _check(trace, after)
+            with pausing():
+                if cuda_graphs.in_use():
+                    after = replace(after, nest=tree.map_tensors(after.nest, Tensor.clone, objects=True))
+                self.state = self.state.put(self._rows(window), after)
             return output
 
-        result = self._step.call_on_part(part, with_state)
-        if len(rows) < count:
-            result.output = tree.map_tensors(result.output, partial(self._with_all_rows, rows))
-        return result
+        return self._step.call_on_part(part, with_state)
+
+    def fill_ended_rows(self, window: Window, leaves: dict[Path, Any]) -> None:
+        """Give the outputs among the leaves of a window's report a row for each sample of the slice."""
+        for path, leaf in leaves.items() if len(window.rows) < len(self.state.has) else ():
+            if path[0] == "output" and isinstance(leaf, Tensor):
+                leaves[path] = self._with_all_rows(self._rows(window), leaf)
+
+    def _rows(self, window: Window) -> Indices:
+        count = len(self.state.has)
+        return range(count) if len(window.rows) == count else [self._positions[row] for row in window.rows]
 
     def _with_all_rows(self, rows: Indices, output: Tensor) -> Tensor:
         """Zeros for the sequences that have ended, as `pad_packed_sequence` gives them."""
@@ -55,3 +76,16 @@ class Walk:
         shape = list(output.shape)
         shape[axes[0]] = len(self.state.has)
         return output.new_zeros(shape).index_copy(axes[0], torch.tensor(rows, device=output.device), output)
+
+
+def _give(trace: Trace, state: State) -> None:
+    for tensor, axis in zip(tree.tensors(state.nest, objects=True), state.axes, strict=False):
+        trace.give(tensor, None if axis is None else Split(axis))
+
+
+def _check(trace: Trace, state: State) -> None:
+    """The next window will take each tensor of the state for the rows of its slice."""
+    for tensor, axis in zip(tree.tensors(state.nest, objects=True), state.axes, strict=False):
+        role = trace.role(tensor)
+        if role is not None and (not isinstance(role, Split) or role[:2] != (axis, 1)):
+            trace.object(role if isinstance(role, Mixed) else Mixed("the recurrent state is not one for each sample"))

@@ -10,7 +10,7 @@ from typing_extensions import override
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import DDPStrategy
 from slicewise.errors import Notices
-from slicewise.loss.weights import rank_shares
+from slicewise.proof.ranks import rank_shares
 from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
 

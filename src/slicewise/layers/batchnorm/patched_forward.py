@@ -16,13 +16,13 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
-from slicewise.layers.batchnorm.ghost import normalise, stock_kernel
+from slicewise.layers.batchnorm.ghost import normalise
 from slicewise.layers.batchnorm.moments import Groups
 from slicewise.layers.batchnorm.relay import address_of, relay
 from slicewise.layers.batchnorm.running import Move
-from slicewise.layers.batchnorm.table import Table
+from slicewise.proof.declared import row_by_row
 from slicewise.state.methods import call_unpatched, calling_clone
-from slicewise.state.patch import never_compiled, patched
+from slicewise.state.patch import never_compiled
 from slicewise.torch_names import _BatchNorm, _StopRecomputationError
 
 
@@ -35,16 +35,12 @@ class NormMode:
         samples: As long as there are samples. Dynamo lets a length vary, but would compile anew for each integer.
         sink: Takes the move of each call, or is None if nothing is to move.
         immediate: Whether the sink applies moves at once, as stock layers do.
-        fixed: Whether layers treat each sample alone.
-        table: Takes the statistics of first calls in place of the sink, where it can.
     """
 
     ghost: int | None
     samples: Tensor | None
     sink: Callable[[Move], None] | None
     immediate: bool
-    fixed: bool
-    table: Table | None
 
     def rows(self, x: Tensor) -> int | None:
         """The rows of `x` in a group."""
@@ -86,7 +82,6 @@ class PatchedForward:
     def __init__(self, name: str, layer: _BatchNorm) -> None:
         self.name, self.layer, self.address = name, layer, address_of(self)
         self.slot = -1
-        self.called = False  # the step has been seen to call the layer, as a rule by an audit
         self.normalised = False  # by the statistics of a call, since this was last reset
         self.earlier: Callable[..., Any] | None = None  # a forward that the instance had of its own
 
@@ -104,8 +99,6 @@ class PatchedForward:
                 return self._original(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 self.normalised = True
-            if mode.fixed:
-                self.called = True
             if self.earlier is None and type(layer).forward is _BatchNorm.forward:
                 return self._stock_forward(mode, *args, **kwargs)
             return self._own_forward(args, kwargs)
@@ -150,26 +143,17 @@ class PatchedForward:
         layer = self.layer
         layer._check_input_dim(input)
         weight, bias, mean = layer.weight, layer.bias, layer._buffers["running_mean"]
-        if mode.fixed:
-            return _per_sample(input, mean, layer.running_var, weight, bias, 0.0, layer.eps)
         tracked = mean.dtype if layer.track_running_stats and mean is not None else None
         if torch.compiler.is_compiling():
             output, seen = normalise(input, weight, bias, layer.eps, mode.rows(input), tracked)
             if seen:
                 relay(self.address, seen)
             return output
-        if mode.table is not None and tracked is not None and mean is not None:
-            size = input.numel() // mean.numel()
-            if size > 1 and (place := mode.table.claim(layer, mean, size)):
-                return stock_kernel(input, weight, bias, *place, 1.0, layer.eps)
-        return _observed(self.observe, input, weight, bias, layer.eps, mode.rows(input), tracked)
+        return _observed(self.observe, input, weight, bias, layer.eps, mode, tracked)
 
     @torch.compiler.disable(reason="a subclass of batch norm, under slicewise")  # type: ignore[untyped-decorator]
     def _own_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = partial(self._original, *args, **kwargs)
-        if self.mode.fixed:
-            with patched(self.layer, "training", False), _Redirect(_per_sample):
-                return call()
         if not isinstance(self.layer, nn.SyncBatchNorm):
             return self._redirected(call)
         if self.mode.immediate:
@@ -195,7 +179,7 @@ class PatchedForward:
                 if mean is not None and variance is not None:
                     moves.append(Move(mean, variance, _filled(seen), momentum))
 
-            return _observed(observe, x, weight, bias, eps, self.mode.rows(x), None if mean is None else mean.dtype)
+            return _observed(observe, x, weight, bias, eps, self.mode, None if mean is None else mean.dtype)
 
         counter, before = layer.num_batches_tracked, _versions(layer)
         with _copied(layer, "num_batches_tracked"), _Redirect(by_groups):
@@ -229,20 +213,23 @@ def _observed(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    rows: int | None,
+    mode: NormMode,
     tracked: torch.dtype | None,
 ) -> Tensor:
     """Normalise by groups, and show the statistics to `observe` if they are `tracked`."""
-    try:
-        output, seen = normalise(x, weight, bias, eps, rows, tracked)
-    except _StopRecomputationError:  # a checkpoint has all that it needs. A stock layer has made its move by now.
-        if tracked is not None:
-            with torch.no_grad():
-                observe(normalise(x, weight, bias, eps, rows, tracked)[1])
-        raise
-    if seen:
-        observe(seen)
-    return output
+    rows, axes = mode.rows(x), [0, *[None] * (x.ndim - 1)]
+    with row_by_row("batch_norm", (x, axes)) as declared:
+        declared.require_groups(mode.ghost and (len(x) if mode.samples is None else len(mode.samples)), len(x))
+        try:
+            output, seen = normalise(x, weight, bias, eps, rows, tracked)
+        except _StopRecomputationError:  # a checkpoint has all that it needs. A stock layer has made its move by now.
+            if tracked is not None:
+                with torch.no_grad():
+                    observe(normalise(x, weight, bias, eps, rows, tracked)[1])
+            raise
+        if seen:
+            observe(seen)
+        return declared.result(output, axes)
 
 
 def _filled(seen: list[Groups]) -> list[Groups]:
@@ -266,21 +253,6 @@ class _Redirect(TorchFunctionMode):
             if given["training"]:
                 return self._target(*(given[key] for key in ("input", *statistics, *affine, "momentum", "eps")))
         return func(*args, **kwargs)
-
-
-def _per_sample(
-    x: Tensor,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float,
-    eps: float,
-) -> Tensor:
-    if mean is None or variance is None:
-        like = x if weight is None else weight
-        mean, variance = like.new_zeros(x.shape[1]), like.new_ones(x.shape[1])
-    return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
 
 
 def _versions(layer: _BatchNorm) -> list[tuple[int, int]]:

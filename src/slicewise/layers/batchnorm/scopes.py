@@ -11,9 +11,7 @@ from torch import nn
 
 from slicewise.layers.batchnorm.patched_forward import NormMode, PatchedForward, is_active, posted
 from slicewise.layers.batchnorm.running import Move, Pool, apply_all
-from slicewise.layers.batchnorm.table import Table
 from slicewise.rejection import Cause, Rejected
-from slicewise.state.patch import patched
 from slicewise.torch_names import _BatchNorm
 
 
@@ -31,24 +29,18 @@ class Recording:
 
 @dataclass(frozen=True)
 class _Scope:
-    """How the layers behave for now. `sink` takes each call's move; `silent` and `fixed` pass to inner scopes.
-
-    `pool` and `table` belong to the innermost `pooled` scope, and calls write to the table if `in_slice`.
-    """
+    """How the layers behave for now. `sink` takes each call's move; `silent` passes to inner scopes."""
 
     samples: int | None = None
     sink: Callable[[Move], None] | None = Move.apply
     pool: Pool | None = None
-    table: Table | None = None
-    in_slice: bool = False
     silent: bool = False
-    fixed: bool = False
 
 
 class BatchNorms:
     """The batch norm layers of a module, and the scopes that say how they treat a pass.
 
-    Scopes nest, and the innermost decides, except that `silent` and `fixed` hold for all scopes inside them. They
+    Scopes nest, and the innermost decides, except that `silent` holds for all scopes inside it. They
     hold on every thread, autograd's included. Layers in eval mode are left alone.
 
     Args:
@@ -69,8 +61,6 @@ class BatchNorms:
         self._names: dict[_BatchNorm, str] = {}
         self._switched: set[_BatchNorm] = set()  # those that the step puts in training mode for a while
         self._scope = _Scope()
-        self._table: Table | None = None
-        self._table_taken = False
         self._slot: int | None = None  # Where the patched forwards read their mode, while they are installed.
         self.follow(module)
 
@@ -80,12 +70,11 @@ class BatchNorms:
         if layers != self.layers and self._slot is None:
             self.layers, self._names = layers, {layer: name for name, layer in layers.items()}
             self._switched.intersection_update(self._names)
-            self._table = None
             vars(self).pop("_patches", None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes patches of its own."""
-        state = {**vars(self), "_table": None, "_scope": _Scope(), "_slot": None}
+        state = {**vars(self), "_scope": _Scope(), "_slot": None}
         state.pop("_patches", None)
         return state
 
@@ -114,10 +103,6 @@ class BatchNorms:
         """The names of the layers that are active."""
         return [name for name, layer in self.layers.items() if self.is_active(layer)]
 
-    def in_use(self) -> list[str]:
-        """Those of the active layers that the step has been seen to call."""
-        return [patch.name for patch in self._patches if patch.called and self.is_active(patch.layer)]
-
     def synced(self) -> list[str]:
         """The names of the active `SyncBatchNorm` layers. These are never regrouped or pooled."""
         return [name for name in self.active() if isinstance(self.layers[name], nn.SyncBatchNorm)]
@@ -135,14 +120,13 @@ class BatchNorms:
         yield
         switched = [patch for patch in idle if patch.normalised]
         for patch in switched:
-            patch.called = True
             self._switched.add(patch.layer)
         if switched:
             raise Rejected(Cause.RESTART, f"the step puts `{switched[0].name}` in training mode")
 
     def whole(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass over a whole batch: running statistics move with each call, by the statistics of all its groups."""
-        return self._enter(samples=samples, sink=Move.apply, pool=None, in_slice=False)
+        return self._enter(samples=samples, sink=Move.apply, pool=None)
 
     @contextmanager
     def pooled(self) -> Iterator[None]:
@@ -151,9 +135,9 @@ class BatchNorms:
         Calls outside a `slice` are not recorded. Inside a slice of another pool, the moves count towards that slice.
         """
         held, sink = Pool(), self._scope.sink
-        with self._free_table() as table, self._enter(sink=None, pool=held, table=table, in_slice=False):
+        with self._enter(sink=None, pool=held):
             yield
-            moves = (table.moves() if table else []) + held.moves()
+            moves = held.moves()
         if sink is Move.apply:
             apply_all(moves)
         elif sink is not None:
@@ -168,24 +152,16 @@ class BatchNorms:
         """
         recording = Recording()
         with self.pooled() if self._scope.pool is None else nullcontext():
-            pool, table = self._scope.pool, self._scope.table
-            if table:
-                table.begin_slice()
-            with self._enter(samples=samples, sink=recording.moves.append, in_slice=True):
+            pool = self._scope.pool
+            with self._enter(samples=samples, sink=recording.moves.append):
                 yield recording
             if pool is not None and not recording.discarded:
                 pool.add(recording.moves)
-                if table:
-                    table.keep_slice()
         recording.moves.clear()
 
     def silent(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass that stock Lightning would not make, such as a replay: the same normalisation, but nothing moves."""
         return self._enter(samples=samples, silent=True)
-
-    def fixed(self) -> AbstractContextManager[None]:
-        """An audit: layers treat each sample alone, by their running statistics or zero mean and unit variance."""
-        return self._enter(silent=True, fixed=True)
 
     @property
     def mode(self) -> NormMode | None:
@@ -195,7 +171,7 @@ class BatchNorms:
     @contextmanager
     def replaying(self, mode: NormMode) -> Iterator[None]:
         """Normalise as under an earlier `mode`, whose scope may have ended, and report no statistics."""
-        with posted(replace(mode, sink=None, table=None), self._slot) as slot:  # noqa: SIM117
+        with posted(replace(mode, sink=None), self._slot) as slot:  # noqa: SIM117
             with self._installed(slot) if self._slot is None else nullcontext():
                 yield
 
@@ -206,7 +182,7 @@ class BatchNorms:
             return
         scope = replace(self._scope, **changes)
         if scope.silent:
-            scope = replace(scope, sink=None, table=None)
+            scope = replace(scope, sink=None)
         immediate = scope.sink is Move.apply
         outer, self._scope = self._scope, scope
         try:
@@ -215,24 +191,11 @@ class BatchNorms:
                 yield
                 return
             samples = torch.empty((scope.samples, 0), device="cpu") if scope.samples and self.ghost else None
-            table = scope.table if scope.in_slice else None
-            mode = NormMode(self.ghost, samples, scope.sink, immediate, scope.fixed, table)
+            mode = NormMode(self.ghost, samples, scope.sink, immediate)
             with posted(mode, self._slot) as slot, self._installed(slot) if self._slot is None else nullcontext():
                 yield
         finally:
             self._scope = outer
-
-    @contextmanager
-    def _free_table(self) -> Iterator[Table | None]:
-        """The table, unless it is of no use or a pool around this one has it."""
-        if not self.layers or self.ghost or self._scope.silent or self._table_taken:
-            yield None
-            return
-        if self._table is None or self._table.stale:
-            self._table = Table(self.layers.values())
-        with patched(self, "_table_taken", True):
-            self._table.clear()
-            yield self._table
 
     @contextmanager
     def _installed(self, slot: int) -> Iterator[None]:

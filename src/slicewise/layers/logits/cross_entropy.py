@@ -18,6 +18,9 @@ from slicewise.layers.logits.chunks import chunk_rows, chunks
 
 REDUCTIONS = ("mean", "sum", "none")
 
+from slicewise.proof.declared import Rows, row_by_row
+from slicewise.proof.tape import mean_of_sums
+
 _Gradients = list[Tensor | None]  # of the hidden states, the weight and the bias
 
 
@@ -104,15 +107,19 @@ class Criterion:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype
     ) -> Tensor:
         """The loss, in `dtype`."""
-        shape, scored = hidden.shape[:-1], None
-        hidden = hidden.reshape(shape.numel(), hidden.shape[-1])
-        if target.is_floating_point():
-            target = target.reshape(len(hidden), len(weight))
-        else:
-            target, scored = self.drop_ignored(target)
-        if scored is not None:
-            hidden = hidden.index_select(0, scored)
-        return self.reduce(self.losses(hidden, weight, bias, target), target, scored, shape).to(dtype)
+        shape, scored, tokens = hidden.shape[:-1], None, range(hidden.ndim - 1)
+        given = (hidden, [*tokens, None]), (target, [*tokens, None][: target.ndim]), (weight, [None, None])
+        with row_by_row("linear_cross_entropy", *given, (bias, [None]), (self.class_weight, [None])) as declared:
+            hidden = hidden.reshape(shape.numel(), hidden.shape[-1])
+            if target.is_floating_point():
+                target = target.reshape(len(hidden), len(weight))
+            else:
+                target, scored = self.drop_ignored(target)
+            if scored is not None:
+                hidden = hidden.index_select(0, scored)
+            return self.reduce(
+                self.losses(hidden, weight, bias, target), target, scored, shape, dtype, declared, tokens
+            )
 
     def drop_ignored(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """The class indices that count, flat; and their rows, unless that is all of them."""
@@ -129,17 +136,28 @@ class Criterion:
         losses: Tensor = _ChunkedLoss.apply(hidden, weight, bias, target, self, grad)  # type: ignore[no-untyped-call]
         return losses
 
-    def reduce(self, losses: Tensor, target: Tensor, scored: Tensor | None, shape: Sequence[int]) -> Tensor:
-        """The result. A mean is an ordinary ``sum() / denominator``, which can be read off the graph."""
+    def reduce(
+        self,
+        losses: Tensor,
+        target: Tensor,
+        scored: Tensor | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        declared: Rows,
+        axes: Sequence[int | None],
+    ) -> Tensor:
+        """The result in `dtype`, with its role `declared`. It has these `axes` if it is not reduced."""
         if self.reduction == "none":
             if scored is not None:
                 losses = losses.new_zeros(math.prod(shape)).index_copy(0, scored, losses)
-            return losses.view(shape)
+            return declared.result(losses.view(shape).to(dtype), axes)
         if self.reduction == "sum":
-            return losses.sum()
+            return declared.total(losses.sum().to(dtype))
         if target.is_floating_point() or self.class_weight is None:
-            return losses.sum() / losses.new_full((), len(target))
-        return losses.sum() / self.class_weight[target].sum(dtype=losses.dtype)
+            count = losses.new_full((), len(target))
+        else:
+            count = self.class_weight[target].sum(dtype=losses.dtype)
+        return declared.total(mean_of_sums(losses.sum(), count).to(dtype), count)
 
     def score_(self, logits: Tensor, target: Tensor, differentiate: bool) -> Tensor:
         """Each row's loss. Overwrites `logits`: if `differentiate`, with the gradient of those losses.

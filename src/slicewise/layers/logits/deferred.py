@@ -11,7 +11,7 @@ graph, straight to the heads' operands, when it is certain that nothing else lie
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from slicewise.layers.logits.cross_entropy import autocast
 from slicewise.layers.logits.expression import Operand, Projection, projections_in
 from slicewise.layers.logits.operators import rule_for
 from slicewise.layers.logits.saving import saved_as_they_are
+from slicewise.proof.declared import as_operation, following, row_by_row
+from slicewise.state.operations import operation_of
 from slicewise.torch_names import TorchDispatchMode, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -40,8 +42,8 @@ class DeferredLogits(BlockTensor):
 
     def materialize(self) -> Tensor:
         """The logits as a plain, differentiable tensor with memory of its own."""
-        logits: Tensor = _Materialize.apply(self)  # type: ignore[no-untyped-call]
-        return logits
+        with row_by_row("materialize", (self, range(self.ndim))) as declared:
+            return declared.result(_Materialize.apply(self), range(self.ndim))  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -60,8 +62,10 @@ class DeferredLogits(BlockTensor):
         kwargs = kwargs or {}
         if func in _SHORTCUTS and (result := _shortcut(func, args, kwargs)) is not None:
             return result
-        if func in _READS_MEMORY:
-            plain = _real(args[0], func.__name__).detach().requires_grad_(args[0].requires_grad)
+        if getattr(func, "__name__", None) in _READS_MEMORY:
+            with row_by_row(func.__name__, (args[0], range(args[0].ndim))) as declared:
+                plain = _real(args[0], func.__name__).detach().requires_grad_(args[0].requires_grad)
+                declared.result(plain, range(plain.ndim))
             return func(plain, *args[1:], **kwargs)
         if func in _WATCHES_GRADIENT:
             _watch(args[0])
@@ -83,14 +87,20 @@ class DeferredLogits(BlockTensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = None
-        with torch._C.DisableTorchFunctionSubclass():
-            if (rule := rule_for(func, args)) is not None:
-                result = rule(func, *args, **kwargs)
-            elif torch.is_inference_mode_enabled() or _any_inference(args):
-                # It is autograd that breaks up `reshape`, `to` and the like, and here it did not run.
-                result = func.decompose(*args, **kwargs)
-            return _run(func, args, kwargs) if result is None or result is NotImplemented else result
+        if following() and operation_of(func).is_composite:  # in inference mode: a trace has rules for its parts
+            return func.decompose(*args, **kwargs)
+        return as_operation(func, args, kwargs, partial(_dispatch, func, args, kwargs))
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    result = None
+    with torch._C.DisableTorchFunctionSubclass():
+        if (rule := rule_for(func, args)) is not None:
+            result = rule(func, *args, **kwargs)
+        elif torch.is_inference_mode_enabled() or _any_inference(args):
+            # It is autograd that breaks up `reshape`, `to` and the like, and here it did not run.
+            result = func.decompose(*args, **kwargs)
+        return _run(func, args, kwargs) if result is None or result is NotImplemented else result
 
 
 def defer(
@@ -218,7 +228,7 @@ def _watch(tensors: Any) -> None:
 _SHORTCUTS = reductions.RULES | losses.RULES
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _signature = cache(inspect.signature)
-_READS_MEMORY = {Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+_READS_MEMORY = {"data_ptr", "numpy", "tolist", "__array__", "__dlpack__"}  # by name, since a trace wraps them
 _WATCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad}
 _EDITS_GRAPH = {
     Tensor.requires_grad_,

@@ -18,6 +18,7 @@ from slicewise.layers.logits.chunks import Workspaces
 from slicewise.layers.logits.cross_entropy import product_dtype
 from slicewise.layers.logits.deferred import defer, projections_of
 from slicewise.layers.logits.expression import Projection
+from slicewise.proof.declared import row_by_row
 from slicewise.state.methods import replaced
 from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
@@ -86,7 +87,10 @@ class DeferredHeads:
     def _linear(self, name: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not _can_defer(input, weight, bias) or len(weight) != self.layers[name].out_features:
             return F.linear(input, weight, bias)
-        logits = defer(input, weight, bias, partial(self._report, name), self._workspace)
+        axes = [*range(input.ndim - 1), None]
+        with row_by_row("linear", (input, axes), (weight, [None, None])) as declared:
+            logits = defer(input, weight, bias, partial(self._report, name), self._workspace)
+            declared.result(logits, axes)
         self._projections.update(projections_of(logits))
         return logits
 

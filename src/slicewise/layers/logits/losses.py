@@ -12,7 +12,8 @@ from slicewise.layers.logits.block import BlockTensor
 from slicewise.layers.logits.cross_entropy import REDUCTIONS, Criterion, loss_dtype, wide
 from slicewise.layers.logits.expression import Expression, Given, Operation, Projection, Selection, projections_in
 from slicewise.layers.logits.operators import class_place
-from slicewise.layers.logits.reductions import readable, with_autocast
+from slicewise.layers.logits.reductions import readable, token_axes, with_autocast
+from slicewise.proof.declared import row_by_row
 
 
 def _classification_loss(
@@ -39,24 +40,28 @@ def _classification_loss(
     soft = func is F.cross_entropy and target.is_floating_point() and target.shape == input.shape and ignore_index < 0
     if not soft and (target.dtype not in (torch.int64, torch.uint8) or target.shape != place.rows.sizes):
         return None
-    if (inputs := readable(input, [target] if soft else [])) is None:
-        return None
+    axes, tokens = token_axes(input, place.axis), token_axes(input, place.axis, keepdim=False)
+    with row_by_row(func.__name__, (input, axes), (target, axes if soft else tokens), (weight, [None])) as declared:
+        if (inputs := readable(input, [target] if soft else [])) is None:
+            return None
+        workspace = projections_in(inputs[0])[0].workspace
+        criterion, dtype = Criterion(weight, ignore_index, reduction, label_smoothing, workspace), loss_dtype(input)
+        if soft:
+            dtype, scored = torch.promote_types(dtype, loss_dtype(target)), None
+            losses = _unfused(func, criterion, inputs[0], inputs[1], place.rows.count, wide(dtype))
+            target = losses.new_empty(place.rows.count, 0)
+        else:
+            target, scored = criterion.drop_ignored(target)
+            losses = _by_class(
+                func, criterion, inputs[0] if scored is None else Selection(inputs[0], scored), target, dtype
+            )
+        return criterion.reduce(losses, target, scored, place.rows.sizes, dtype, declared, tokens)
 
-    logits, count, dtype = inputs[0], place.rows.count, loss_dtype(input)
-    criterion = Criterion(weight, ignore_index, reduction, label_smoothing, projections_in(logits)[0].workspace)
-    if soft:
-        dtype = torch.promote_types(dtype, loss_dtype(target))
-        losses = _unfused(func, criterion, logits, inputs[1], count, wide(dtype))
-        return criterion.reduce(losses, losses.new_empty(count, 0), None, place.rows.sizes).to(dtype)
-    target, scored = criterion.drop_ignored(target)
-    if scored is not None:
-        logits = Selection(logits, scored)
+
+def _by_class(func: Any, criterion: Criterion, logits: Expression, target: Tensor, dtype: torch.dtype) -> Tensor:
     if (operands := _fold(logits, len(target), normalized=func is F.nll_loss)) is not None:
-        losses = criterion.losses(*operands, target)
-    else:
-        labels = Given(target[:, None], (0, 1), copy=False)
-        losses = _unfused(func, criterion, logits, labels, len(target), wide(dtype))
-    return criterion.reduce(losses, target, scored, place.rows.sizes).to(dtype)
+        return criterion.losses(*operands, target)
+    return _unfused(func, criterion, logits, Given(target[:, None], (0, 1), copy=False), len(target), wide(dtype))
 
 
 def _fold(logits: Expression, count: int, normalized: bool) -> tuple[Tensor, Tensor, Tensor | None] | None:
@@ -106,6 +111,16 @@ def _elementwise_loss(
         return None
     if options.get("size_average") is not None or options.get("reduce") is not None:
         return None
+    with row_by_row(func.__name__, (input, range(input.ndim)), (target, range(input.ndim))) as declared:
+        if (total := _elementwise_sum(func, input, target, options)) is None:
+            return None
+        declared.total(total[0])
+    count = len(input) if reduction == "batchmean" else input.numel()
+    return (total[0] if reduction == "sum" else total[0] / count).to(total[1])
+
+
+def _elementwise_sum(func: Any, input: Tensor, target: Tensor, options: Any) -> tuple[Tensor, torch.dtype] | None:
+    """The sum of the losses, and the type that torch would give it."""
     logits, other = (input, target) if isinstance(input, BlockTensor) else (target, input)
     if not isinstance(logits, BlockTensor) or (inputs := readable(logits, [other])) is None:
         return None
@@ -119,10 +134,7 @@ def _elementwise_loss(
 
     place = logits._block.locate(logits)
     assert place is not None
-    total = chunked.total(Operation(with_autocast(losses, input.device), *inputs), place.rows.count).sum()
-    if reduction != "sum":
-        total = total / (len(input) if reduction == "batchmean" else input.numel())
-    return total.to(dtype)
+    return chunked.total(Operation(with_autocast(losses, input.device), *inputs), place.rows.count).sum(), dtype
 
 
 _ELEMENTWISE = (F.kl_div, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)

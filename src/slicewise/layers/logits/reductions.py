@@ -1,7 +1,7 @@
 """The functions that reduce logits over their classes, in chunks. They apply above autograd, and make their own graph.
 
 Each rule gives a function from a chunk of logits to a few values a row. What follows, such as a mean over tokens, is
-done by ordinary operations, so that it can be read off the graph. A rule returns None for a case that it does not
+done by ordinary operations, which the proof follows. A rule returns None for a case that it does not
 cover, bad arguments included, so that torch raises its usual errors.
 """
 
@@ -16,6 +16,7 @@ from slicewise.layers.logits.block import BlockTensor, Place, align, is_attached
 from slicewise.layers.logits.cross_entropy import wide
 from slicewise.layers.logits.expression import Expression, Given, Operation
 from slicewise.layers.logits.operators import class_place
+from slicewise.proof.declared import row_by_row
 
 
 def readable(logits: BlockTensor, others: Sequence[Tensor] = ()) -> list[Expression] | None:
@@ -109,13 +110,20 @@ def _gather(func: Any, logits: BlockTensor, dim: Any, index: Tensor) -> Any:
         return None
     if index.ndim != logits.ndim or index.shape[: place.axis] + index.shape[place.axis + 1 :] != place.rows.sizes:
         return None
-    columns = index.movedim(place.axis, -1).reshape(place.rows.count, index.shape[place.axis])
-    if (inputs := readable(logits)) is None:
-        return None
-    if columns.shape[1] == 1 and inputs[0].pointwise:
-        return _shaped(chunked.pick(inputs[0], columns), place)
-    gathered = Operation(lambda chunk, wanted: chunk.gather(1, wanted), *inputs, Given(columns, (0, 1), copy=False))
-    return _shaped(chunked.each_row(gathered, len(columns)), place)
+    axes = token_axes(logits, place.axis)
+    with row_by_row("gather", (logits, axes), (index, axes)) as declared:
+        columns = index.movedim(place.axis, -1).reshape(place.rows.count, index.shape[place.axis])
+        if (inputs := readable(logits)) is None:
+            return None
+        if columns.shape[1] == 1 and inputs[0].pointwise:
+            return declared.result(_shaped(chunked.pick(inputs[0], columns), place), axes)
+        gathered = Operation(lambda chunk, at: chunk.gather(1, at), *inputs, Given(columns, (0, 1), copy=False))
+        return declared.result(_shaped(chunked.each_row(gathered, len(columns)), place), axes)
+
+
+def token_axes(logits: Tensor, classes: int, keepdim: bool = True) -> list[int | None]:
+    """The axes of some logits as the proof is told them: all but that of the classes keep their rows apart."""
+    return [None if axis == classes else axis for axis in range(logits.ndim) if keepdim or axis != classes]
 
 
 def _take_along_dim(func: Any, logits: BlockTensor, indices: Tensor, dim: Any) -> Any:
@@ -146,12 +154,16 @@ def _from_the_start(indices: Tensor, logits: Tensor, dim: int) -> Tensor:
 def _per_token(function: Callable[[Tensor], Any], logits: BlockTensor, dim: Any, keepdim: bool = True) -> Any:
     """Apply a function from ``(rows, classes)`` to one or more ``(rows, k)``, if `dim` is the class axis."""
     place = class_place(logits, dim) if type(dim) is int else None
-    if place is None or (inputs := readable(logits)) is None:
+    if place is None:
         return None
-    result = chunked.each_row(Operation(with_autocast(function, logits.device), *inputs), place.rows.count)
-    if isinstance(result, tuple):
-        return tuple(_shaped(values, place, keepdim) for values in result)
-    return _shaped(result, place, keepdim)
+    with row_by_row("a reduction", (logits, token_axes(logits, place.axis))) as declared:
+        if (inputs := readable(logits)) is None:
+            return None
+        result = chunked.each_row(Operation(with_autocast(function, logits.device), *inputs), place.rows.count)
+        axes = token_axes(logits, place.axis, keepdim)
+        if isinstance(result, tuple):
+            return tuple(declared.result(_shaped(values, place, keepdim), axes) for values in result)
+        return declared.result(_shaped(result, place, keepdim), axes)
 
 
 def _shaped(values: Tensor, place: Place, keepdim: bool = True) -> Tensor:

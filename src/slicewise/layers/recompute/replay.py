@@ -16,11 +16,11 @@ from typing_extensions import override
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.layers.recompute.stand_ins import DIFFERS, Closure, StandIns
-from slicewise.loss import graph
-from slicewise.loss.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, close
 from slicewise.memory import meter
 from slicewise.memory.holdings import HALF_TYPES
 from slicewise.memory.oom import retry_smaller
+from slicewise.state import graph
+from slicewise.state.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, close
 from slicewise.state.gradients import GradientSums
 from slicewise.state.operations import is_plain, plain_backward
 from slicewise.state.randomness import RandomState
@@ -45,7 +45,8 @@ class Work:
         replaying: Surrounds the whole backward pass.
         differentiating: Takes the position of a slice, and surrounds the backward pass through its graph.
         refuse: Told why no replay can serve a backward pass. It may raise an error of its own.
-        repeated: If given, the first slice's replay is compared with its first run, and this is told if they agree.
+        before: Takes the position of a slice that is about to run for the first time.
+        compares: The first slice's replay is compared with its first run, which is a host-device sync.
     """
 
     run: Callable[[int, Any], Any]
@@ -56,11 +57,12 @@ class Work:
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
     differentiating: Callable[[int], AbstractContextManager[Any]] = nullcontext
     refuse: Callable[[str], object] = bool
-    repeated: Callable[[], object] | None = None
+    before: Callable[[int], object] = bool
+    compares: bool = False
 
 
 @dataclass
-class Trace:
+class FirstRun:
     """What the forward pass of one slice did.
 
     Attributes:
@@ -68,7 +70,6 @@ class Trace:
         survey: Its graph.
         leaves: The tensors that get gradients from it.
         closed_over: The ids of the computed tensors that it used besides its arguments.
-        shapes: Those of its arguments.
         outputs: The number of its differentiable outputs.
         plain: Its backward pass runs no hook and no autograd function.
     """
@@ -77,7 +78,6 @@ class Trace:
     survey: graph.Survey
     leaves: list[Tensor]
     closed_over: set[int]
-    shapes: tuple[torch.Size, ...]
     outputs: int
     plain: bool
 
@@ -86,11 +86,11 @@ class Replay:
     """One call of a function on several slices.
 
     Attributes:
-        traces: One for each slice, if gradients are enabled.
+        first_runs: One for each slice, if gradients are enabled.
     """
 
     def __init__(self, work: Work, parts: Sequence[Any], device: torch.device) -> None:
-        self.traces: list[Trace] = []
+        self.first_runs: list[FirstRun] = []
         self._work, self._parts, self._device = work, list(parts), device
         self._stand_ins = StandIns()
         self._targets: list[Tensor] = []
@@ -110,7 +110,7 @@ class Replay:
         """
         if not torch.is_grad_enabled():
             with meter.sliced(keeps=True):
-                return [_copied(self._work.run(index, part)) for index, part in enumerate(self._parts)]
+                return [self._plain(index) for index in range(len(self._parts))]
         given = [tensor for part in self._parts for tensor in tree.tensors(part)]
         self._parts = [tree.map_tensors(part, self._stand_ins.leaf) for part in self._parts]
         with meter.sliced(keeps=True):
@@ -119,9 +119,9 @@ class Replay:
         flat = [tensor for output in outputs for tensor in _differentiable(output)]
         if not flat:
             return outputs
-        self._random, self._stand_ins.sealed = self.traces[0].generators.moved(), True
-        self._reentrant = any(trace.survey.reentrant for trace in self.traces)
-        self._targets = _distinct([leaf for trace in self.traces for leaf in trace.leaves])
+        self._random, self._stand_ins.sealed = bool(self.first_runs[0].generators.moved()), True
+        self._reentrant = any(first.survey.reentrant for first in self.first_runs)
+        self._targets = _distinct([leaf for first in self.first_runs for leaf in first.leaves])
         sources = [self._stand_ins.source(target) for target in self._targets]
         # The view lets an enclosing replay see the use of a tensor that it closes over as well.
         inputs = [t if source is t else source.view_as(t) for source, t in zip(sources, self._targets, strict=True)]
@@ -158,7 +158,7 @@ class Replay:
 
     def _shrink(self) -> bool:
         """Smaller slices would draw other dropout masks than the forward pass did. They round otherwise, too."""
-        self._work.repeated = None
+        self._work.compares = False
         return self._work.shrink() and not self._random
 
     def _call(self, function: Callable[[int, Any], Any], index: int) -> tuple[Any, set[int]]:
@@ -169,8 +169,13 @@ class Replay:
         with graph.own_saved_tensors(), graph.one_thread(), closure or nullcontext():
             return function(index, part), closure.used if closure else set()
 
+    def _plain(self, index: int) -> Any:
+        self._work.before(index)
+        return _copied(self._work.run(index, self._parts[index]))
+
     def _record(self, index: int, keep: bool) -> Any:
-        generators = RandomState.for_replay(self._device, self.traces[-1].generators if index else None)
+        self._work.before(index)
+        generators = RandomState.for_replay(self._device, self.first_runs[-1].generators if index else None)
         since, hooks = graph.now(), graph.hooks_registered()
         output, closed_over = self._call(self._work.run, index)
         flat = _differentiable(output)
@@ -181,11 +186,10 @@ class Replay:
                 "to a custom autograd function, or returns it. Use `tensor.view_as(tensor)` there."
             )
         leaves = [*found.leaves, *(t for t in flat if t.is_leaf), *(self._work.hidden() if found.reentrant else ())]
-        shapes = tuple(tensor.shape for tensor in tree.tensors(self._parts[index]))
         plain = graph.hooks_registered() == hooks and not found.runs_python
-        self.traces.append(Trace(generators, found, _distinct(leaves), closed_over, shapes, len(flat), plain))
+        self.first_runs.append(FirstRun(generators, found, _distinct(leaves), closed_over, len(flat), plain))
         self._kept = flat if keep else None
-        if self._work.repeated and not index:
+        if self._work.compares and not index:
             self._sampled = _sampled(flat)
         return _copied(output)
 
@@ -194,7 +198,7 @@ class Replay:
         with ExitStack() as stack:
             if self._random:
                 stack.callback(RandomState(self._device).restore)
-                self.traces[index].generators.restore()
+                self.first_runs[index].generators.restore()
             stack.enter_context(torch.enable_grad())
             if torch.get_default_dtype() != self._dtype:
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -206,22 +210,21 @@ class Replay:
 
     def _by_slice(self, gradients: Sequence[Tensor | None]) -> list[list[Tensor | None]]:
         remaining = iter(gradients)
-        return [[next(remaining) for _ in range(trace.outputs)] for trace in self.traces]
+        return [[next(remaining) for _ in range(first.outputs)] for first in self.first_runs]
 
     def _again(self, index: int) -> list[Tensor]:
         """The differentiable outputs of a slice, with their graph."""
         with self._as_in_forward(index):
             output, closed_over = self._call(self._work.again, index)
-        outputs, trace = _differentiable(output), self.traces[index]
-        if len(outputs) != trace.outputs or closed_over != trace.closed_over:
+        outputs, first = _differentiable(output), self.first_runs[index]
+        if len(outputs) != first.outputs or closed_over != first.closed_over:
             raise SlicingError(DIFFERS)
-        if self._work.repeated and not index:
+        if self._work.compares and not index:
             half = any(enabled for _, enabled in self._autocast.values()) or any(t.dtype in HALF_TYPES for t in outputs)
             both, middle = _on_host([*self._sampled, *_sampled(outputs)]), len(self._sampled)
             if not close(both[:middle], both[middle:], HALF_TOLERANCE if half else SINGLE_TOLERANCE):
                 self._work.refuse("gave other values in backward, as it would if it read a global that the step sets")
                 raise SlicingError(DIFFERS)
-            self._work.repeated()
         return outputs
 
     def _backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -229,25 +232,25 @@ class Replay:
         asked = {id(t) for t, want in zip(self._targets, wanted, strict=True) if want or self._reentrant}
         for index, incoming in reversed(list(enumerate(self._by_slice(gradients)))):
             kept, self._kept = self._kept, None
-            leaves = [leaf for leaf in self.traces[index].leaves if id(leaf) in asked and leaf.requires_grad]
+            leaves = [leaf for leaf in self.first_runs[index].leaves if id(leaf) in asked and leaf.requires_grad]
             if not leaves or all(gradient is None for gradient in incoming):
                 continue
             roots, seeds = _seeded(kept or self._again(index), incoming)
             del kept
-            with self._work.differentiating(index), plain_backward() if self.traces[index].plain else nullcontext():
+            with self._work.differentiating(index), plain_backward() if self.first_runs[index].plain else nullcontext():
                 sums.add(roots, seeds, leaves, self._reentrant)
             del roots
         return [sums.pop(target) for target in self._targets]
 
     def _differentiable_backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
         """For a gradient penalty: the backward pass is itself a function that runs slice by slice."""
-        if any(trace.closed_over for trace in self.traces):
+        if any(first.closed_over for first in self.first_runs):
             raise SlicingError(
                 "`create_graph=True` does not work through a function that runs slice by slice and closes over "
                 "computed tensors. Pass them as arguments."
             )
         asked = [target for target, want in zip(self._targets, wanted, strict=True) if want]
-        owned = [[t for t in asked if any(t is leaf for leaf in trace.leaves)] for trace in self.traces]
+        owned = [[t for t in asked if any(t is leaf for leaf in first.leaves)] for first in self.first_runs]
 
         def pull_back(index: int, arguments: Any) -> list[Tensor | None]:
             part, incoming = arguments

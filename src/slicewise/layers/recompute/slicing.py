@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from slicewise.layers.recompute.replay import Replay
+from slicewise.rejection import Rejection
 
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, which a slice should hold together
 
 
 class Restart(BaseException):
-    """The step must start again: a check left tensors where it may read them, or a submodule has to run whole."""
+    """The step must start again: a slice has left tensors where it may read them, or a submodule has to run whole."""
 
 
 @dataclass
@@ -24,21 +25,15 @@ class Slicing:
         size: The most samples in a slice. It may be a fraction, even below 1, where a sample has many rows.
         device: Where the step runs.
         logs: What the step has logged so far.
-        fits: Samples that are known to fit, for checks.
         keep_last: Keep the graph of the very last slice.
         can_restart: Whether the step can still be run again.
-        split_norms: Whether batch norm without ghost groups may normalise each slice by its own statistics.
         sliced: The names of the submodules that were sliced.
         rows: For each of these, the rows in each slice of each call.
         most_rows: The rows of the largest call that was sliced, also if it ran out of memory.
-        norms_split: The names of the batch norm layers that normalised each slice by its own statistics.
         objections: Why other submodules were not sliced.
-        unchecked: The names of the sliced submodules for whose check there was no memory.
         outputs: The bytes that each sliced submodule returned.
-        checked: A check ran.
+        is_typical: No probe has run, and no call has been undone, so the memory was that of any later batch.
         failed_inside: Memory ran out inside a slice.
-        largest_slice: The bytes of activations in the largest slice so far, where batch norm makes that matter.
-        kept_whole: The bytes of activations of the submodules that ran whole for the sake of their batch norm.
         last: The latest sliced call.
     """
 
@@ -46,21 +41,15 @@ class Slicing:
     size: float
     device: torch.device
     logs: list[Any]
-    fits: float
     keep_last: bool = False
     can_restart: Callable[[], bool] = lambda: True
-    split_norms: bool = True
     sliced: dict[str, None] = field(default_factory=dict)
     rows: dict[str, list[int]] = field(default_factory=dict)
     most_rows: int = 0
-    norms_split: list[str] = field(default_factory=list)
-    objections: dict[str, str] = field(default_factory=dict)
-    unchecked: dict[str, None] = field(default_factory=dict)
+    objections: dict[str, Rejection] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
-    checked: bool = False
+    is_typical: bool = True
     failed_inside: bool = False
-    largest_slice: float = 0
-    kept_whole: float = 0
     last: Replay | None = None
 
     def in_rows(self, samples: float, rows: int) -> int:

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
-from slicewise.loss import graph
+from slicewise.state import graph
 from slicewise.torch_names import tree_map_only
 
 DIFFERS = (

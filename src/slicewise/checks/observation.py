@@ -1,0 +1,77 @@
+"""The trial in which checks run, and all that one call of the step gives there."""
+
+import math
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.memory.failures import users_code
+from slicewise.memory.meter import Meter
+from slicewise.state import gradients
+from slicewise.state.compare import Sketch, adds_up, close
+from slicewise.state.trial import Trial, no_autocast
+from slicewise.step.result import StepResult, is_differentiable
+from slicewise.step.step import Step
+
+
+@contextmanager
+def checking(step: Step, autocast: bool, limit: float = math.inf) -> Iterator[Trial]:
+    """A trial without chance, within a limit on memory."""
+    with ExitStack() as stack:
+        running = stack.enter_context(step.trial(repeatable=True))
+        if not autocast:
+            stack.enter_context(no_autocast(step.device))
+        if limit < math.inf:
+            stack.enter_context(Meter(step.device, limit))
+        yield running
+
+
+@dataclass
+class Observation:
+    """What a call gave, by what users call it, and a sketch of its gradient."""
+
+    values: dict[str, Any]
+    gradient: Tensor
+
+    def same_gradient(self, other: "Observation", bound: float) -> bool:
+        """Whether two calls gave the same gradient. One that is not finite shows nothing."""
+        return not self.gradient.isfinite().all() or adds_up(self.gradient, [other.gradient], bound)
+
+    def difference(self, other: "Observation", bound: float, but: Container[str] = ()) -> str | None:
+        """The first thing in which two calls differ. Without a gradient to go by, values must be closer."""
+        near = bound if self.gradient.any() else bound / 200
+        for name in {**self.values, **other.values}:
+            if name not in but and not close(
+                self.values.get(name), other.values.get(name), near if name == "the loss" else max(near, 1e-5)
+            ):
+                return name
+        return None if self.same_gradient(other, bound) else "the gradient"
+
+
+def observe(step: Step, running: Trial, call: Callable[[], StepResult], backward: bool = True) -> Observation:
+    """Make a call from the state at the start of a trial, and go back there. It may run `backward` by itself."""
+    running.rewind()
+    before, sketch = step.snapshot(), Sketch()
+    lengths = {name: len(found) for name, found in before.lists().items()}
+    gradients.take(step.gradients.leaves)
+    with gradients.consumed(step.gradients.leaves, sketch.add):
+        result = call()
+        if backward and is_differentiable(result.loss):
+            with no_autocast(step.device), users_code():
+                seed = step.gradients.seed(result.loss)
+                result.loss.backward(seed, retain_graph=True)  # a part of the graph may be older than the step
+    values = {
+        "the loss": result.loss,
+        "the output": result.output,
+        **{f"the log `{log.name}`": log.value for log in result.logs},
+        **{f"the entry of `{name}`": found[lengths.get(name, 0) :] for name, found in before.lists().items()},
+        **{f"the new value of `{name}`": value for name, value in before.new_values().items()},
+    }
+    kept = tree.map_tensors(values, lambda tensor: tensor.detach().clone(), objects=True)
+    observation = Observation(kept, sketch.take(len(step.gradients.leaves)))
+    running.rewind()
+    return observation

@@ -1,1 +1,0 @@
-"""Reads the terms of a loss off its autograd graph."""

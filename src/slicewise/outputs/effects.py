@@ -1,0 +1,143 @@
+"""All that comes of calling the step on a part of the batch, and the same for the whole.
+
+Each call leaves the module as it found it: what it logs, appends, gives to metrics and assigns is taken for its report.
+In the end the reports are joined, and take effect once.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from slicewise.batch import tree
+from slicewise.outputs.metrics import MetricCalls
+from slicewise.proof.run import Run
+from slicewise.proof.totals import Differs, is_number
+from slicewise.proof.trace import Trace
+from slicewise.state.compare import close
+from slicewise.state.snapshot import Snapshot
+from slicewise.step.result import Log, StepResult
+
+Join = Callable[[str], Any]
+"""Gives the whole's report under a key."""
+
+
+class Effects:
+    """The effects of one batch's calls.
+
+    Args:
+        module: The module.
+        snapshot: It, as the batch found it.
+        restore: Brings it back there.
+        metrics: Follows its metrics.
+        guards_state: Each call is to find the module's attributes as the batch did.
+
+    Attributes:
+        changed: The attributes that the last call has changed.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        snapshot: Snapshot,
+        restore: Callable[[], None],
+        metrics: MetricCalls,
+        guards_state: bool,
+    ) -> None:
+        self.changed: dict[str, Any] = {}
+        self._module, self._snapshot, self._restore = module, snapshot, restore
+        self._metrics, self._guards_state = metrics, guards_state
+        self._logs: dict[str, Log] = {}
+        self._is_dirty = False
+
+    def call(self, trace: Trace, step: Callable[[], StepResult], is_probe: bool = False) -> dict[str, Any]:
+        """Make a call, and give its report."""
+        trace.may_write = self._snapshot.can_restore
+        with trace.pausing():
+            self.undo(keep=is_probe)
+            lengths = {name: len(found) for name, found in self._snapshot.lists().items()}
+        with self._metrics.watching(trace) as calls:
+            result = step()
+        appended = {}
+        with trace.pausing():
+            for name, found in self._snapshot.lists().items():
+                if new := found[lengths.get(name, 0) :]:
+                    appended[name] = new
+                    del found[-len(new) :]
+            changed = self._snapshot.changes()
+        logs, repeats = {}, Counter[str]()
+        for log in result.logs:
+            logs[f"{log.name}#{repeats[log.name]}"] = log
+            repeats[log.name] += 1
+        if not is_probe:
+            self.changed, self._is_dirty = changed, bool(changed) or trace.run.has_written
+            self._logs = {key: replace(log, value=None, options={**log.options}) for key, log in logs.items()}
+        return {
+            "loss": result.loss,
+            "output": result.output,
+            "logs": {key: {"value": log.value, "size": log.options.get("batch_size")} for key, log in logs.items()},
+            "metrics": calls,
+            "appended": appended,
+            "state": changed if self._guards_state else {},
+        }
+
+    def undo(self, keep: bool = False) -> None:
+        """Take back the last call's changes. A trial that does so will bring them back, so it must `keep` them in mind."""
+        if self._is_dirty and self._guards_state:
+            self._restore()
+            self._is_dirty = keep
+
+    def drop(self) -> None:
+        """Take back all that an unwatched call has done."""
+        self._restore()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A block of calls that run parts again, after which the module is as the last real call left it."""
+        after = Snapshot(self._module) if self._is_dirty else None
+        yield
+        if after is not None:
+            after.restore()
+            self._is_dirty = True
+
+    def finish(self, join: Join, given: dict[Any, Tensor]) -> StepResult:
+        """Have the whole's report take effect, and give what is left for the training loop."""
+        given.update(self._metrics.finish(join("metrics")))
+        lists = self._snapshot.lists()
+        for name, entries in join("appended").items():
+            lists[name].extend(entries)
+        logs = []
+        for key, found in join("logs").items():
+            log = self._logs[key]
+            options = (
+                log.options if found["size"] is None else {**log.options, "batch_size": round(float(found["size"]))}
+            )
+            logs.append(replace(log, value=found["value"], options=options))
+        return StepResult(join("loss"), join("output"), logs)
+
+    def assign(self, join: Join, last: Run) -> None:
+        """The module has the last part's new attributes. Give it the whole's where those differ."""
+        for name, value in join("state").items():
+            if not any(path[:2] == ("state", name) for path in last.roles) and close(
+                _numbers(last.report["state"][name]), _numbers(value), 0
+            ):
+                continue
+            prefix, _, key = name.rpartition(".")
+            owner = _attribute(self._module, prefix)
+            if getattr(owner, key, None) is not self.changed.get(name, self) or not self._snapshot.is_rebound(name):
+                raise Differs(f"the step changes `{name}` by what it has of the batch")
+            setattr(owner, key, value)
+
+
+def _numbers(nest: Any) -> list[Any]:
+    return [leaf for _, leaf in tree.leaves(nest, objects=True) if is_number(leaf)]
+
+
+def _attribute(module: nn.Module, path: str) -> Any:
+    try:
+        return module.get_submodule(path)
+    except AttributeError:
+        return None

@@ -1,0 +1,71 @@
+"""The roles of the tensors in a slice of a batch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.batch.samples import Column, Samples
+from slicewise.batch.splitters import is_graphs, splitter_for
+from slicewise.batch.tree import Path
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.trace import Trace
+
+
+def give(trace: Trace, part: Any, samples: Samples, writable: bool = True) -> None:
+    """Tell a trace of a part of some samples. Its tensors are `writable` if they are copies."""
+    columns = {column.path: column for column in samples.columns}
+
+    def visit(node: Any, path: Path, above: tuple[int, ...]) -> None:
+        if path in columns:
+            _column(trace, node, columns[path], writable)
+        elif isinstance(node, Tensor):
+            unknown = Mixed(f"`{tree.dotted(path)}` comes from a transfer hook that cannot be followed")
+            trace.give(node, unknown if tree.at(samples.batch, path) is None else None, writable)
+        elif not tree.is_flat(node) and id(node) not in above:
+            for key, member in (tree.children(node) or {}).items():
+                visit(member, (*path, str(key)), (*above, id(node)))
+
+    with trace.pausing():
+        visit(part, (), ())
+
+
+def _column(trace: Trace, value: Any, column: Column, writable: bool) -> None:
+    name = tree.dotted(column.path) or "batch"
+    if isinstance(value, Tensor):
+        trace.give(value, Split(column.axis), writable)
+    elif is_graphs(value):
+        _graphs(trace, value, name)
+    elif splitter := splitter_for(value):
+        whole, count = dict(tree.leaves(column.value, objects=True)), splitter.count(value)
+        for path, leaf in tree.leaves(value, objects=True):
+            if isinstance(leaf, Tensor) and leaf is not whole.get(path):
+                sizes = enumerate(zip(leaf.shape, getattr(whole.get(path), "shape", ()), strict=False))
+                dim = next((dim for dim, pair in sizes if pair == (count, column.count)), None)
+                unknown = Mixed(f"`{name}` has a tensor without one row for each sample")
+                trace.give(leaf, unknown if dim is None else Split(dim), writable)
+    else:
+        trace.columns.append((value, column.axis))
+        for leaf in tree.tensors(value, objects=True):
+            trace.give(leaf, Mixed(f"`{name}` has tensors of its own for each sample"), writable)
+
+
+def _graphs(trace: Trace, batch: Any, name: str) -> None:
+    """PyTorch Geometric joins each attribute along one axis, and shifts those that point at nodes."""
+    trace.has_graphs = True
+    for store in batch.stores:
+        for key, value in store.items():
+            for tensor in tree.tensors(value):
+                role = _attribute(batch, store, key, tensor) if tensor is value else None
+                trace.give(tensor, role or Mixed(f"`{name}.{key}` cannot be followed from graph to graph"))
+
+
+def _attribute(batch: Any, store: Any, key: str, value: Tensor) -> Split | None:
+    if key == "ptr" or key.endswith("_ptr") or len(batch.stores) > 1 or not value.ndim:
+        return None
+    if key == "batch" or key.endswith("_batch"):
+        return Split(0, target=batch.num_graphs)
+    dim, shift = batch.__cat_dim__(key, value, store), batch.__inc__(key, value, store)
+    if not isinstance(dim, int | None) or not isinstance(shift, int) or shift not in (0, batch.num_nodes):
+        return None
+    return Split((dim or 0) % value.ndim, target=shift or None)

@@ -1,0 +1,132 @@
+"""What a rule is given, and what it may answer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from slicewise.proof.roles import Split
+from slicewise.state.operations import Operation
+
+
+class Mixes(Exception):
+    """An operation gives no role to its result. The message is the rest of a sentence about it."""
+
+
+class CannotFollow(Mixes):
+    """The same, though it may well treat samples independently."""
+
+
+class CountsRows(Mixes):
+    """The result is the largest of an index, which stands for a number of rows."""
+
+
+class Reduced(NamedTuple):
+    """The result is a "sum", "mean", "max" or "min" over the slices' results. Those of a mean have this weight."""
+
+    kind: str
+    weight: Tensor | float = 1
+
+
+class Call:
+    """An operation that has run on split and shared tensors.
+
+    Attributes:
+        operation: The operator.
+        tensors: Its inputs.
+        out: Its first result.
+    """
+
+    __slots__ = ("_args", "_kwargs", "_splits", "operation", "out", "tensors")
+
+    def __init__(
+        self, operation: Operation, args: Any, kwargs: Any, tensors: list[Tensor], splits: dict[int, Split], out: Tensor
+    ) -> None:
+        self.operation, self.tensors, self.out = operation, tensors, out
+        self._args, self._kwargs, self._splits = args, kwargs, splits
+
+    def __getitem__(self, name: str | int) -> Any:
+        """An argument by name or position; None if the operator has none of that name."""
+        if isinstance(name, int):
+            name = self.operation.arguments[name]
+        return self.operation.argument(name, self._args, self._kwargs)
+
+    def split(self, tensor: Tensor | None) -> Split | None:
+        """The role of an input; None if it is shared."""
+        return self._splits.get(id(tensor))
+
+    def only(self, *tensors: Tensor | None) -> None:
+        """Require that no other input is split."""
+        if self._splits.keys() - set(map(id, tensors)):
+            raise Mixes("uses samples as weights")
+
+    def aligned(self, tensors: Iterable[Tensor | None], shape: Sequence[int]) -> Split:
+        """The rows of some inputs that are broadcast to a shape, which must all be the same rows."""
+        found, shared, rank = None, [], len(shape)
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            if (role := self._splits.get(id(tensor))) is None:
+                shared.append(tensor)
+                continue
+            dim = role.dim + rank - tensor.ndim
+            if dim < 0 or tensor.shape[role.dim] != shape[dim] or (found and (dim, role.order) != found[:2]):
+                raise Mixes("compares samples with other samples")
+            found = found or role.at(dim)
+        if found is None:
+            raise Mixes("uses samples as weights")
+        for tensor in shared:
+            same_for_all(tensor, found.dim - rank + tensor.ndim)
+        return found
+
+    def agreed(self, pairs: Iterable[tuple[Tensor | None, int]]) -> Split:
+        """The rows of some inputs, each of which must have them on a given axis."""
+        found = None
+        for tensor, dim in pairs:
+            if tensor is None:
+                continue
+            if (role := self._splits.get(id(tensor))) is None:
+                same_for_all(tensor, dim)
+            elif role.dim != dim:
+                raise Mixes("runs along the samples")
+            elif found and (role.order, tensor.shape[dim]) != (found[0].order, found[1]):
+                raise Mixes("compares samples with other samples")
+            else:
+                found = found or (role, tensor.shape[dim])
+        if found is None:
+            raise Mixes("uses samples as weights")
+        return found[0]
+
+
+Answer = Split | Reduced | list[Split | None]
+"""The role of all results that have the rows, or of each result. None is one that only backward has a use for."""
+Rule = Callable[[Call], Answer]
+
+RULES: dict[str, Rule] = {}
+TAKES_INDICES: set[str] = set()
+"""The operators whose rules know what to do with an index. For others it is the position of a sample."""
+
+
+def rule(names: str, takes_indices: bool = False) -> Callable[[Rule], Rule]:
+    """Make a function the rule of some operators, and of their in-place forms."""
+
+    def register(function: Rule) -> Rule:
+        for name in names.split():
+            RULES[name] = RULES[f"{name}_"] = function
+            if takes_indices:
+                TAKES_INDICES.update((name, f"{name}_"))
+        return function
+
+    return register
+
+
+def same_for_all(tensor: Tensor, dim: int) -> None:
+    """Require that a shared tensor gives all rows along an axis the same values."""
+    if 0 <= dim < tensor.ndim and tensor.shape[dim] != 1 and tensor.stride(dim):
+        raise Mixes("gives each position in the batch a value of its own")
+
+
+def axes(dims: int | Sequence[int] | None, rank: int) -> set[int]:
+    """The axes that an argument names. None and an empty list name all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return {dim % max(rank, 1) for dim in listed}

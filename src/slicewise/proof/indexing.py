@@ -1,0 +1,170 @@
+"""The rules of operations that read or write by an index or a mask.
+
+Along the samples, only an index that is known to point at rows of its own slice will do.
+"""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from slicewise.proof.call import Answer, Call, Mixes, rule, same_for_all
+from slicewise.proof.roles import Split
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _points_at(call: Call, index: Tensor, source: Tensor, dim: int) -> Split | None:
+    """The role of an index into one axis of a source, if it means the same in a slice as in the whole."""
+    role, rows = call.split(index), call.split(source)
+    if rows is None or rows.dim != dim:
+        if role and role.target is not None:
+            raise Mixes("uses the position of a sample in the batch")
+    elif role is None or role.target != source.shape[dim] or rows.order != 1:
+        raise Mixes("picks samples by an index")
+    return role
+
+
+def _values_of(source: Split | None, rows: Split) -> Split:
+    """Some rows that hold values of a source."""
+    return rows._replace(target=source and source.target)
+
+
+def _no_index(call: Call, *tensors: Tensor | float | None) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and (role := call.split(tensor)) and role.target is not None:
+            raise Mixes("uses the position of a sample in the batch")
+
+
+@rule("embedding", takes_indices=True)
+def _embedding(call: Call) -> Answer:
+    role = _points_at(call, call["indices"], call["weight"], 0)
+    if role is None or (call.split(call["weight"]) and role.target is None):
+        raise Mixes("uses samples as weights")
+    if call["scale_grad_by_freq"]:
+        raise Mixes("scales gradients by how often a token occurs in the batch")
+    return role.plain()
+
+
+@rule("index_select", takes_indices=True)
+def _index_select(call: Call) -> Answer:
+    source, index = call[0], call["index"]
+    dim = call["dim"] % max(source.ndim, 1)
+    rows, role = call.split(source), _points_at(call, index, source, dim)
+    if role is None:
+        assert rows is not None
+        return rows
+    if rows is not None and rows.dim != dim:
+        raise Mixes("compares samples with other samples")
+    return _values_of(rows, role.at(dim))
+
+
+@rule("gather", takes_indices=True)
+def _gather(call: Call) -> Answer:
+    source, index = call[0], call["index"]
+    dim = call["dim"] % max(source.ndim, 1)
+    rows, role = call.split(source), _points_at(call, index, source, dim)
+    if role is not None and role.dim == dim and (rows is None or rows.dim == dim):
+        return _values_of(rows, role)
+    found = call.agreed((tensor, next(filter(None, (rows, role))).dim) for tensor in (source, index))
+    if found.dim == dim or source.shape[found.dim] != index.shape[found.dim]:
+        raise Mixes("takes samples by their position")
+    return _values_of(rows, found)
+
+
+@rule("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce", takes_indices=True)
+def _scatter(call: Call) -> Answer:
+    target, index = call[0], call["index"]
+    values = next((call[name] for name in ("src", "source") if call[name] is not None), None)
+    _no_index(call, target, values, call["value"])
+    dim, rows = call["dim"] % max(target.ndim, 1), call.split(target)
+    if rows is None:
+        raise Mixes("writes samples to rows that all slices share")
+    role, by_element = _points_at(call, index, target, dim), call.operation.name.startswith("scatter")
+    if rows.dim == dim:
+        call.agreed([(index, dim if by_element else 0), (values, dim)])
+    elif by_element:
+        call.agreed((tensor, rows.dim) for tensor in (target, index, values))
+        if index.shape[rows.dim] != target.shape[rows.dim]:
+            raise Mixes("takes samples by their position")
+    elif role is not None:
+        raise Mixes("compares samples with other samples")
+    else:
+        call.agreed([(target, rows.dim), (values, rows.dim)])
+    return rows
+
+
+def _selection(mask: Tensor, role: Split, dim: int) -> Split:
+    """The rows that a mask selects. They follow each other by slices only if the mask's do."""
+    order: Hashable = 1 if role.dim == 0 and role.order == 1 else ("selected by", mask._cdata)
+    return Split(dim, order, selected=True)
+
+
+@rule("masked_select", takes_indices=True)
+def _masked_select(call: Call) -> Answer:
+    role = call.aligned(call.tensors, torch.broadcast_shapes(call[0].shape, call["mask"].shape))
+    return _values_of(call.split(call[0]), _selection(call["mask"], role, 0))
+
+
+@rule("masked_scatter")
+def _masked_scatter(call: Call) -> Answer:
+    role, source = call.aligned([call[0], call["mask"]], call.out.shape), call.split(call["source"])
+    if role[:2] != (0, 1) or source is None or source[:2] != (0, 1):
+        raise Mixes("hands out values in the order of the batch")
+    if call["mask"].expand(call.out.shape).count_nonzero() != call["source"].numel():  # a host-device sync
+        raise Mixes("leaves values over for later samples")
+    return role
+
+
+@rule("index _unsafe_index", takes_indices=True)
+def _index(call: Call) -> Answer:
+    return _values_of(call.split(call[0]), _indexed(call)[0])
+
+
+@rule("index_put _index_put_impl", takes_indices=True)
+def _index_put(call: Call) -> Answer:
+    values, rows = call["values"], call.split(call[0])
+    _no_index(call, call[0], values)
+    if rows is None:
+        raise Mixes("writes samples to rows that all slices share")
+    written, rank, length = _indexed(call)
+    dim, role = written.dim - rank + values.ndim, call.split(values)
+    if role is None:
+        same_for_all(values, dim)
+    elif (role.dim, role.order) != (dim, written.order) or length not in (None, values.shape[dim]):
+        raise Mixes("compares samples with other samples")
+    return rows
+
+
+def _indexed(call: Call) -> tuple[Split, int, int | None]:
+    """Of `source[indices]`: the rows, the number of axes, and the number of rows unless a mask decides it."""
+    source, rows = call[0], call.split(call[0])
+    placed, dim = [], 0  # each index, and the axes of the source that it takes
+    for index in call["indices"]:
+        width = index.ndim if index is not None and index.dtype in _MASKS else 1
+        if index is not None:
+            placed.append((index, range(dim, dim + width)))
+        dim += width
+    taken = [axis for _, own in placed for axis in own]
+    new = max(1 if index.dtype in _MASKS else index.ndim for index, _ in placed)
+    start = taken[0] if taken == list(range(taken[0], taken[-1] + 1)) else 0  # where the new axes go
+    rank = source.ndim - len(taken) + new
+
+    if not any(call.split(index) for index, _ in placed):
+        if rows is None or rows.dim in taken:
+            raise Mixes("picks samples by an index")
+        kept = rows.dim - sum(axis < rows.dim for axis in taken)
+        return rows.at(kept + (new if start <= kept else 0)), rank, source.shape[rows.dim]
+    if any(index.dtype in _MASKS for index, _ in placed):
+        mask, role = placed[0][0], call.split(placed[0][0])
+        if role is None or len(placed) > 1:
+            raise Mixes("pairs a selection with other indices")
+        call.agreed([(mask, role.dim), (source, start + role.dim)])
+        return _selection(mask, role, start), rank, None
+    if rows is not None and rows.dim not in taken:
+        raise Mixes("compares samples with other samples")
+    for index, own in placed:
+        _points_at(call, index, source, own[0])
+    shape = torch.broadcast_shapes(*(index.shape for index, _ in placed))
+    role = call.aligned((index for index, _ in placed), shape)
+    return role.at(start + role.dim), rank, shape[role.dim]

@@ -1,0 +1,85 @@
+"""Where in the user's code an operation comes from."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+_TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
+_DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
+_PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function"})
+_USERS, _TORCHS, _BOOKKEEPING = range(3)
+_owners: dict[str, int] = {}
+
+
+class Place(NamedTuple):
+    """An instruction in a file."""
+
+    file: str
+    line: int
+    instruction: int = 0
+
+    def __str__(self) -> str:
+        path = Path(self.file.rpartition(f"site-packages{os.sep}")[2])
+        return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{self.line}"
+
+
+class Caller(NamedTuple):
+    """Who asked for an operation.
+
+    Attributes:
+        place: The innermost code that is neither torch's nor ours.
+        inside: The instruction of torch's own Python code that lies below it, or None if the user's code asked itself.
+        is_bookkeeping: It was slicewise or FSDP, for their own ends.
+    """
+
+    place: Place
+    inside: int | None
+    is_bookkeeping: bool
+
+
+def caller(frame: FrameType | None) -> Caller:
+    """The caller of the function that `frame` has called."""
+    inside, is_bookkeeping = None, None
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name not in _PASSING_ON:
+            owner = _owners.get(code.co_filename)
+            if owner is None:
+                owner = _owners[code.co_filename] = _owner(code.co_filename)
+            if owner == _USERS:
+                return Caller(Place(code.co_filename, frame.f_lineno, frame.f_lasti), inside, bool(is_bookkeeping))
+            if inside is None:
+                inside = frame.f_lasti
+            if is_bookkeeping is None and (owner == _BOOKKEEPING or code.co_name == "forward"):
+                is_bookkeeping = owner == _BOOKKEEPING
+        frame = frame.f_back
+    return Caller(Place("?", 0), inside, bool(is_bookkeeping))
+
+
+def dispatching() -> FrameType | None:
+    """Inside a dispatch mode: the frame that has asked for the operation."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+def running_layer() -> nn.Module | None:
+    """The innermost module whose `forward` is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and isinstance(layer := frame.f_locals.get("self"), nn.Module):
+            return layer
+        frame = frame.f_back
+    return None
+
+
+def _owner(file: str) -> int:
+    if file.startswith((_OURS, _DISTRIBUTED)):
+        return _BOOKKEEPING
+    return _TORCHS if file.startswith(_TORCH) or file.endswith("contextlib.py") else _USERS

@@ -1,0 +1,205 @@
+"""What a tensor of a slice says about the same tensor of the whole batch.
+
+    None     shared: the whole batch's tensor is this one
+    Split    it is the slices' tensors, joined along one axis
+    Total    it follows from sums over all slices
+    Mixed    unknown
+
+The role is kept on the storage, so that a write through one view reaches all the others.
+"""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdRef
+
+from slicewise.proof.places import Place
+
+_ATTRIBUTE = "_slicewise_mark"
+_serials = count()
+
+
+class Split(NamedTuple):
+    """A tensor with rows of the samples.
+
+    Attributes:
+        dim: The axis of the rows.
+        order: 1 if the whole has the slices' rows one after the other. `k` if that happens k times over, as after
+            `cat([a, b])`. Anything else names an order that is known only to be that of other tensors with this name.
+        target: For an index, the number of rows that its values point at, as with `arange(n)` or a graph's edges.
+        selected: The number of rows depends on values, as with `x[mask]`.
+    """
+
+    dim: int
+    order: Hashable = 1
+    target: int | None = None
+    selected: bool = False
+
+    def at(self, dim: int) -> "Split":
+        """The same rows on another axis."""
+        return self if dim == self.dim else Split(dim, self.order, self.target, self.selected)
+
+    def plain(self) -> "Split":
+        """The same rows, with values that are no index."""
+        return self if self.target is None else Split(self.dim, self.order, None, self.selected)
+
+
+class Total(NamedTuple):
+    """A storage that holds a node of the tape, which was made in this layout."""
+
+    node: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    """A tensor that slices do not determine, or that cannot be followed.
+
+    Attributes:
+        reason: What the operation does, as the rest of a sentence about it.
+        operation: Its name.
+        place: Where it is.
+        layer: The class of the submodule that hides it, if it may well treat samples independently.
+        is_size: It only counts a slice's rows, as `batch.max() + 1` does for graphs, so Python may have its value.
+    """
+
+    reason: str
+    operation: str = ""
+    place: Place | None = None
+    layer: str | None = None
+    is_size: bool = False
+
+    def __str__(self) -> str:
+        where = f" at {self.place}" if self.place else ""
+        return f"`{self.operation}`{where} {self.reason}" if self.operation else f"{self.reason}{where}"
+
+
+Role = Split | Total | Mixed | None
+
+_STALE = Mixed("the step uses a tensor that an earlier slice has left behind")
+_ALIAS = Mixed("the step reaches the memory of samples in a way that cannot be followed")
+_FOREIGN = Mixed("the step uses a graph that was made before it, or on another thread")
+
+
+class Visit:
+    """One call of a submodule. It `leaks` if a tensor that it made, and did not return, is used after it."""
+
+    __slots__ = ("closed", "leaks", "parent")
+
+    def __init__(self, parent: "Visit | None" = None) -> None:
+        self.parent, self.closed, self.leaks = parent, False, False
+
+
+class Mark:
+    """What one trace knows of a storage.
+
+    Attributes:
+        serial: That of the trace.
+        role: That of the tensor that it was made for.
+        layout: The shape and strides of that tensor, if it is split.
+        views: The role of each tensor that looks at it, where those can differ.
+        visit: The call that made it; None if it is older than the trace, and so may not be written to.
+    """
+
+    __slots__ = ("__weakref__", "layout", "role", "serial", "views", "visit")
+
+    def __init__(self, serial: int, tensor: Tensor, role: Role, visit: Visit | None) -> None:
+        self.serial, self.visit = serial, visit
+        self.reset(tensor, role)
+
+    def reset(self, tensor: Tensor, role: Role) -> None:
+        """The storage holds this tensor now."""
+        self.role = role
+        self.layout = _layout(tensor) if type(role) is Split else None
+        self.views: dict[int, Role] = {tensor._cdata: role} if type(role) is Split else {}
+
+
+class Marks:
+    """The roles of tensors, in one trace.
+
+    Attributes:
+        visit: The call of a submodule that is running.
+        made: If a list, it gets the marks of all new storages that are not shared.
+    """
+
+    def __init__(self, closes_over: bool = False) -> None:
+        """If the function `closes_over` computed tensors, those are shared, and the caller sees to their gradients."""
+        self.visit = Visit()
+        self.made: list[weakref.ref[Mark]] | None = None
+        self._serial, self._closes_over = next(_serials), closes_over
+        self._borrowed: list[tuple[weakref.ref[Any], Mark | None]] = []
+
+    def of(self, tensor: Tensor) -> Mark | None:
+        """The mark of a tensor's storage, if it has one from this trace."""
+        mark: Mark | None = getattr(_holder(tensor), _ATTRIBUTE, None)
+        return mark if mark is not None and mark.serial == self._serial else None
+
+    def role(self, tensor: Tensor, uses: bool = True) -> Role:
+        """The role of a tensor. One that the step `uses` shows which calls of submodules leak."""
+        mark: Mark | None = getattr(_holder(tensor), _ATTRIBUTE, None)
+        if mark is None or mark.serial != self._serial:
+            if mark is not None and mark.role is not None and not self._closes_over:
+                return _STALE
+            base = tensor._base
+            return None if self._closes_over or (tensor if base is None else base).grad_fn is None else _FOREIGN
+        visit = mark.visit if uses else None
+        while visit is not None and visit.closed:
+            visit.leaks, visit = True, visit.parent
+        if mark.views and (key := tensor._cdata) in mark.views:
+            return mark.views[key]
+        return _ALIAS if mark.layout is not None and mark.layout != _layout(tensor) else mark.role
+
+    def new(self, tensor: Tensor, role: Role) -> None:
+        """A tensor has been made, in memory of its own."""
+        mark = Mark(self._serial, tensor, role, self.visit)
+        setattr(_holder(tensor), _ATTRIBUTE, mark)
+        if self.made is not None and role is not None:
+            self.made.append(weakref.ref(mark))
+
+    def view(self, tensor: Tensor, role: Split | Mixed | None) -> None:
+        """A tensor has been made that looks at older memory."""
+        mark = self.of(tensor)
+        if mark is None and role is not None:
+            mark = Mark(self._serial, tensor, None, None)
+            setattr(_holder(tensor), _ATTRIBUTE, mark)
+        if mark is not None and (role is not mark.role or mark.views):
+            mark.views[tensor._cdata] = role
+
+    def given(self, tensor: Tensor, role: Split | Mixed | None, writable: bool) -> None:
+        """A tensor is an argument of the function. Its storage gets its earlier mark back at `release`."""
+        if self.of(tensor) is None:
+            holder = _holder(tensor)
+            self._borrowed.append((WeakIdRef(holder), getattr(holder, _ATTRIBUTE, None)))
+            setattr(holder, _ATTRIBUTE, Mark(self._serial, tensor, role, self.visit if writable else None))
+        self.view(tensor, role)
+
+    def release(self) -> None:
+        """The trace is over."""
+        for reference, mark in self._borrowed:
+            if (holder := reference()) is not None:
+                setattr(holder, _ATTRIBUTE, mark)
+        self._borrowed.clear()
+
+
+def covers(tensor: Tensor) -> bool:
+    """Whether a tensor that may be written to is all of its storage."""
+    return tensor.layout is not torch.strided or tensor.nbytes >= tensor.untyped_storage().nbytes()
+
+
+def _holder(tensor: Tensor) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # it is sparse
+        return tensor
+
+
+def _layout(tensor: Tensor) -> object:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor._cdata
+    return tensor.shape, tensor.stride(), tensor.storage_offset()

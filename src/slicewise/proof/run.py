@@ -1,0 +1,119 @@
+"""What is kept of one traced call."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from slicewise.batch.tree import Path
+from slicewise.proof.places import Place
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.sites import Sizes
+from slicewise.proof.tape import Key, Node, Tape
+
+
+class Extent(NamedTuple):
+    """How much of a batch a call gets.
+
+    Attributes:
+        size: Its samples.
+        steps: Their positions, where padding is dropped or time is cut.
+        window: Which window of time it is. Calls in the same window are slices of one whole.
+    """
+
+    size: int
+    steps: int = 1
+    window: int = 0
+
+
+class Entry(NamedTuple):
+    """One operation, as far as it must be the same in all slices: all but the number of rows."""
+
+    name: str
+    role: Hashable
+    arguments: tuple[Hashable, ...]
+    sizes: tuple[int, ...] = ()
+
+
+class Pull(NamedTuple):
+    """A total that went to Python: its node, the value that Python was given, and the operations before it."""
+
+    node: Node
+    given: Tensor
+    position: int
+
+
+class Draw(NamedTuple):
+    """Random numbers: their generator's kind of device, where and how many were drawn, and if all samples share them."""
+
+    generator: str
+    place: Place
+    count: int
+    shared: bool
+
+
+@dataclass(eq=False)
+class Run:
+    """One traced call.
+
+    Attributes:
+        extent: How much of the batch it got.
+        signature: Its operations.
+        places: Where each of those is.
+        tape: Its operations on totals.
+        numbers: The Python numbers in those.
+        pulls: The totals that went to Python.
+        draws: Its random numbers.
+        sizes: The sizes of the tensors that it made.
+        has_numbers: The user's own arithmetic has a Python number, which might be a size.
+        has_hooks: It registered a hook on a gradient.
+        has_written: It wrote shared values to a tensor of the module.
+        stepped_aside: Some calls of submodules ran untraced.
+        report: What it gave, as a nest.
+        leaves: The leaves of that, without graphs.
+        roles: The role of each leaf that is not shared.
+    """
+
+    extent: Extent
+    signature: list[Entry] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    tape: Tape = field(default_factory=Tape)
+    numbers: list[Hashable] = field(default_factory=list)
+    pulls: dict[Key, Pull] = field(default_factory=dict)
+    draws: list[Draw] = field(default_factory=list)
+    sizes: Sizes = field(default_factory=dict)
+    has_numbers: bool = False
+    has_hooks: bool = False
+    has_written: bool = False
+    stepped_aside: bool = False
+    report: Any = None
+    leaves: dict[Path, Any] = field(default_factory=dict)
+    roles: dict[Path, Split | Node | Mixed] = field(default_factory=dict)
+
+    def node(self, name: Path | Key) -> Node | None:
+        """The total at a path of the report, or that of a pull."""
+        found = self.pulls[name].node if name in self.pulls else self.roles.get(name)  # type: ignore[index, arg-type]
+        return None if isinstance(found, Split | Mixed) else found
+
+    def compiled_as_before(self) -> AbstractContextManager[Any]:
+        """Surrounds code that runs this call again, as a checkpoint does. What was traced has run uncompiled."""
+        return nullcontext() if self.stepped_aside else torch.compiler.set_stance("force_eager")
+
+    def without_graph(self) -> None:
+        """Let go of the step's graph."""
+        for source in self.tape.sources.values():
+            source.root = None
+
+    def without_tensors(self) -> "Run":
+        """Let go of all that takes memory, and keep the form."""
+        self.without_graph()
+        for source in self.tape.sources.values():
+            source.value = source.factor = torch.empty(0)
+        self.report = None
+        self.leaves = {
+            path: None if isinstance(leaf, Tensor) or path in self.roles else leaf for path, leaf in self.leaves.items()
+        }
+        return self

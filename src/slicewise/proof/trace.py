@@ -1,0 +1,531 @@
+"""The dispatch mode that gives each tensor of one call its role."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from slicewise.proof import views
+from slicewise.proof.call import TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
+from slicewise.proof.draws import Draws
+from slicewise.proof.places import Caller, Place, caller, dispatching, running_layer
+from slicewise.proof.roles import Marks, Mixed, Role, Split, Total, covers
+from slicewise.proof.rules import REDUCES, is_reduction, reduction_of, rule_for
+from slicewise.proof.run import Entry, Pull, Run
+from slicewise.proof.sites import Sites
+from slicewise.proof.tape import Functional, Key, Node, Step
+from slicewise.rejection import Cause, Rejected
+from slicewise.state.operations import Interceptor, Operation, is_plain
+from slicewise.torch_names import _get_current_dispatch_mode
+
+_FILLED = "zeros ones full empty empty_strided rand randn randint"
+_FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty new_empty_strided".split())
+_LIKE = frozenset(f"{name}_like" for name in _FILLED.split())
+_PULLS = frozenset({"_local_scalar_dense", "equal", "allclose"})
+_UNSIGNED = frozenset({"clone", "detach", "alias", "t", "transpose", "_cudnn_init_dropout_state", "record_stream"})
+_SIZED = frozenset({"size", "stride", "repeats", "N", "input_sizes"})
+_MOST_COMPARED = 64  # elements of a tensor that is made in Python; of more, a hash is compared
+
+Answer = Callable[[Key, Node, Tensor], Tensor]
+"""Given a pull's key, its total and the slice's own value, gives the value that Python is to see."""
+
+
+class _Running(threading.local):
+    trace: "Trace | None" = None
+
+
+running = _Running()
+
+
+class Trace(Interceptor):
+    """Follows the samples through one call.
+
+    Args:
+        run: Takes all that is found.
+        device: Where the call runs.
+        sites: Which sizes of new tensors are the slice's.
+        answer: Gives Python the value of a total.
+        strict: Stop where slices would differ from the whole. If not, only the totals are wanted.
+        lone: The slice has a single sample, or a single group of them.
+        closes_over: See `Marks`.
+
+    Attributes:
+        events: Counts all that a later slice has to be traced for as well.
+        lengths: For each number of rows that a split tensor has had, their order.
+        columns: The parts of the batch that are Python's or NumPy's, with their sample axes.
+        trusted: The user vouches for the code that is running.
+        has_graphs: The batch has graphs, whose libraries read the sizes of all their selections.
+        hides_gradients: The code that is running without gradients will run again with them.
+        on_selection: Is called when a tensor's size first depends on values.
+        may_write: Whether a change to a tensor that is older than the call can be taken back.
+        call_of: Given a submodule, its method and arguments, makes the call, and steps aside if it may.
+    """
+
+    sees_inside_composites = True
+    needed_in_backward = False
+    call_of: Callable[..., Any]
+
+    def __init__(
+        self, run: Run, device: torch.device, sites: Sites, answer: Answer, strict: bool, lone: bool, closes_over: bool
+    ) -> None:
+        super().__init__()
+        self.run, self.device, self.strict, self.marks = run, device, strict, Marks(closes_over)
+        self.events = 0
+        self.lengths: dict[int, Hashable] = {}
+        self.columns: list[tuple[Any, int]] = []
+        self.trusted = self.has_graphs = self.hides_gradients = False
+        self.on_selection: Callable[[], None] = lambda: None
+        self.may_write: Callable[[Tensor], bool] = lambda _: False
+        self.objection: Rejected | None = None
+        self.draws = Draws(run.draws)
+        self._sites, self._answer, self._lone = sites, answer, lone
+        self._pulled: Counter[Place] = Counter()
+        self._seeing = ExitStack()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds the call. A trace around this one sees none of it."""
+        outer, running.trace = running.trace, self
+        try:
+            with outer.pausing() if outer else nullcontext(), self._seeing:
+                self.draws.begin(self.device)
+                self._see()
+                yield
+        except Exception:
+            if self.objection is None:
+                raise
+        finally:
+            running.trace = outer
+            self.marks.release()
+        if self.objection:  # the user's code may have caught it, or raised another error for it
+            try:
+                raise self.objection
+            finally:
+                self.objection = None  # its traceback holds this frame
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """A block that is not followed, that costs nothing, and in which compiled code runs compiled."""
+        on_top = _get_current_dispatch_mode() is self
+        with self.pausing():
+            if on_top:
+                self._seeing.close()
+            try:
+                yield
+            finally:
+                self.run.stepped_aside = True
+                self.draws.lose_track()
+                if on_top:
+                    self._see()
+
+    def _see(self) -> None:
+        self._seeing.enter_context(torch.compiler.set_stance("force_eager"))
+        self._seeing.enter_context(self)
+
+    def object(self, why: Mixed, cause: Cause | None = None) -> None:
+        """Slices would differ from the whole."""
+        self.events += 1
+        if self.strict and not self.trusted:
+            self.objection = self.objection or rejected(why, cause)
+            raise self.objection
+
+    def give(self, tensor: Tensor, role: Split | Mixed | None, writable: bool = True) -> None:
+        """A tensor is an argument of the call."""
+        self.marks.given(tensor, role, writable)
+        if isinstance(role, Split):
+            self.lengths[tensor.shape[role.dim]] = role.order
+
+    def assign(self, tensor: Tensor, role: Role) -> None:
+        """A tensor has been made."""
+        self.marks.new(tensor, role)
+        if type(role) is Split:
+            self.lengths[tensor.shape[role.dim]] = role.order
+            if role.selected and not self.has_graphs:
+                self.events += 1
+                self.on_selection()
+
+    def role(self, tensor: Tensor) -> Split | Node | Mixed | None:
+        """The role of a tensor that is about to be used, with the node in place of a total."""
+        self.run.tape.find_roots()
+        role = self.marks.role(tensor)
+        if type(role) is not Total:
+            return role  # type: ignore[return-value]
+        return self.run.tape.read(tensor, role) or Mixed("a total gets a gradient that cannot be followed")
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        """A block that is not followed."""
+        self.run.tape.find_roots()
+        paused, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = paused
+
+    @override
+    def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if self.paused:
+            return self.proceed(operation, args, kwargs)
+        return self.follow(operation, args, kwargs, self.proceed, caller(dispatching()))
+
+    def follow(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
+        """Have `run` make an operation's result, and give that its role."""
+        with torch._C.DisableTorchFunction():
+            self.run.tape.find_roots()
+            if operation.name == "lift_fresh":
+                return self._from_python(run(operation, args, kwargs), by)
+            if views.is_view(operation):
+                return self._view(operation, args, kwargs, run, by)
+            if operation.name in _PULLS:
+                return self._to_python(operation, args, kwargs, run, by)
+            if operation.draws and self.draws.are_made(operation, args, kwargs):
+                return self._draw(operation, args, kwargs, run, by)
+            return self._compute(operation, args, kwargs, run, by)[0]
+
+    # Views
+
+    def _view(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
+        source, name = args[0], operation.name
+        role, shape = self.marks.role(source), None if source.is_nested else source.shape
+        if type(role) is Total and not is_plain(source):
+            return self._compute(operation, args, kwargs, run, by)[0]
+        result = run(operation, args, kwargs)
+        if type(role) is Total:
+            return result
+        found: Split | Mixed | None = role  # type: ignore[assignment]
+        for out in _tensors((result,)):
+            if type(role) is Split:
+                try:
+                    found = self._through(operation, args, kwargs, shape, role, out, by)
+                    self.lengths[out.shape[found.dim]] = found.order
+                except Mixes as error:
+                    found = self._mixed(error, name, by)
+            elif role is None and name == "expand":
+                found = self._new_rows(name, by, _expanded(shape, out))
+            if is_plain(out) or self.marks.of(out):
+                self.marks.view(out, found)
+            else:
+                self.marks.new(out, found)
+        if name not in _UNSIGNED and isinstance(result, Tensor | list):
+            cuts_rows = type(role) is Split and name in views.CUTS and type(found) is Split and found.dim == role.dim
+            cuts_rows = cuts_rows and operation.argument("dim", args, kwargs) % len(shape) == role.dim  # type: ignore[union-attr, arg-type]
+            sized = isinstance(result, Tensor) and (name in views.RESHAPES or name == "expand")
+            self._sign(operation, () if cuts_rows else args, {}, found, result if sized else None, by)
+        return result
+
+    def _through(
+        self, operation: Operation, args: Any, kwargs: Any, shape: Any, role: Split, out: Tensor, by: Caller
+    ) -> Split:
+        if out.is_nested or shape is None:
+            raise CannotFollow("makes a nested tensor")
+        if operation.name not in views.RESHAPES:
+            return views.through(operation, lambda name: operation.argument(name, args, kwargs), shape, role, out)
+        if isinstance(args[1], torch.dtype):
+            if out.shape != shape:
+                raise CannotFollow("reads values as another type")
+            return role
+        found = views.reshaped(shape, role, args[1], out, self._lone)
+        site = by[:2], len(shape), role.dim, out.ndim
+        if not self._lone:
+            self._sites.reshapes[site] = found[0].dim
+        return next((one for one in found if one.dim == self._sites.reshapes.get(site)), found[0])
+
+    def _new_rows(self, name: str, by: Caller, sizes: tuple[int, ...], single: bool = False) -> Split | None:
+        """The role of a tensor that is made of shared values, in these sizes."""
+        site = by[:2], name, len(sizes)
+        self.run.sizes.setdefault(site, []).append(sizes)
+        dim = self._sites.axis(site, sizes, self.lengths, single)
+        return None if dim is None else Split(dim, self.lengths.get(sizes[dim], 1))
+
+    # Other operations
+
+    def _compute(
+        self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller
+    ) -> tuple[Any, Any]:
+        """The result of an operation, and the role of its first tensor."""
+        name, marks = operation.name, self.marks
+        written = _written(operation, args, kwargs) if operation.written else ()
+        given = (*args, *(value for key, value in kwargs.items() if key != "out")) if kwargs else args
+        tensors = [] if name in _FACTORIES else _tensors(given)
+        splits: dict[int, Split] = {}
+        mixed, has_totals = None, False
+        for tensor in tensors:
+            role = marks.role(tensor)
+            if type(role) is Split:
+                splits[id(tensor)] = role
+            elif type(role) is Mixed:
+                mixed = role if mixed is None or mixed.is_size else mixed
+            elif role is not None and name not in _LIKE:
+                has_totals = True
+        for tensor in written:
+            if not by.is_bookkeeping and ((mark := marks.of(tensor)) is None or mark.visit is None):
+                self._write_to_state(tensor, not (splits or mixed or has_totals), name, by)
+
+        found: Any = mixed
+        if mixed is not None and mixed.is_size and (splits or has_totals):
+            found = replace(mixed, is_size=False)
+        elif mixed is None and has_totals:
+            found = self._on_totals(operation, args, kwargs, by, bool(splits))
+        result = run(operation, args, kwargs)
+        results = _tensors((result,)) or list(written)
+        if not results:
+            return result, None
+        call = Call(operation, args, kwargs, tensors, splits, results[0])
+        if found is None and splits:
+            found = self._by_rule(call, by)
+        elif found is None and (name in _FACTORIES or name == "repeat"):
+            found = self._made(call, by)
+        if type(found) is Mixed and not self.strict and not results[0].ndim and is_reduction(call):
+            found = REDUCES
+        if type(found) is Reduced:
+            found = self._reduced(call, results, found, by)
+        for position, out in enumerate(results):
+            overwritten = bool(written) and any(out is tensor for tensor in written)
+            self._store(out, _of_result(found, position, out, results[0]), overwritten, name, by)
+        first = found[0] if type(found) is list else found
+        if name not in _UNSIGNED:
+            is_sized = name in _FACTORIES or name == "repeat"
+            if has_totals or (name == "arange" and first):  # these numbers may grow with the slice
+                args, kwargs = (), {}
+            self._sign(operation, args, kwargs, first, results[0] if is_sized else None, by)
+        return result, first
+
+    def _write_to_state(self, tensor: Tensor, is_shared: bool, name: str, by: Caller) -> None:
+        """Each slice can make the same change, if it is taken back before the next."""
+        self.events += 1
+        self.run.has_written = True
+        if not (is_shared and self.may_write(tensor)):
+            self.object(Mixed("writes to a tensor that outlasts the call", name, by.place), Cause.CHANGES_STATE)
+
+    def _by_rule(self, call: Call, by: Caller) -> Any:
+        operation = call.operation
+        try:
+            if (rule := rule_for(operation)) is None or call.out.layout is not torch.strided:
+                raise CannotFollow("has no rule that tells what it does with samples")
+            for tensor in call.tensors if operation.name not in TAKES_INDICES else ():
+                if (role := call.split(tensor)) is not None and role.target is not None:
+                    raise Mixes("uses the position of a sample in the batch")
+            return rule(call)
+        except Mixes as error:
+            return self._mixed(error, operation.name, by)
+
+    def _made(self, call: Call, by: Caller) -> Split | Mixed | None:
+        """The role of a tensor that a factory has made, or that repeats a shared one."""
+        name, shape = call.operation.name, tuple(call.out.shape)
+        sizes = tuple(call["repeats"]) if name == "repeat" else shape
+        role = self._new_rows(name, by, sizes, single=name == "arange" or call.operation.draws)
+        if role is None or name != "arange":
+            return role
+        if call["start"] or call["step"] not in (None, 1) or call.out.is_floating_point() or role.order != 1:
+            return Mixed("uses the position of a sample in the batch", name, by.place)
+        return role._replace(target=shape[0])
+
+    def _reduced(self, call: Call, results: list[Tensor], how: Reduced, by: Caller) -> Any:
+        if self.trusted:
+            return Mixed("reduces the samples", call.operation.name, by.place)
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
+        with self.through_outer():  # a meter counts what is kept
+            how = reduction_of(call, results) if how is REDUCES else how
+            return [self.run.tape.reduced(how, by.place, results[0], differentiable)]
+
+    def _on_totals(self, operation: Operation, args: Any, kwargs: Any, by: Caller, with_rows: bool) -> Step | Mixed:
+        """The node of an operation that has yet to run, and may overwrite its inputs."""
+        if with_rows:
+            return Mixed("applies a statistic of the batch to its samples", operation.name, by.place)
+        if operation.draws or "out" in kwargs or not operation.is_aten or len(operation.written) > 1 or self.trusted:
+            return Mixed("cannot be followed on a sum over the samples", operation.name, by.place)
+        tape, found = self.run.tape, list[Node | Mixed]()
+
+        def taped(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(taped, value))
+            if not isinstance(value, Tensor):
+                self.run.numbers.append(value)
+                return value
+            role = self.role(value)
+            found.append(tape.shared(value, by.place) if role is None else role)  # type: ignore[arg-type]
+            return found[-1]
+
+        arguments = taped([*args, *kwargs.values()])
+        if mixed := next((node for node in found if isinstance(node, Mixed)), None):
+            return mixed
+        if not torch.is_grad_enabled():
+            return Step(torch.detach, [Step(Functional(operation), arguments, by.place, tuple(kwargs))], by.place)
+        differentiable = any(node.differentiable for node in found)  # type: ignore[union-attr]
+        return Step(Functional(operation), arguments, by.place, tuple(kwargs), differentiable)
+
+    def _store(self, out: Tensor, role: Any, overwritten: bool, name: str, by: Caller) -> None:
+        """Give a result its role. One that is `overwritten` may be a view, and may have views."""
+        tape, mark = self.run.tape, self.marks.of(out) if overwritten else None
+        is_total = role is not None and not isinstance(role, Split | Mixed)
+        self.events += is_total
+        if not overwritten:
+            self.assign(out, tape.total(role, out) if is_total else role)
+        elif mark is None or (not is_total and role == self.marks.role(out)):
+            return
+        elif is_total and type(old := mark.role) is Total and (out.shape, out.stride()) != old[1:]:
+            mark.role = old._replace(node=tape.total(tape.written(tape.nodes[old.node], old, out, role), out).node)
+        elif is_total and mark.role is None and not covers(out):  # as in `terms = zeros(3); terms[0] = loss`
+            base = out.as_strided((out.untyped_storage().nbytes() // out.element_size(),), (1,), 0)
+            old = tape.total(tape.shared(base, by.place), base)
+            mark.reset(base, tape.total(tape.written(tape.nodes[old.node], old, out, role), base))
+        elif is_plain(out) and (covers(out) or type(role) is Mixed):
+            self.events += mark.visit is not self.marks.visit
+            mark.reset(out, tape.total(role, out) if is_total else role)
+        else:
+            why = role if type(role) is Mixed else Mixed("writes samples to a part of another tensor", name, by.place)
+            mark.reset(out, why)
+            self.events += 1
+            if not is_plain(out):  # its views have storages of their own
+                self.object(why)
+
+    def _mixed(self, error: Mixes, name: str, by: Caller) -> Mixed:
+        layer = running_layer() if isinstance(error, CannotFollow) else None
+        return Mixed(str(error), name, by.place, layer and type(layer).__name__, isinstance(error, CountsRows))
+
+    def _sign(self, operation: Operation, args: Any, kwargs: Any, role: Any, sized: Tensor | None, by: Caller) -> None:
+        """Add an operation to the signature. The sizes of a result count where the operation was told them."""
+        if by.is_bookkeeping or self.trusted:
+            return
+        arguments = []
+        for key, value in zip(operation.arguments, args, strict=False):
+            if not isinstance(value, Tensor) and key not in _SIZED:
+                arguments.append(_comparable(value))
+        if arguments and operation.pointwise and by.inside is None:
+            self.run.has_numbers |= any(type(value) in (int, float) for value in arguments)
+        if kwargs:
+            arguments += [_comparable(value) for value in kwargs.values() if not isinstance(value, Tensor)]
+        kind = (role.dim, role.order if type(role.order) is int else 0) if type(role) is Split else type(role).__name__
+        sizes = () if sized is None else tuple(sized.shape)
+        if sizes and type(role) is Split:
+            sizes = sizes[: role.dim] + sizes[role.dim + 1 :]
+        elif type(role) is Mixed:
+            arguments, sizes = [], ()
+        name = "view" if operation.name in views.RESHAPES else operation.name
+        self.run.signature.append(Entry(name, kind, tuple(arguments), sizes))
+        self.run.places.append(by.place)
+
+    def sign_numbers(self, since: int) -> None:
+        """The latest numbers among the totals may not grow with the slice, as others may."""
+        self.run.signature.append(Entry("numbers", None, (_comparable(self.run.numbers[since:]),)))
+        self.run.places.append(self.run.places[-1] if self.run.places else Place("?", 0))
+
+    def _draw(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
+        device = next((tensor.device for tensor in _tensors(args)), kwargs.get("device") or torch.device("cpu"))
+        if operation.argument("generator", args, kwargs) is not None:
+            self.object(Mixed("draws from a generator that each slice might start anew", operation.name, by.place))
+        continues = self.draws.continues(device)
+        result, role = self._compute(operation, args, kwargs, run, by)
+        if role is not None and not continues:
+            self.object(Mixed("draws after a new seed, so each slice would repeat it", operation.name, by.place))
+        self.draws.note(device, by.place, _tensors((result,))[0].numel(), shared=role is None and not self.trusted)
+        return result
+
+    # Between tensors and Python
+
+    def _from_python(self, tensor: Tensor, by: Caller) -> Tensor:
+        """Values from Python are shared if all slices have the same, unless they are those of the batch."""
+        role = None
+        if not by.is_bookkeeping and not self.trusted and not tensor.is_meta and tensor.layout is torch.strided:
+            with torch._C._DisableTorchDispatch():
+                values = tensor.cpu().float() if tensor.dtype is torch.bfloat16 else tensor.cpu()
+                array = torch._C.TensorBase.numpy(values)
+            role = next((Split(axis) for column, axis in self.columns if _holds(array, column)), None)
+            content = array.tobytes() if array.size <= _MOST_COMPARED else hash(array.tobytes())
+            self.run.signature.append(Entry("tensor", role, () if role else (array.shape, content)))
+            self.run.places.append(by.place)
+        self.assign(tensor, role)
+        return tensor
+
+    def _to_python(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
+        name = "item" if len(args) == 1 else operation.name
+        args = [self.pull(value, name, by) if isinstance(value, Tensor) else value for value in args]
+        return run(operation, args, kwargs)
+
+    def pull(self, tensor: Tensor, name: str, by: Caller, by_value: bool = True) -> Tensor:
+        """The tensor whose values Python is to get in place of this one's. One that reads memory is not `by_value`."""
+        role = None if by.is_bookkeeping or self.trusted else self.role(tensor)
+        if role is None:
+            return tensor
+        self.events += 1
+        if isinstance(role, Split) or (not isinstance(role, Mixed) and not by_value):
+            layer = running_layer()
+            role = Mixed(
+                "hands samples to code that cannot be followed", name, by.place, layer and type(layer).__name__
+            )
+        if isinstance(role, Mixed):
+            if not role.is_size:
+                self.object(role)
+            return tensor
+        key = by.place, self._pulled[by.place]
+        self._pulled[by.place] += 1
+        with self.pausing():
+            given = self._answer(key, role, tensor.detach().to("cpu", copy=True))
+        self.run.pulls[key] = Pull(role, given, len(self.run.signature))
+        return given
+
+
+def rejected(why: Mixed, cause: Cause | None = None) -> Rejected:
+    """What ends an attempt in which a tensor was mixed."""
+    cause = cause or (Cause.UNREADABLE_LOSS if why.layer else Cause.MIXES_SAMPLES)
+    return Rejected(cause, str(why), unfollowed=why.layer)
+
+
+_BESIDE = Mixed("the step uses a result of an operation that is meant for its backward pass")
+
+
+def _of_result(found: Any, position: int, out: Tensor, first: Tensor) -> Any:
+    """The role of one of several results."""
+    if type(found) is list:
+        return (found[position] if position < len(found) else None) or _BESIDE
+    if position and type(found) is Split:
+        return found if out.ndim > found.dim and out.shape[found.dim] == first.shape[found.dim] else _BESIDE
+    if position and type(found) is Step:
+        inner = found.arguments[0] if found.function is torch.detach else found
+        inner = replace(inner, result=position)
+        return replace(found, arguments=[inner]) if found.function is torch.detach else inner
+    return found
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
+def _written(operation: Operation, args: Any, kwargs: Any) -> list[Tensor]:
+    return _tensors(operation.argument(name, args, kwargs) for _, name in operation.written)
+
+
+def _expanded(before: Any, out: Tensor) -> tuple[int, ...]:
+    """The sizes that `expand` has set, with -1 for those that it has kept."""
+    kept = (1,) * (out.ndim - len(before)) + tuple(before)
+    return tuple(size if old == 1 else -1 for old, size in zip(kept, out.shape, strict=True))
+
+
+def _comparable(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(None if isinstance(member, Tensor) else _comparable(member) for member in value)
+    if isinstance(value, float):
+        return value if value == value else "nan"
+    return value if isinstance(value, int | str | complex | torch.dtype | None) else type(value).__name__
+
+
+def _holds(array: np.ndarray, column: Any) -> bool:
+    """Whether an array has the values of a part of the batch, perhaps in another type."""
+    try:
+        other = np.asarray(column)
+        return other.shape == array.shape and other.astype(array.dtype).tobytes() == array.tobytes()
+    except (TypeError, ValueError):
+        return False

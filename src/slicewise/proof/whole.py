@@ -1,0 +1,242 @@
+"""What a function would have given for the whole batch, from the traces of its parts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.batch.join import Joiner
+from slicewise.batch.tree import Array, Path
+from slicewise.memory.cuda_graphs import keep
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.run import Entry, Run
+from slicewise.proof.tape import Key, Node, Source
+from slicewise.proof.totals import Differs, Measures, Slices, TimeRules, Values, Windows, is_number
+from slicewise.proof.trace import Trace
+from slicewise.state.compare import close
+
+LOSS: Path = ("loss",)
+
+
+class Each:
+    """A leaf of a report that is not joined. The whole has a list of the parts' values."""
+
+    __slots__ = ("get",)
+
+    def __init__(self, value: Any) -> None:
+        self.get = lambda: value  # out of the reach of whatever walks a nest
+
+
+def read(trace: Trace, report: Any) -> None:
+    """Keep what a call gave, with the role of each leaf."""
+    run = trace.run
+
+    def visit(node: Any, path: Path, above: tuple[int, ...]) -> None:
+        axis = next((axis for column, axis in trace.columns if column is node), None)
+        members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
+        for key, member in (members or {}).items():
+            visit(member, (*path, str(key)), (*above, id(node)))
+        if members:
+            return
+        with torch._C.DisableTorchFunction():
+            role = trace.role(node) if isinstance(node, Tensor) else None if axis is None else Split(axis)
+        if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
+            role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
+        if isinstance(role, Mixed):
+            trace.object(role)
+        if role is not None:
+            run.roles[path] = role
+        with trace.pausing():
+            run.leaves[path] = keep(node) if isinstance(node, Tensor) else np.array(node) if _is_array(node) else node
+
+    visit(report, (), ())
+    with trace.pausing():
+        run.report = rebuilt(report, run.leaves)
+    shapes = [
+        tuple(leaf.shape) for path, leaf in run.leaves.items() if isinstance(leaf, Tensor) and path not in run.roles
+    ]
+    run.signature.append(Entry("the result", None, (*run.roles, *shapes)))
+    run.places.append(run.places[-1] if run.places else None)  # type: ignore[arg-type]
+
+
+def rebuilt(nest: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
+    """A nest with other leaves."""
+    if path in leaves:
+        return leaves[path]
+    members = tree.children(nest, objects=True) or {}
+    return tree.rebuild(nest, {key: rebuilt(member, leaves, (*path, str(key))) for key, member in members.items()})
+
+
+def measures(run: Run) -> Measures:
+    """What a number in a slice may be in proportion to."""
+    return run.extent.size, run.extent.size * run.extent.steps
+
+
+class Whole:
+    """The traces of all parts of a batch.
+
+    Args:
+        runs: The traces.
+        witnesses: For a window, a trace of another number of its samples, which shows how Python numbers grow.
+        time: What is known of the step's windows.
+        times: The batch is taken this many times over.
+        scale: Its sums that have a gradient are taken this many times over.
+
+    Attributes:
+        given: The value of each source that comes from elsewhere.
+    """
+
+    def __init__(
+        self, runs: Sequence[Run], witnesses: Mapping[int, Run], time: TimeRules, times: int = 1, scale: float = 1
+    ) -> None:
+        self.runs, self.given = runs, dict[Key, Tensor]()
+        grouped = defaultdict(list)
+        for run in [*runs] * times:
+            grouped[run.extent.window].append(run)
+        self._windows = [grouped[window] for window in sorted(grouped)]
+        self._witnesses = [[witnesses[window]] if window in witnesses else [] for window in sorted(grouped)]
+        pairs = zip(self._windows, self._witnesses, strict=True)
+        self._slices = [Slices([measures(run) for run in (*own, *other)], len(own)) for own, other in pairs]
+        self._steps = [own[-1].extent.steps for own in self._windows]
+        self._lengths = [(steps, one.whole[1]) for steps, one in zip(self._steps, self._slices, strict=True)]
+        self._time, self._sequence = time, Windows(self._lengths, time)
+        self._values, self._scale = Values(self._value_of), scale
+        for slices in self._slices if times > 1 else ():
+            pulled = (pull.given for run in runs for pull in run.pulls.values())
+            slices.counts = {one.item(): times for one in pulled if not one.ndim and one.dtype is not torch.bool}
+        if len(set(self._steps)) > 1:
+            self._find_loops()
+
+    def node(self, name: Path | Key) -> Node:
+        """The node of the whole for a path of the report, or for a pull."""
+        merged = []
+        for own, other, slices in zip(self._windows, self._witnesses, self._slices, strict=True):
+            nodes = [node for run in (*own, *other) if (node := run.node(name)) is not None]
+            if len(nodes) < len(own) + len(other):
+                raise Differs("the step does not compute the same sums in every part of the batch")
+            merged.append(slices.merge(nodes))
+        return self._sequence.merge(merged)
+
+    def value(self, name: Path | Key, like: Tensor) -> Tensor:
+        """Its value."""
+        return self._values.of(self.node(name)).to(like.device, like.dtype, copy=True)
+
+    def coefficients(self) -> dict[Source, Tensor]:
+        """The gradient of the whole's loss with respect to each part's sums."""
+        return self._values.coefficients(self.node(LOSS)) if any(LOSS in run.roles for run in self.runs) else {}
+
+    def joined(self, name: str, informed: Sequence[Run], joiner: Joiner, weights: Sequence[float] | None) -> Any:
+        """One part of the report.
+
+        Args:
+            name: Its key.
+            informed: Traces in which Python has had the whole's totals, so that its own values can be believed.
+            joiner: Joins the slices' rows.
+            weights: On the user's word, a number that cannot be followed is the parts' with these weights.
+        """
+        last = self.runs[-1]
+        paths = [path for path in last.leaves if path[0] == name]
+        for run in informed:
+            if differing := {path for path in run.leaves if path[0] == name}.symmetric_difference(paths):
+                raise Differs(f"only some parts of the batch give {described(min(differing))}")
+        leaves = {}
+        for path in paths:
+            try:
+                leaves[path] = self._leaf(path, informed, joiner)
+            except Differs as error:
+                leaves[path] = self._averaged(path, weights, error)
+        return rebuilt(last.report[name], leaves, (name,))
+
+    def _value_of(self, source: Source) -> Tensor:
+        if source.kind == "given" and source.key not in self.given:
+            raise Differs("the step computes with the value of a metric")
+        if source.kind == "given":
+            return self.given[source.key]
+        return (
+            source.value * self._scale
+            if self._scale != 1 and source.differentiable and source.kind == "sum"
+            else source.value
+        )
+
+    def _find_loops(self) -> None:
+        shapes: list[dict[Hashable, Counter[Any]]] = [defaultdict(Counter) for _ in self._windows]
+        for own, found in zip(self._windows, shapes, strict=True):
+            for source in own[-1].tape.sources.values():
+                found[source.key[0]][source.value.shape] += 1
+        everywhere = set(shapes[0]).intersection(*shapes)
+        self._time.loops |= {place for place in everywhere if any(one[place] != shapes[0][place] for one in shapes)}
+
+    def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner) -> Any:
+        last = self.runs[-1]
+        value, role = last.leaves[path], last.roles.get(path)
+        if last.node(path) is not None:
+            return self.value(path, value)
+        if isinstance(value, Each):
+            return [run.leaves[path].get() for run in self.runs]
+        if role is not None:
+            return self._rows(path, role if isinstance(role, Split) else None, joiner)
+        if isinstance(value, Tensor):
+            return value
+        if is_number(value):
+            return self._number(path, informed)
+        if not all(close(run.leaves[path], value, 0) for run in informed):
+            raise Differs(f"{described(path)} is another in each part of the batch")
+        return value
+
+    def _rows(self, path: Path, role: Split | None, joiner: Joiner) -> Any:
+        if any(path not in run.roles for run in self.runs) or not getattr(self.runs[-1].leaves[path], "ndim", 1):
+            raise Differs(f"{described(path)} does not follow from the parts of the batch")
+        pieces = []
+        for own in self._windows:
+            parts = [run.leaves[path] for run in own]
+            repeats = role.order if role and isinstance(role.order, int) else 1
+            pieces.append(
+                parts[0] if len(self.runs) == len(self._windows) > 1 else joiner.rows(parts, role and role.dim, repeats)
+            )
+        if len(pieces) == 1 or not isinstance(pieces[0], Array):
+            return pieces[-1]
+        if len(set(self._steps)) > 1:
+            sizes = enumerate(zip(*(piece.shape for piece in pieces), strict=False))
+            self._time.axes[path] = next((axis for axis, own in sizes if len(set(own)) > 1), None)
+        axis = self._time.axes.get(path)
+        return pieces[-1] if axis is None else Joiner(self._steps).rows(pieces, axis)
+
+    def _number(self, path: Path, informed: Sequence[Run]) -> Any:
+        """It is what Python was given for a total, or else it grows with the batch by one of the laws."""
+        last = self.runs[-1]
+        for key in last.pulls:
+            pulled = [(run.pulls.get(key), run.leaves.get(path)) for run in self.runs]
+            is_copy = all(pull and not pull.given.ndim and pull.given.item() == value for pull, value in pulled)
+            if is_copy and len({value for _, value in pulled}) > 1:
+                return type(last.leaves[path])(self.value(key, last.pulls[key].given).item())
+        numbers, lengths = [], []
+        for own, slices, length in zip(self._windows, self._slices, self._lengths, strict=True):
+            heard = [run for run in informed if run.extent.window == own[0].extent.window]
+            if heard and (len(own) == 1 or len({run.extent.size for run in heard}) > 1):
+                numbers.append(slices.number([run.leaves[path] for run in heard], None, list(map(measures, heard))))
+                lengths.append(length)
+        if not numbers:
+            raise Differs(f"no two slices of unequal size show how {described(path)} grows")
+        return numbers[0] if len(self._windows) == 1 else self._sequence.number(numbers, (None, path), lengths)
+
+    def _averaged(self, path: Path, weights: Sequence[float] | None, error: Differs) -> Any:
+        values = [run.leaves.get(path) for run in self.runs]
+        if weights is None or not all(is_number(one) or getattr(one, "shape", None) == () for one in values):
+            raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
+        return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+
+
+def described(path: Path) -> str:
+    """What the user calls a leaf of a report."""
+    if path[0] == "output":
+        return f"the output `{tree.dotted(path[1:])}`" if path[1:] else "the output"
+    kinds = {"logs": "the log", "metrics": "the input of", "appended": "the entry of", "state": "the new value of"}
+    return f"{kinds[path[0]]} `{path[1].split('#')[0]}`" if path[0] in kinds and path[1:] else f"the {path[0]}"
+
+
+def _is_array(node: Any) -> bool:
+    return isinstance(node, np.ndarray)

@@ -1,0 +1,140 @@
+"""Tells a real difference between two runs from rounding."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slicewise.batch import tree
+from slicewise.batch.tree import Array
+from slicewise.memory.holdings import HALF_TYPES
+from slicewise.state.operations import is_plain
+
+HALF_TOLERANCE = 5e-2
+"""The relative difference that rounding can explain in float16 and bfloat16."""
+
+SINGLE_TOLERANCE = 1e-3
+"""The same in float32."""
+
+
+def close(first: Any, second: Any, bound: float) -> bool:
+    """Whether two outputs have the same structure and, up to a relative `bound`, the same values."""
+    ours, theirs = dict(tree.leaves(first, True)), dict(tree.leaves(second, True))
+    return ours.keys() == theirs.keys() and all(_close(ours[path], theirs[path], bound) for path in ours)
+
+
+def _close(first: Any, second: Any, bound: float) -> bool:
+    if isinstance(first, Array | float) and isinstance(second, Array | float):
+        if getattr(getattr(first, "dtype", None), "kind", "f") not in "biufc":  # NumPy strings or objects
+            return bool(repr(first) == repr(second))
+        a, b = _on_host(first), _on_host(second)
+        if a.shape != b.shape:
+            return False
+        if not (a.is_floating_point() or a.is_complex()):
+            return torch.equal(a, b)
+        a, b = (t.to(torch.promote_types(t.dtype, torch.float32)).nan_to_num(0.0, 1e9, -1e9) for t in (a, b))
+        # Masked scores are huge and would hide everything else.
+        a, b = (t if t.is_complex() else t.asinh() for t in (a, b))
+        return bool((a - b).norm() <= bound * a.norm())
+    if isinstance(first, str | bytes | int | None):
+        return bool(first == second)
+    return type(first) is type(second)
+
+
+def _on_host(value: Array | float) -> Tensor:
+    """As a plain tensor: a subclass such as MONAI's `MetaTensor` has rules of its own for arithmetic."""
+    tensor = torch.as_tensor(value).detach().to_dense().cpu()
+    return tensor.as_subclass(Tensor) if is_plain(tensor) and type(tensor) is not Tensor else tensor
+
+
+def adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
+    """Whether the sketch of a gradient is the sum of some others, up to a relative `bound`. NaN adds up to nothing."""
+    stacked = torch.stack(list(parts))
+    return bool((whole - stacked.sum(0)).norm() <= bound * stacked.norm(dim=1).sum())
+
+
+def tolerance(module: nn.Module, device: torch.device) -> float:
+    """The relative difference that rounding can explain between two runs. A float64 model may use float32 too."""
+    own = {parameter.dtype for parameter in module.parameters()}
+    if own.intersection(HALF_TYPES) or torch.is_autocast_enabled(device.type):
+        return HALF_TOLERANCE
+    return 1e-5 if torch.float64 in own and torch.float32 not in own else SINGLE_TOLERANCE
+
+
+class Sketch:
+    """A few fixed projections of each gradient. They add up as gradients do, in no memory to speak of."""
+
+    _WIDTH, PROJECTIONS = 4096, 4
+    _MOST_WAITING = 32 * 1024  # elements
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[list[int], Tensor]] = []  # some positions, and the projections for each
+        self._waiting: dict[tuple[Any, ...], list[tuple[int, Tensor]]] = defaultdict(list)
+        self._elements = 0
+
+    def add(self, position: int, gradient: Tensor) -> None:
+        """Add the gradient of the tensor at some position. It must not be edited before the next `take`."""
+        size = gradient.numel()
+        if type(gradient) is Tensor and not gradient.is_sparse and size < self._WIDTH:
+            # Small gradients wait for others of their shape, since an operation costs more than their arithmetic.
+            self._waiting[gradient.shape, gradient.dtype, gradient.device].append((position, gradient))
+            self._elements += size
+            if self._elements > self._MOST_WAITING:
+                self._add_waiting()
+        else:
+            with _plain_arithmetic():
+                self._add([position], (gradient.to_dense() if gradient.is_sparse else gradient).unsqueeze(0))
+
+    def take(self, positions: int) -> Tensor:
+        """What has been added, as one vector on the host; then start again."""
+        self._add_waiting()
+        with _plain_arithmetic():
+            vector = torch.zeros(positions, self.PROJECTIONS, dtype=torch.float64, device="cpu")
+            for kind in {(rows.device, rows.dtype) for _, rows in self._rows}:  # one copy to the host for each
+                alike = [(at, rows) for at, rows in self._rows if (rows.device, rows.dtype) == kind]
+                index = torch.tensor([position for at, _ in alike for position in at], device="cpu")
+                vector.index_add_(0, index, torch.cat([rows for _, rows in alike]).cpu().double())
+            self._rows.clear()
+            return vector.flatten()
+
+    def _add_waiting(self) -> None:
+        with _plain_arithmetic():
+            for alike in self._waiting.values():
+                self._add([position for position, _ in alike], torch.stack([gradient for _, gradient in alike]))
+        self._waiting.clear()
+        self._elements = 0
+
+    def _add(self, positions: list[int], stacked: Tensor) -> None:
+        flat = (torch.view_as_real(stacked) if stacked.is_complex() else stacked).unsqueeze(-1).flatten(1)
+        flat = flat if flat.dtype == torch.float64 else flat.float()
+        blocks = flat.shape[1] // self._WIDTH
+        table = _table(max(blocks, self._WIDTH), self.PROJECTIONS, flat.device, flat.dtype)
+        body, rest = flat[:, : blocks * self._WIDTH], flat[:, blocks * self._WIDTH :]
+        rows = rest @ table[: rest.shape[1]]
+        if blocks:
+            rows = rows + (body.view(len(flat), blocks, self._WIDTH) @ table[: self._WIDTH] * table[:blocks]).sum(1)
+        self._rows.append((positions, rows))
+
+
+@lru_cache(maxsize=16)
+def _table(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Numbers in (-1, 1) without a pattern, from a hash: a generator would be neutralised or disturbed."""
+    index = torch.arange(1, rows * columns + 1)
+    hashed = (index * index % 1_000_003 * 48_271 + index * 69_621) % 65_521
+    return (hashed / 32_760.5 - 1).view(rows, columns).to(device, dtype)
+
+
+@contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """Without autocast, the rules of tensor subclasses, or a trial's modes, which would cost more than the work."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
