@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from slicewise.bridge.interception import Interception
+from slicewise.state import graph, operations, trial
 from slicewise.torch_names import SINCE
 
 ROUNDING = 1e-9
@@ -77,7 +78,8 @@ class Gate(nn.Module):
         self.limit()[0] = most
 
     def forward(self, x):
-        self.seen().append(len(x))
+        if not saves_nothing():
+            self.seen().append(len(x))
         if len(x) > (len(x) if self.limit()[0] is None else self.limit()[0]):
             if self.phase == "forward":
                 out_of_memory()
@@ -85,6 +87,16 @@ class Gate(nn.Module):
                 x = x.view_as(x)
                 x.register_hook(out_of_memory)
         return x
+
+
+def saves_nothing():
+    """Whether this is a probe of the proof that keeps no activations, and so may take the whole batch."""
+    hooks = not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return bool(hooks) and isinstance(getattr(hooks[0], "__self__", None), graph._Dropping)
+
+
+def in_trial():
+    return any(isinstance(mode, trial._Operations) for mode in operations.active_interceptors())
 
 
 def out_of_memory(*_):
@@ -96,7 +108,7 @@ _RECORDING = []  # holds the list of the training batch in progress; no rollback
 
 def witness(x):
     """Note the shape of what the model is really given, for `assert_route`."""
-    if not torch.compiler.is_compiling() and _RECORDING:
+    if not torch.compiler.is_compiling() and _RECORDING and not in_trial():
         _RECORDING[-1].append(x.shape)
     return x
 
@@ -195,7 +207,7 @@ class Run(L.Callback):
 
 
 def largest_trained(amounts, total):
-    """The largest of the last calls that together cover a batch. Earlier ones may be trials or failed attempts."""
+    """The largest of the last calls that together cover a batch. Earlier ones may be failed attempts."""
     assert amounts, "no witness saw the batch"
     trained = []
     for amount in reversed(amounts):

@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from slicewise.outputs.numbers import Merges, ways
 from torchmetrics import MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from slicewise import MicroBatch
-from slicewise.outputs.numbers import Merges, ways
 from tests.support import Net, assert_same_logs, classify, distance, fit, fit_both, points
 
 

@@ -6,10 +6,10 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from slicewise.audit.parts import Audit
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
-from slicewise.audit.parts import Audit
 from tests.capped import Peak, clips, deep, fit_capped, pooled
 from tests.support import Net, distance, fit, fit_both, points
 

@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from slicewise.loss.scalars import Scalars
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from slicewise.state.compare import Sketch, close
-from slicewise.loss.scalars import Scalars
 from slicewise.memory.meter import Meter, OverBudget, sliced
+from slicewise.state.compare import Sketch, close
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
 

@@ -11,8 +11,6 @@ from slicewise.batch import tree
 from slicewise.state.shards import local
 from slicewise.state.tensors import copied_for_each_batch
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
-
 
 def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
     """The size of each distinct storage that the tensors have on a device."""

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.outputs.metrics import MetricCalls
+from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Run
 from slicewise.proof.totals import Differs, is_number
 from slicewise.proof.trace import Trace
+from slicewise.rejection import Cause
 from slicewise.state.compare import close
 from slicewise.state.snapshot import Snapshot
 from slicewise.step.result import Log, StepResult
@@ -37,6 +39,7 @@ class Effects:
 
     Attributes:
         changed: The attributes that the last call has changed.
+        refuses_graphs: An attribute with a graph rules out slices, since a hook may run backward through it.
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class Effects:
         self._module, self._snapshot, self._restore = module, snapshot, restore
         self._metrics, self._guards_state = metrics, guards_state
         self._logs: dict[str, Log] = {}
-        self._is_dirty = False
+        self._is_dirty, self.refuses_graphs = False, True
 
     def call(self, trace: Trace, step: Callable[[], StepResult], is_probe: bool = False) -> dict[str, Any]:
         """Make a call, and give its report."""
@@ -68,6 +71,11 @@ class Effects:
                     appended[name] = new
                     del found[-len(new) :]
             changed = self._snapshot.changes()
+        for name, value in changed.items() if self.refuses_graphs else ():
+            if any(
+                tensor.requires_grad and (tensor.is_leaf or trace.role(tensor)) for tensor in tree.tensors(value, True)
+            ):
+                trace.object(Mixed(f"the step keeps `{name}` with its graph"), Cause.CHANGES_STATE)
         logs, repeats = {}, Counter[str]()
         for log in result.logs:
             logs[f"{log.name}#{repeats[log.name]}"] = log
@@ -85,7 +93,7 @@ class Effects:
         }
 
     def undo(self, keep: bool = False) -> None:
-        """Take back the last call's changes. A trial that does so will bring them back, so it must `keep` them in mind."""
+        """Take back the last call's changes. A trial will bring them back, so it must `keep` them in mind."""
         if self._is_dirty and self._guards_state:
             self._restore()
             self._is_dirty = keep

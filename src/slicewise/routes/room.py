@@ -10,9 +10,10 @@ from torch import Tensor
 from slicewise.batch import tree
 from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
-from slicewise.memory.holdings import HALF_TYPES, Holdings, size_of
+from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter
 from slicewise.memory.optimizers import OptimizerNeeds
+from slicewise.state.compare import HALF_TYPES
 from slicewise.state.tensors import edits_seen
 from slicewise.step.step import Step
 

@@ -77,6 +77,7 @@ class WindowParts:
     def run(self, sweep: Sweep) -> None:
         """Make the calls."""
         self.final, replays = self.initial, self.settings.full and sweep.runs_backward
+        sweep.effects.refuses_graphs = False  # such as that of a recurrent state
         order: list[Window] = []
         for _, windows in self.slices:
             order += [*windows, *reversed(windows[:-1])] if replays else windows

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Array
-from slicewise.memory.holdings import HALF_TYPES
 from slicewise.state.operations import is_plain
 
+HALF_TYPES = torch.float16, torch.bfloat16
 HALF_TOLERANCE = 5e-2
 """The relative difference that rounding can explain in float16 and bfloat16."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slicewise.memory import cuda_graphs
-from slicewise.memory.holdings import HALF_TYPES
+from slicewise.state.compare import HALF_TYPES
 from slicewise.state.gradients import consumed, take
 from slicewise.state.shards import local
 from slicewise.step.gradients import Gradients

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicewise.layers.logits.chunks import chunk_rows, chunks
+from slicewise.proof.declared import Rows, row_by_row
+from slicewise.proof.tape import mean_of_sums
 
 REDUCTIONS = ("mean", "sum", "none")
 
-from slicewise.proof.declared import Rows, row_by_row
-from slicewise.proof.tape import mean_of_sums
 
 _Gradients = list[Tensor | None]  # of the hidden states, the weight and the bias
 

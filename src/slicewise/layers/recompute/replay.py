@@ -17,10 +17,9 @@ from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.layers.recompute.stand_ins import DIFFERS, Closure, StandIns
 from slicewise.memory import meter
-from slicewise.memory.holdings import HALF_TYPES
 from slicewise.memory.oom import retry_smaller
 from slicewise.state import graph
-from slicewise.state.compare import HALF_TOLERANCE, SINGLE_TOLERANCE, close
+from slicewise.state.compare import HALF_TOLERANCE, HALF_TYPES, SINGLE_TOLERANCE, close
 from slicewise.state.gradients import GradientSums
 from slicewise.state.operations import is_plain, plain_backward
 from slicewise.state.randomness import RandomState
