@@ -30,6 +30,7 @@ from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import StepFailed
 from slicewise.state.patch import patched
+from slicewise.step.earlier import EarlierGradients
 from slicewise.step.gradients import Gradients
 from slicewise.step.result import StepResult
 from slicewise.step.step import Mode, Optimization, Source, Step, StepFunction
@@ -65,6 +66,7 @@ class Interception:
         self._cap = shortages.CapWatch(trainer, self.engine.notices)
         self._loader, self._loader_is_new = 0, False
         self._norms: BatchNorms | None = None
+        self._earlier = EarlierGradients()
         self._facts = LoopFacts([], False, True, False, None, False)  # until a batch trains
         self._last: Step | None = None  # without its batch
         strategy = trainer.strategy
@@ -199,9 +201,12 @@ class Interception:
         if mode != "automatic":
             return Gradients(leaves if mode == "manual" else ())
         model = trainer.strategy.model
+        zeroed = self._members.optimized if loop.zeroes_gradients(trainer) and not facts.watches_zero_grad else ()
         return Gradients(
             leaves=leaves,
-            zeroed=self._members.optimized if loop.zeroes_gradients(trainer) and not facts.watches_zero_grad else (),
+            zeroed=zeroed,
+            use=self._earlier,
+            had_stale=any(leaf.grad is not None for leaf in reversed(zeroed)),
             seed=partial(loop.seed, trainer),
             scaled=loop.scaler(trainer) is not None,
             in_closure=self._closure.running,

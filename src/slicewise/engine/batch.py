@@ -206,7 +206,8 @@ class BatchRun:
             enter(loader.remedies.applied(plan.savings))
             if rung is STOCK and self.backward:
                 self.backward.watch(self._attempt)
-            outcome = plan.route.run(step, plan, self._start, self._attempt)
+            with step.gradients.watched() if rung is STOCK and loader.is_new and step.learns else nullcontext():
+                outcome = plan.route.run(step, plan, self._start, self._attempt)
             if outcome.seed is not None or not self.backward:
                 self._attempt.close()
             step.gradients.agree(outcome.denominators)

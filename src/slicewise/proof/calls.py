@@ -19,7 +19,8 @@ from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split, Visit
 from slicewise.proof.run import Draw, Entry
 from slicewise.proof.trace import Trace, running
-from slicewise.state.methods import replaced
+from slicewise.rejection import Cause, Rejected
+from slicewise.state.methods import Replacement, replaced
 from slicewise.state.patch import never_compiled
 
 _UNEXPECTED = Mixed("a submodule returns other tensors than it did for another slice")
@@ -64,6 +65,7 @@ class Calls:
         known = self._summaries.get(window) if may_step_aside else {}
         visits: list[tuple[Hashable, Visit, _Summary | None]] = []
         layers = self._layers if known is None else [summary.layer for summary in known.values()]
+        patches = []
         with ExitStack() as stack:
             trace.call_of = partial(self._enter, trace, visits if known is None else known, may_step_aside)
             stack.callback(delattr, trace, "call_of")
@@ -71,7 +73,10 @@ class Calls:
                 enter = partial(trace.call_of, layer)
                 name = "_compiled_call_impl" if layer._compiled_call_impl else "forward"
                 stack.enter_context(replaced(layer, name, enter))
+                patches.append((vars(layer), name))
             yield
+            if trace.strict and not all(isinstance(own.get(name), Replacement | None) for own, name in patches):
+                raise Rejected(Cause.CHANGES_STATE, "the step replaces the `forward` of a submodule for good")
         if known is None:
             clean = {visit: (key, summary) for key, visit, summary in visits if summary and not visit.leaks}
             unclean = {key for key, visit, _ in visits if visit not in clean}

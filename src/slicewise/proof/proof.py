@@ -111,6 +111,7 @@ class Proof:
         calls: What earlier passes have shown of its submodules, if that may be used.
 
     Attributes:
+        strict: As given.
         runs: The traces so far.
         witnesses: By window, the probe that shows how the numbers among its totals grow.
         known: The whole's values of the totals that go to Python, from an earlier pass.
@@ -134,7 +135,7 @@ class Proof:
         self.is_spoilt, self.may_probe_all, self.informs = False, False, True
         self.parts = len(extents)
         self.generators = Generators(device, prover.time.repeated)
-        self._prover, self._device, self._extents, self._strict = prover, device, extents, strict
+        self._prover, self._device, self._extents, self.strict = prover, device, extents, strict
         self._constraints = constraints
         self._calls = calls or Calls(prover.module.modules(), prover.independent, by_position=strict)
         self._first: dict[int, Run] = {}
@@ -177,7 +178,7 @@ class Proof:
         self._first[run.extent.window] = first
         self.runs.append(run)
         self.generators.note(run.draws)
-        why = signatures.difference(first, run) if self._strict else None
+        why = signatures.difference(first, run) if self.strict else None
         if not _had_the_same(run, first):
             self.is_spoilt |= why is not None or (run.extent == first.extent and run.numbers != first.numbers)
         elif why:
@@ -195,15 +196,13 @@ class Proof:
         """After a part: if it is the first of several slices, or with `force`, compare it with one of another size."""
         assert self._latest is not None
         run, probe = self._latest
-        if run.has_hooks and self._strict:  # only now, so that a lack of memory in backward has had its say
-            raise Rejected(Cause.HOOK, "the step registers a hook, which must see the gradient of the whole batch")
         sizes = [extent.size for extent in self._extents if extent.window == run.extent.window]
         if run is not self._first[run.extent.window] or (len(sizes) == 1 and not force):
             return
         alike = len(set(sizes)) == 1
-        if not self._strict and not (alike and any(map(is_number, run.numbers))):
+        if not self.strict and not (alike and any(map(is_number, run.numbers))):
             return
-        signature = tuple(run.signature) if self._strict else tuple(run.tape.sources)
+        signature = tuple(run.signature) if self.strict else tuple(run.tape.sources)
         key = hash((signature, run.extent.size, repr(run.numbers) if alike else None))
         if key not in self._prover.witnesses:
             witness = self._compare_sizes(run, probe, sum(sizes))
@@ -229,7 +228,7 @@ class Proof:
             if misled and (self.is_spoilt or last in misled or not self._made_no_difference(misled, whole)):
                 self.known = self._truths
                 raise Again
-            if self._strict and len(self._first) == 1 and (self.is_spoilt or last.pulls.keys() - self._truths.keys()):
+            if self.strict and len(self._first) == 1 and (self.is_spoilt or last.pulls.keys() - self._truths.keys()):
                 raise Differs("the step gives Python a sum that does not follow from those of its slices")
             self._whole = whole
         return self._whole
@@ -264,7 +263,7 @@ class Proof:
 
     def learn_sizes(self) -> bool:
         """After a failure, find out which sizes in the function are the slice's. Returns whether that was news."""
-        if self._latest is None or not self._strict:
+        if self._latest is None or not self.strict:
             return False
         run, probe = self._latest
         sites, lone = self._prover.sites, self._is_lone(run.extent.size)
@@ -286,7 +285,7 @@ class Proof:
         strict: bool = True,
         made: list[Any] | None = None,
     ) -> Run:
-        prover, strict, hooks = self._prover, strict and self._strict, list[object]()
+        prover, strict, hooks = self._prover, strict and self.strict, list[object]()
         lone = self._is_lone(run.extent.size)
         trace = Trace(run, self._device, prover.sites, answer, strict, lone, prover.closes_over)
         trace.marks.made = made
@@ -322,7 +321,7 @@ class Proof:
         """Slices of one window have been compared in full. Others must have the last one's numbers in their arithmetic."""
         last = self.runs[-1]
         for run in misled:
-            if not (self._strict and run.extent.window == last.extent.window) and _after_pulls(run) != _after_pulls(
+            if not (self.strict and run.extent.window == last.extent.window) and _after_pulls(run) != _after_pulls(
                 last
             ):
                 return False
@@ -336,11 +335,11 @@ class Proof:
     def _compare_sizes(self, run: Run, probe: Probe, total: int) -> Run | None:
         """The probe that does what a slice did. The first for each form of the function takes the whole batch."""
         structure, sizes = hash(signatures.structure(run)), self._other_sizes(run.extent.size)
-        if self._strict and self.may_probe_all and structure not in self._prover.structures:
+        if self.strict and self.may_probe_all and structure not in self._prover.structures:
             sizes = [total, *sizes]
         made: list[Any] = []
         witness = self._probed(run, probe, sizes, made=made)
-        if not self._strict:
+        if not self.strict:
             return witness
         if witness is None and (run.has_numbers or any(map(is_number, run.numbers))):
             why = "no other number of samples can run, to show that the step's numbers do not depend on it"

@@ -134,6 +134,8 @@ class Sweep:
         if self.accumulator and self.runs_backward:
             with run.compiled_as_before() if run else nullcontext():
                 self.accumulator.add(run, index, self.proof.parts == 1 and not also, also)
+            if run and run.has_hooks and self.proof.strict:  # only now, since a lack of memory has a cheaper cure
+                raise Rejected(Cause.HOOK, "the step registers a hook, which must see the gradient of the whole batch")
         if run:
             run.without_graph()
 

@@ -1,7 +1,10 @@
 """Temporary attributes. A patch that outlived its call would break pickling and deep copies."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +14,7 @@ from slicewise.torch_names import Feature, has
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ABSENT = object()
+_INTERNAL = ("slicewise.", "torch._", "torch.distributed.", "torch.fx.", "torch.nn.parameter", "torch.autograd.")
 
 
 class patched:
@@ -61,3 +65,33 @@ def overridden(kind: type, name: str, value: object) -> Iterator[None]:
             delattr(kind, name)
         else:
             setattr(kind, name, previous)
+
+
+def attribute_watched(
+    kind: type,
+    name: str,
+    read: Callable[[Any, Any, FrameType], Any],
+    written: Callable[[Any], object] = id,
+) -> AbstractContextManager[None]:
+    """A block in which the user's code, and torch's on its behalf, uses an attribute of a class through two functions.
+
+    `read` gets the instance, the value and the caller, and gives the value to return. `written` gets the instance.
+    """
+    inner = inspect.getattr_static(kind, name)
+
+    @never_compiled
+    def get(instance: Any) -> Any:
+        value, caller = inner.__get__(instance), sys._getframe(1)
+        return value if _is_internal(caller) else read(instance, value, caller)
+
+    @never_compiled
+    def put(instance: Any, value: Any) -> None:
+        inner.__set__(instance, value)
+        if not _is_internal(sys._getframe(1)):
+            written(instance)
+
+    return overridden(kind, name, property(get, put, inner.__delete__))
+
+
+def _is_internal(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(_INTERNAL))

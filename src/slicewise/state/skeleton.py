@@ -54,8 +54,11 @@ class Skeleton:
             has been seen to change.
         settled: The containers and objects below the fixed entries, such as a model's configuration.
         tensors: The tensors of the fixed entries.
+        parameters: Those of them that are plain parameters.
+        annotated: Those that had attributes of their own at the last look.
         ids: Of all that is covered.
         is_calm: At the last look it still described the module, and its tensors have never moved.
+        layers: The attributes of each module, by the prefix of their names.
         lazy: The layers that are left out until their first call.
     """
 
@@ -70,17 +73,15 @@ class Skeleton:
         self._sizes: list[int] = []
         self._named: list[NamedTensor] = []
         self.lazy: list[nn.Module] = []
+        self.layers: dict[str, dict[str, Any]] = {}
         self._add_module(root, "")
         self.settled = self._settle()
         self.entries += self.loose
         self.tensors = TensorTable(self._named)
+        self.parameters = [one for one in self._named if type(one.tensor) is nn.Parameter]
+        self.annotated: list[NamedTensor] = []
         self._owners, self._keys = [entry.owner for entry in self.entries], [entry.key for entry in self.entries]
         self.is_calm = self._has_moved = False
-        self._lively = [  # the settings that a glance reads
-            at
-            for at, (entry, value) in enumerate(zip(self.entries, self.fixed, strict=False))
-            if _is_setting(value) and (entry.owner is self._root or entry.name in restless)
-        ]
         self._dictionaries = [table.owner for table in self._tables]
         # The cache is weak, so that it keeps no module from being collected. This cycle makes a skeleton last from
         # one batch to the next, until the garbage collector makes one of its rare full passes.
@@ -104,22 +105,16 @@ class Skeleton:
 
     def seems_current(self) -> bool:
         """Whether the quickest checks find it as at the last look: of the root's attributes, lists, and what trains."""
-        if not self._tables[0].known.issuperset(self._root) or self.settled.have_grown() or self.tensors.flipped():
-            return False
-        return all(_is_setting(self._owners[at].get(self._keys[at], MISSING)) for at in self._lively)
+        return self._tables[0].known.issuperset(self._root) and not (
+            self.settled.have_grown() or self.tensors.flipped()
+        )
 
-    def glance(self) -> dict[int, Any]:
-        """The present value, by position, of the root's settings and of the entries that have been seen to change."""
-        positions = (*self._lively, *range(len(self.fixed), len(self.entries)))
-        return {at: self._owners[at].get(self._keys[at], MISSING) for at in positions}
-
-    def assuming(self, glanced: dict[int, Any]) -> tuple[list[Any], list[str]]:
-        """What `read` would have given at a `glance` if all else was as at the last look; and what is not so now."""
-        values = [glanced[at] if at in glanced else self.fixed[at] for at in range(len(self.entries))]
-        saved = {id(self.entries[at]) for at in glanced}
-        unsure = [entry.name for entry, _ in self._differences(values, self.read()) if id(entry) not in saved]
-        unsure += [container.name for container in self.settled.touched()]
-        return values, unsure + [self.tensors.named[at].name for at in self.tensors.moved()[0]]
+    def unsaved(self, before: list[Any]) -> list[str]:
+        """What is not as at the last look, and cannot be put back as it was when `read` gave `before`."""
+        replaced = (at for at in _positions(self.fixed, before) if not _is_setting(before[at]))
+        names = [self.entries[at].name for at in replaced] + [entry.name for entry in self._added(deleted=False)]
+        names += [container.name for container in self.settled.touched()]
+        return names + [self.tensors.named[at].name for at in self.tensors.moved()[0]]
 
     def changes(self, before: list[Any], values: bool, appended_tensors: bool) -> Iterator[Change]:
         """What has changed since `read` gave `before`."""
@@ -173,11 +168,6 @@ class Skeleton:
             return False
         for at in moved:
             self.fixed[at] = now[at]
-        if any(self._owners[at] is self._root and self._keys[at] == "training" for at in moved):  # another loop begins
-            moved = [at for at in moved if self._keys[at] != "training"]
-        if moved:
-            self._restless.update(self.entries[at].name for at in moved)
-            self._lively = list({*self._lively, *moved})
         if not self.tensors.is_current():
             self._has_moved |= bool(self.tensors.moved()[0])  # as by `tensor.data = ...`, which will come again
             self.tensors = TensorTable(self._named)
@@ -203,6 +193,7 @@ class Skeleton:
         return SavedTogether(saved)
 
     def _add_module(self, module: nn.Module, prefix: str) -> None:
+        self.layers[prefix] = vars(module)
         in_use = [table for table in _TABLES if vars(module)[table]]  # `del layers[0]` replaces a whole table
         self._add_table(vars(module), prefix, quiet=False, ignored=IGNORED.difference(in_use))
         # Under cuDNN, each `flatten_parameters()` moves the weights of a recurrent layer to a new buffer.

@@ -25,6 +25,7 @@ from slicewise.state.containers import Change, Saved, SavedList
 from slicewise.state.hooks import remove_module_hooks
 from slicewise.state.operations import Observer, Operation
 from slicewise.state.redo import Redo
+from slicewise.state.sidelines import Sidelines
 from slicewise.state.skeleton import Skeleton, has_skeleton
 from slicewise.state.tensor_table import TensorTable
 from slicewise.state.tensors import SavedTensors
@@ -106,13 +107,17 @@ class Snapshot:
         self._values: list[Any] = []
         self._fixed_tensors: list[SavedTensors] = []
         walk = Walk(strict, {})
-        self._glanced = trusted.glance() if trusted else None
+        self._is_trusting = trusted is not None
+        self._sidelines: Sidelines | None = None
         if module is not None and (trusted or has_skeleton(module)):
-            self.skeleton, self._values = (trusted, []) if trusted else Skeleton.of(module)
+            self.skeleton, self._values = (trusted, trusted.read()) if trusted else Skeleton.of(module)
+            self._sidelines = Sidelines(self.skeleton, looks=not trusted)
             self._fixed_tensors.append(SavedTensors(self.skeleton.tensors, may_lose))
             walk.seen = self.skeleton.ids.copy()
             for entry in self.skeleton.loose:
                 walk.visit(entry.owner.get(entry.key), entry.name, Manner(entry.quiet))
+            for one in self.skeleton.annotated:
+                walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
         else:
             walk.visit(module, "", Manner())
         for name, other in (others or {}).items():
@@ -167,7 +172,6 @@ class Snapshot:
                 history.cheap = objects <= _CHEAP_OBJECTS and size <= _CHEAP_BYTES
                 if objects > _DEAR_OBJECTS or size > _DEAR_BYTES:
                     history.trials_left -= 1
-        self._own.append(self._attributes_of_tensors())
         by_storage = defaultdict(list)
         for tensors in self._tensors():
             for at, storage in tensors.watch():
@@ -260,13 +264,13 @@ class Snapshot:
             SlicingError: It failed. That must never pass for a shortage, after which the batch would run again.
         """
         try:
-            if self.skeleton is not None and self._glanced is not None:
-                self._values, unsure = self.skeleton.assuming(self._glanced)
-                if unsure:
-                    return unsure
+            if self.skeleton is not None and self._is_trusting and (unsaved := self.skeleton.unsaved(self._values)):
+                return unsaved
             self.learn()
             if self.skeleton is not None:
                 self.skeleton.restore(self._values, redo)
+            if self._sidelines is not None:
+                self._sidelines.restore()
             for part in self._parts():
                 for saved in part.saved:
                     if redo is not None:
@@ -286,14 +290,6 @@ class Snapshot:
         walk.enter(bulky.value, bulky.name, bulky.manner._replace(bulky=True), bulky.depth)
         return _Part(walk, self._may_lose)
 
-    def _attributes_of_tensors(self) -> _Part:
-        """Some libraries keep state on the parameters themselves, as in `weight.org`."""
-        walk = Walk(self._strict, self._seen)
-        for one in self.skeleton.tensors.named if self.skeleton else ():
-            if type(one.tensor) is nn.Parameter:
-                walk.visit(vars(one.tensor), one.name, Manner(one.quiet))
-        return _Part(walk, self._may_lose)
-
     def _parts(self) -> list[_Part]:
         found = [history.found for _, history in self._left_out if history.found is not None]
         return self._own + [part for part in found if part not in self._own]
@@ -309,6 +305,7 @@ class Snapshot:
 
     def _changes(self, values: bool) -> Iterator[Change]:
         changes = list(self.skeleton.changes(self._values, values, self._strict)) if self.skeleton else []
+        changes += self._sidelines.changes() if self._sidelines else ()
         for saved in self._saved():
             if not saved.quiet:
                 changes += saved.changes(values, self._strict)

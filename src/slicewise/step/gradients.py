@@ -8,7 +8,7 @@ clipping, hooks and DDP's all-reduce then happen once, as they would have.
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from slicewise.errors import SlicingError
 from slicewise.state import graph
 from slicewise.state.gradients import hooks_suspended, set_aside, take
 from slicewise.state.shards import local
+from slicewise.step.earlier import EarlierGradients
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Gradients:
         local: Nothing like DDP's reducer waits for autograd to accumulate the gradients.
         find_leaves: Finds the leaves anew, with any that the step has added to the optimizer.
         outside: As its keys, the leaves that belong to neither the module nor an optimizer. It outlives the batch.
+        use: What the step does with the gradients that it finds. It outlives the batch.
+        had_stale: The gradients of the last update were there when the batch began.
         final: The gradients that a failed backward pass has finished, which wait for the others.
         also_held: Other tensors that wait for the next attempt's backward pass.
     """
@@ -58,11 +61,14 @@ class Gradients:
     local: bool = False
     find_leaves: Callable[[], Sequence[Tensor]] = tuple
     outside: MutableMapping[Tensor, None] = field(default_factory=dict)
+    use: EarlierGradients = field(default_factory=EarlierGradients)
+    had_stale: bool = False
     final: Sequence[Tensor] = ()
     also_held: list[Tensor] = field(default_factory=list)
     _rank_weight: float | None = None
     _earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _stale: list[Tensor | None] = field(default_factory=list)
+    _cleared: set[int] = field(default_factory=set)
     _hooked: bool = False
     _batch: ExitStack | None = None
     _trial: tuple[ExitStack, dict[int, weakref.ref[Tensor]]] | None = None
@@ -80,7 +86,8 @@ class Gradients:
         """The gradients that take memory throughout the batch, beside its own."""
         if self._batch is None:
             return [*self.final, *self.also_held, *_gradients_of(self.kept)]
-        return [*self.final, *self.also_held, *(gradient for _, gradient in self._earlier)]
+        read = self.stale if self.use.are_read else ()
+        return [*self.final, *self.also_held, *read, *(gradient for _, gradient in self._earlier)]
 
     @property
     def stale(self) -> list[Tensor]:
@@ -108,9 +115,22 @@ class Gradients:
                 raise
             finally:
                 for leaf, gradient in self._earlier:
-                    leaf.grad = _sum(leaf.grad, gradient)  # the earlier one stays as it is, for another attempt
+                    if id(leaf) not in self._cleared:
+                        leaf.grad = _sum(leaf.grad, gradient)  # the earlier one stays as it is, for another attempt
                 self._earlier, self._batch = [], None
-                self.free_stale()
+                self._stale.clear()
+
+    def shown(self) -> AbstractContextManager[None]:
+        """Surrounds a call of the step, which finds in `.grad` what it would in stock Lightning."""
+        if self._batch is None:
+            return nullcontext()
+        pairs = [*zip(self.zeroed, self._stale, strict=False), *self._earlier]
+        hidden = {id(leaf): gradient for leaf, gradient in pairs if gradient is not None}
+        return self.use.shown(hidden, self._cleared, are_lost=self.had_stale and not self.stale)
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Surrounds a call of the step as in stock Lightning, to see whether it reads gradients."""
+        return self.use.shown({}, set(), are_lost=False)
 
     def free_stale(self) -> None:
         """Free the gradients of the last update, which must happen before backward makes new ones.
@@ -118,7 +138,8 @@ class Gradients:
         Lightning does so after forward. Before it, nothing else is on the heap, so glibc would give all its pages back
         to the system, and the step would fault each of them in again.
         """
-        self._stale.clear()
+        if not self.use.are_read:
+            self._stale.clear()
 
     def _set_aside(self, leaves: Sequence[Tensor], stack: ExitStack) -> None:
         earlier = [(leaf, gradient) for leaf in leaves if (gradient := leaf.grad) is not None]

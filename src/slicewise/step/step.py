@@ -164,7 +164,8 @@ class Step:
         self.function.logs.clear()
         torch.clear_autocast_cache()  # a cast cached by an earlier call belongs to that call's graph
         try:
-            output = (function or self.function.plain)(batch)
+            with self.gradients.shown():
+                output = (function or self.function.plain)(batch)
             logs = list(self.function.logs)
         finally:
             self.function.logs.clear()

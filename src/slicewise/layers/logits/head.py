@@ -21,7 +21,7 @@ from slicewise.layers.logits.expression import Projection
 from slicewise.proof.declared import row_by_row
 from slicewise.state.methods import replaced
 from slicewise.state.operations import is_transformed
-from slicewise.state.patch import patched
+from slicewise.state.patch import attribute_watched, patched
 from slicewise.state.shards import is_fleeting
 from slicewise.torch_names import Feature
 
@@ -62,6 +62,7 @@ class DeferredHeads:
                 return
             stack.enter_context(patched(self, "_installed", True))
             stack.enter_context(register_optimizer_step_pre_hook(self._preserve))
+            stack.enter_context(attribute_watched(nn.Parameter, "data", self._before_data))
             for name, layer in self.layers.items():
                 stack.enter_context(replaced(layer, "forward", self._deferring_forward(name)))
             yield
@@ -93,6 +94,13 @@ class DeferredHeads:
             declared.result(logits, axes)
         self._projections.update(projections_of(logits))
         return logits
+
+    def _before_data(self, parameter: Tensor, data: Tensor, _: object) -> Tensor:
+        """An edit through `.data` moves no version counter."""
+        for projection in self._projections:
+            if projection.weight.tensor is parameter:
+                projection.preserve()
+        return data
 
     def _preserve(self, *_: object) -> None:
         for projection in self._projections:
