@@ -8,6 +8,8 @@ from torch import Tensor
 from slicewise.proof.roles import Split
 from slicewise.state.operations import Operation
 
+BY_POSITION = "uses the position of a sample in the batch"
+
 
 class Mixes(Exception):
     """An operation gives no role to its result. The message is the rest of a sentence about it."""
@@ -21,11 +23,31 @@ class CountsRows(Mixes):
     """The result is the largest of an index, which stands for a number of rows."""
 
 
+class Formula(NamedTuple):
+    """The whole's result is `function(*sums, *constants)`.
+
+    Attributes:
+        function: It is given tensors of the widest type.
+        sums: This slice's part of each sum.
+        constants: They are the same in all slices.
+        slope: The derivative of the first sum with respect to the slice's own result.
+    """
+
+    function: Callable[..., Tensor]
+    sums: Sequence[Tensor]
+    constants: Sequence[Tensor | float] = ()
+    slope: Tensor | float = 1
+
+
 class Reduced(NamedTuple):
-    """The result is a "sum", "mean", "max" or "min" over the slices' results. Those of a mean have this weight."""
+    """The result is a "sum", "mean", "max" or "min" over the slices' results, or follows from sums by a `formula`.
+
+    The results of a mean have this `weight`.
+    """
 
     kind: str
     weight: Tensor | float = 1
+    formula: Formula | None = None
 
 
 class Call:
@@ -55,14 +77,24 @@ class Call:
         """The role of an input; None if it is shared."""
         return self._splits.get(id(tensor))
 
+    def first_split(self) -> tuple[Tensor, Split]:
+        """The first input that is split, and its role."""
+        return next((tensor, role) for tensor in self.tensors if (role := self.split(tensor)))
+
     def only(self, *tensors: Tensor | None) -> None:
-        """Require that no other input is split."""
-        if self._splits.keys() - set(map(id, tensors)):
+        """Require that no other input is split. One that is given twice, as in `conv1d(x, x)`, counts twice."""
+        if sum(id(one) in self._splits for one in self.tensors) > sum(id(one) in self._splits for one in tensors):
             raise Mixes("uses samples as weights")
+
+    def no_index(self, *values: Tensor | float | None) -> None:
+        """Require that none of some arguments is an index into the rows."""
+        if any((role := self._splits.get(id(value))) and role.target is not None for value in values):
+            raise Mixes(BY_POSITION)
 
     def aligned(self, tensors: Iterable[Tensor | None], shape: Sequence[int]) -> Split:
         """The rows of some inputs that are broadcast to a shape, which must all be the same rows."""
-        found, shared, rank = None, [], len(shape)
+        found: Split | None = None
+        shared, rank = [], len(shape)
         for tensor in tensors:
             if tensor is None:
                 continue
@@ -81,7 +113,7 @@ class Call:
 
     def agreed(self, pairs: Iterable[tuple[Tensor | None, int]]) -> Split:
         """The rows of some inputs, each of which must have them on a given axis."""
-        found = None
+        found, length = None, 0
         for tensor, dim in pairs:
             if tensor is None:
                 continue
@@ -89,16 +121,16 @@ class Call:
                 same_for_all(tensor, dim)
             elif role.dim != dim:
                 raise Mixes("runs along the samples")
-            elif found and (role.order, tensor.shape[dim]) != (found[0].order, found[1]):
+            elif found is None:
+                found, length = role, tensor.shape[dim]
+            elif (role.order, tensor.shape[dim]) != (found.order, length):
                 raise Mixes("compares samples with other samples")
-            else:
-                found = found or (role, tensor.shape[dim])
         if found is None:
             raise Mixes("uses samples as weights")
-        return found[0]
+        return found
 
 
-Answer = Split | Reduced | list[Split | None]
+Answer = Split | Reduced | list[Split | Reduced | None]
 """The role of all results that have the rows, or of each result. None is one that only backward has a use for."""
 Rule = Callable[[Call], Answer]
 

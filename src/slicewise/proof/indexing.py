@@ -3,12 +3,13 @@
 Along the samples, only an index that is known to point at rows of its own slice will do.
 """
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
-from slicewise.proof.call import Answer, Call, Mixes, rule, same_for_all
+from slicewise.proof.call import BY_POSITION, Answer, Call, Formula, Mixes, Reduced, rule, same_for_all
 from slicewise.proof.roles import Split
 
 _MASKS = (torch.bool, torch.uint8)
@@ -19,7 +20,7 @@ def _points_at(call: Call, index: Tensor, source: Tensor, dim: int) -> Split | N
     role, rows = call.split(index), call.split(source)
     if rows is None or rows.dim != dim:
         if role and role.target is not None:
-            raise Mixes("uses the position of a sample in the batch")
+            raise Mixes(BY_POSITION)
     elif role is None or role.target != source.shape[dim] or rows.order != 1:
         raise Mixes("picks samples by an index")
     return role
@@ -30,20 +31,32 @@ def _values_of(source: Split | None, rows: Split) -> Split:
     return rows._replace(target=source and source.target)
 
 
-def _no_index(call: Call, *tensors: Tensor | float | None) -> None:
-    for tensor in tensors:
-        if isinstance(tensor, Tensor) and (role := call.split(tensor)) and role.target is not None:
-            raise Mixes("uses the position of a sample in the batch")
-
-
 @rule("embedding", takes_indices=True)
 def _embedding(call: Call) -> Answer:
-    role = _points_at(call, call["indices"], call["weight"], 0)
-    if role is None or (call.split(call["weight"]) and role.target is None):
+    rows, role = call.split(call["weight"]), _points_at(call, call["indices"], call["weight"], 0)
+    if role is None or (rows and (rows.dim or call["padding_idx"] >= 0)):
         raise Mixes("uses samples as weights")
+    _no_frequencies(call)
+    return _values_of(rows, role)
+
+
+@rule("_embedding_bag _embedding_bag_forward_only", takes_indices=True)
+def _embedding_bag(call: Call) -> Answer:
+    """The offsets point at the first token of each bag."""
+    tokens, offsets, factors = call["indices"], call["offsets"], call["per_sample_weights"]
+    call.only(tokens, offsets, factors)
+    call.no_index(tokens, factors)
+    _no_frequencies(call)
+    role = _points_at(call, offsets, tokens, 0)
+    if role is None or role.target is None or role.order != 1 or call["include_last_offset"]:
+        raise Mixes("takes samples by their position")
+    call.agreed([(tokens, 0), (factors, 0)])
+    return [role.plain()]
+
+
+def _no_frequencies(call: Call) -> None:
     if call["scale_grad_by_freq"]:
         raise Mixes("scales gradients by how often a token occurs in the batch")
-    return role.plain()
 
 
 @rule("index_select", takes_indices=True)
@@ -76,11 +89,14 @@ def _gather(call: Call) -> Answer:
 def _scatter(call: Call) -> Answer:
     target, index = call[0], call["index"]
     values = next((call[name] for name in ("src", "source") if call[name] is not None), None)
-    _no_index(call, target, values, call["value"])
+    call.no_index(target, values, call["value"])
     dim, rows = call["dim"] % max(target.ndim, 1), call.split(target)
-    if rows is None:
-        raise Mixes("writes samples to rows that all slices share")
     role, by_element = _points_at(call, index, target, dim), call.operation.name.startswith("scatter")
+    if rows is None:
+        if not call.operation.name.startswith(("scatter_add", "index_add")):
+            raise Mixes("writes samples to rows that all slices share")
+        call.agreed([(index, dim if by_element else 0), (values, dim)])
+        return _added(call, dim, index, values)
     if rows.dim == dim:
         call.agreed([(index, dim if by_element else 0), (values, dim)])
     elif by_element:
@@ -94,16 +110,40 @@ def _scatter(call: Call) -> Answer:
     return rows
 
 
-def _selection(mask: Tensor, role: Split, dim: int) -> Split:
-    """The rows that a mask selects. They follow each other by slices only if the mask's do."""
-    order: Hashable = 1 if role.dim == 0 and role.order == 1 else ("selected by", mask._cdata)
-    return Split(dim, order, selected=True)
+def _added(call: Call, dim: int, index: Tensor, values: Tensor) -> Reduced:
+    """Samples are added to a shared tensor, as to the counts of experts. What it held before must count only once."""
+    if call[0].requires_grad or call.out.dtype is torch.bool or call.split(index) is None:
+        raise Mixes("writes samples to rows that all slices share")
+    added, values = torch.zeros_like(call.out), values.detach()
+    if call["alpha"] is None:
+        added.scatter_add_(dim, index, values)
+    else:
+        added.index_add_(dim, index, values, alpha=call["alpha"])
+    before = call.out.detach() - added if call.operation.written else call[0]
+    return Reduced("sum", formula=Formula(torch.add, [added], [before]))
+
+
+def _selection(mask: Tensor, role: Split, shape: Sequence[int], dim: int) -> Split:
+    """The rows that a mask selects in some shape. They follow each other by slices only if the mask's do."""
+    if role[:2] == (0, 1):
+        return Split(dim, selected=True)
+    version = 0 if mask.is_inference() else mask._version
+    return Split(dim, (WeakIdRef(mask), version, role[:2], tuple(shape)), selected=True)
+
+
+@rule("nonzero repeat_interleave")
+def _positions(call: Call) -> Answer:
+    """Each row's position comes as often as the row says. Of several axes, only one would give an index."""
+    role = call.agreed([(call[0], 0)])
+    if call[0].ndim > 1 or role.order != 1:
+        raise Mixes(BY_POSITION)
+    return Split(0, target=len(call[0]), selected=True)
 
 
 @rule("masked_select", takes_indices=True)
 def _masked_select(call: Call) -> Answer:
-    role = call.aligned(call.tensors, torch.broadcast_shapes(call[0].shape, call["mask"].shape))
-    return _values_of(call.split(call[0]), _selection(call["mask"], role, 0))
+    shape = torch.broadcast_shapes(call[0].shape, call["mask"].shape)
+    return _values_of(call.split(call[0]), _selection(call["mask"], call.aligned(call.tensors, shape), shape, 0))
 
 
 @rule("masked_scatter")
@@ -124,14 +164,18 @@ def _index(call: Call) -> Answer:
 @rule("index_put _index_put_impl", takes_indices=True)
 def _index_put(call: Call) -> Answer:
     values, rows = call["values"], call.split(call[0])
-    _no_index(call, call[0], values)
+    call.no_index(call[0], values)
     if rows is None:
         raise Mixes("writes samples to rows that all slices share")
     written, rank, length = _indexed(call)
     dim, role = written.dim - rank + values.ndim, call.split(values)
     if role is None:
         same_for_all(values, dim)
-    elif (role.dim, role.order) != (dim, written.order) or length not in (None, values.shape[dim]):
+        return rows
+    dim, count = (0, 1) if dim < 0 else (dim, values.shape[role.dim])  # `x[index] = values` drops the axis of one row
+    if length is None and count == 1:  # it may have been broadcast. Finding out is a host-device sync
+        length = int(next(index for index in call["indices"] if index is not None).count_nonzero())
+    if (role.dim, role.order) != (dim, written.order) or length not in (None, count):
         raise Mixes("compares samples with other samples")
     return rows
 
@@ -160,7 +204,7 @@ def _indexed(call: Call) -> tuple[Split, int, int | None]:
         if role is None or len(placed) > 1:
             raise Mixes("pairs a selection with other indices")
         call.agreed([(mask, role.dim), (source, start + role.dim)])
-        return _selection(mask, role, start), rank, None
+        return _selection(mask, role, mask.shape, start), rank, None
     if rows is not None and rows.dim not in taken:
         raise Mixes("compares samples with other samples")
     for index, own in placed:

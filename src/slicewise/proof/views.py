@@ -63,9 +63,17 @@ def through(operation: Operation, given: Argument, shape: Sequence[int], role: S
         return role.at(role.dim - sum(dim < role.dim for dim in dims))
     if name in CUTS:
         return role if given("dim") % rank != role.dim else _cut(name, given, shape[role.dim], role, out)
-    if name == "as_strided" and out.shape == tuple(shape):  # torch does that to give a tensor its memory format
+    if name == "as_strided" and out.shape == tuple(shape) and _keeps_places(given("self"), out):
         return role
     raise CannotFollow("has no rule")
+
+
+def _keeps_places(source: Tensor, out: Tensor) -> bool:
+    """Whether only the strides of axes of size 1 have changed. torch does that to give a tensor its memory format."""
+    if source._cdata == out._cdata:  # the old strides are gone, so this must be the result of a global pooling
+        return out.ndim > 3 and math.prod(out.shape[2:]) == 1 and out.stride()[:2] == (out.shape[1], 1)
+    strides = zip(out.shape, source.stride(), out.stride(), strict=True)
+    return source.storage_offset() == out.storage_offset() and all(n == 1 or old == new for n, old, new in strides)
 
 
 def _cut(name: str, given: Argument, length: int, role: Split, out: Tensor) -> Split:
@@ -86,7 +94,7 @@ def _cut(name: str, given: Argument, length: int, role: Split, out: Tensor) -> S
     if size == length and all(edge in (0, length) for edge in edges):
         return role
     run = length // role.order if isinstance(role.order, int) else 0
-    if not run or not size or any(edge % run for edge in edges):
+    if not run or not size or any(edge % run or edge > length for edge in edges):
         raise Mixes(_BY_POSITION)
     return role._replace(order=size // run)
 
@@ -114,12 +122,12 @@ def reshaped(shape: Sequence[int], role: Split, asked: Sequence[int], out: Tenso
     if len(found) == 1:
         return found
 
-    def rank(one: Split) -> tuple[bool, ...]:
-        single = sizes[one.dim] == one.order
+    def doubts(one: Split) -> tuple[bool, ...]:
+        size = sizes[one.dim]
         if lone or length == role.order:
-            keeps_rest = tuple(sizes[one.dim + 1 :]) == tuple(shape[role.dim + 1 :])
-            return sizes[one.dim] != 1, not keeps_rest, one.order != 1
-        return (single and asked[one.dim] != -1,)
+            has_moved = sizes[: one.dim] != tuple(shape[: role.dim])
+            return size != 1, has_moved, sizes[one.dim + 1 :] != tuple(shape[role.dim + 1 :]), one.order != 1
+        return (size == one.order and (size > 1 or asked[one.dim] != -1),)  # several samples would be one row
 
-    found.sort(key=rank)
+    found.sort(key=doubts)
     return found if lone else found[:1]
