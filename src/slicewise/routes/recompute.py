@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
@@ -47,15 +48,16 @@ class RecomputeRoute(Route):
         slicing = sizer.slicing(step, plan.cut.samples.count, plan.size)
         slicing.keep_last = self._keep_last and step.trains and not (room.bytes is not None and room.budget.strict)
         slicing.can_restart = lambda: not step.irreversible
+        slicing.limiting = partial(sizer.limiting, step)
         self._running = sizer, slicing
-        scope.callback(setattr, slicing, "can_restart", lambda: False)  # it holds on to the batch
-        with step.norms.refusing_switches() if step.learns else nullcontext():
-            outcome = self._whole.call_once(step, plan, start, scope, self._submodules.sliced(slicing))
+        scope.callback(setattr, slicing, "can_restart", lambda: False)  # these hold on to the batch
+        scope.callback(setattr, slicing, "limiting", nullcontext)
+        outcome = self._whole.call_once(step, plan, start, scope, self._submodules.sliced(slicing))
         outcome.execution = replace(
             outcome.execution,
             route="recompute",
             sizes=_sizes(slicing, known_count(plan.cut.samples)) or outcome.execution.sizes,
-            submodules=tuple(slicing.sliced),
+            submodules=tuple(slicing.rows),
             whole_submodules={name: objection.detail for name, objection in slicing.objections.items()},
         )
         return outcome

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,12 +30,16 @@ _FAR_ABOVE = 1.25  # times the room: an extrapolation that is above this needs n
 
 @dataclass(frozen=True)
 class _Search:
-    """For a batch of some shape, with its count first: the size that fitted in a room, or 0, and the peak."""
+    """For a batch of some shape, with its count first: the size that fitted in a room, or 0.
+
+    `peak` is the most that the step took, and `held` the most that it held while a slice ran.
+    """
 
     shape: Shape
     room: float
     size: float
     peak: float
+    held: float
 
 
 class RecomputeSizer:
@@ -53,6 +58,7 @@ class RecomputeSizer:
         self._outside, self._inside = Sizer(sizer.room.budget.device), Sizer(sizer.room.budget.device)
         self._held: dict[int, Curve] = {}  # for each of the outside's curves, what is held while a slice runs
         self._searches: list[_Search] = []
+        self._outside_bytes: float = 0  # the most that the latest batch is expected to hold while a slice runs
         self._fits: float = 1  # samples that are known to fit
         self._rows_each: float = 1  # the most rows that a submodule has got for each sample
 
@@ -66,6 +72,13 @@ class RecomputeSizer:
         self._note_rows()
         self.last = Slicing(count, size, step.device, step.function.logs)
         return self.last
+
+    def limiting(self, step: Step) -> AbstractContextManager[object]:
+        """Surrounds a probe inside the step, which has only what the step leaves of the room."""
+        room = self._sizer.room
+        if room.budget.strict and room.bytes is not None:
+            return Meter(step.device, room.bytes - self._outside_bytes)
+        return room.limiting(step)
 
     def size(self, step: Step, cut: Cut, predict: bool) -> float:
         """The samples' worth of rows in a slice, or 0 if nothing fits."""
@@ -122,7 +135,8 @@ class RecomputeSizer:
 
         def size_inside(count: int) -> int:
             curve = self._held.get(id(self._outside.curve(samples.shape)[0]))
-            left = room - (curve.at(count) if curve and curve.traces else 0)
+            self._outside_bytes = curve.at(count) if curve and curve.traces else 0
+            left = room - self._outside_bytes
             confirm = self._sizer.must_confirm(step)
             return self._inside.limit(SizeRequest(samples, most, smallest, left, probe_inside, confirm, unit))
 
@@ -149,8 +163,9 @@ class RecomputeSizer:
                 return 0
             close = (low >= 0.7 and room <= 1.25 * earlier.room) or len(self._searches) >= _MOST_SEARCHES
             if earlier.size and close and earlier.peak * max(high, 1) ** 2 <= room:
+                self._outside_bytes = earlier.held * max(high, 1) ** 2
                 return earlier.size
-        size, peak = 0.0, 0
+        size, held, peak = 0.0, 0, 0
         try:
             if not try_parts or self._extrapolated(step, cut, most, room) <= _FAR_ABOVE * room:
                 meter, size = repeatable_errors(partial(self._shrinking, step, cut, samples.count, most, room))
@@ -164,7 +179,8 @@ class RecomputeSizer:
                 raise
         if not size:
             release(step.device)
-        self._searches.append(_Search(shape, room, size, min(peak, room)))
+        self._outside_bytes = held
+        self._searches.append(_Search(shape, room, size, min(peak, room), held))
         return size
 
     def _extrapolated(self, step: Step, cut: Cut, most: float, room: float) -> float:
@@ -205,6 +221,7 @@ class RecomputeSizer:
     def _probe(self, step: Step, samples: Samples, count: int, size: float, room: float) -> Meter:
         for tries in itertools.count(1):
             slicing = self.slicing(step, count, size)
+            slicing.is_measured = True
             try:
                 with (
                     step.trial(samples),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,18 +15,6 @@ from slicewise.rejection import Cause, Rejected
 from slicewise.torch_names import _BatchNorm
 
 
-@dataclass
-class Recording:
-    """What the layers saw in one slice."""
-
-    moves: list[Move] = field(default_factory=list)
-    discarded: bool = False
-
-    def discard(self) -> None:
-        """Keep this slice out of the running statistics."""
-        self.discarded = True
-
-
 @dataclass(frozen=True)
 class _Scope:
     """How the layers behave for now. `sink` takes each call's move; `silent` passes to inner scopes."""
@@ -35,6 +23,7 @@ class _Scope:
     sink: Callable[[Move], None] | None = Move.apply
     pool: Pool | None = None
     silent: bool = False
+    grouped: bool = True
 
 
 class BatchNorms:
@@ -145,19 +134,22 @@ class BatchNorms:
                 sink(move)
 
     @contextmanager
-    def slice(self, samples: int | None) -> Iterator[Recording]:
-        """One slice inside `pooled`, with its backward pass. It counts unless it raises or is discarded.
+    def slice(self, samples: int | None) -> Iterator[None]:
+        """One slice inside `pooled`, with its backward pass. It counts unless it raises.
 
         A model's own checkpoint runs its layers again in backward, which moves their statistics again, as in stock.
         """
-        recording = Recording()
+        moves: list[Move] = []
         with self.pooled() if self._scope.pool is None else nullcontext():
             pool = self._scope.pool
-            with self._enter(samples=samples, sink=recording.moves.append):
-                yield recording
-            if pool is not None and not recording.discarded:
-                pool.add(recording.moves)
-        recording.moves.clear()
+            with self._enter(samples=samples, sink=moves.append):
+                yield
+            if pool is not None:
+                pool.add(moves)
+
+    def ungrouped(self) -> AbstractContextManager[None]:
+        """Slices that may divide ghost groups. The layers are stock, so the proof sees any that mixes samples."""
+        return nullcontext() if self._slot is None else self._enter(grouped=False, sink=Move.apply, pool=None)
 
     def silent(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass that stock Lightning would not make, such as a replay: the same normalisation, but nothing moves."""
@@ -190,8 +182,9 @@ class BatchNorms:
             if self._slot is None and self.ghost is None and immediate:
                 yield
                 return
-            samples = torch.empty((scope.samples, 0), device="cpu") if scope.samples and self.ghost else None
-            mode = NormMode(self.ghost, samples, scope.sink, immediate)
+            ghost = self.ghost if scope.grouped else None
+            samples = torch.empty((scope.samples, 0), device="cpu") if scope.samples and ghost else None
+            mode = NormMode(ghost, samples, scope.sink, immediate)
             with posted(mode, self._slot) as slot, self._installed(slot) if self._slot is None else nullcontext():
                 yield
         finally:

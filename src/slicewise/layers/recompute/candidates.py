@@ -1,9 +1,9 @@
 """Finds the submodules that may be sliced, and intercepts their calls."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torchmetrics import Metric
@@ -46,39 +46,52 @@ def saves_nothing(layer: nn.Module) -> bool:
     return type(layer) in _NOTHING_TO_SAVE and not altered
 
 
+class _Patch(NamedTuple):
+    attributes: dict[str, Any]
+    entry: str
+    ours: Replacement
+
+
 class Patches:
     """The methods that have been replaced on submodules. Each can be lifted for a while."""
 
     def __init__(self) -> None:
-        self._patches: dict[int, dict[str, Replacement]] = {}  # by module and attribute
+        self._patches: dict[int, list[_Patch]] = {}  # by the id of the layer
 
     def add(self, layer: nn.Module, enter: Callable[..., Any], with_hooks: bool) -> None:
         """Send the calls of a layer to `enter`, with the original method as its first argument."""
         entries = ["forward"]
         if with_hooks:
             entries.append("_compiled_call_impl" if layer._compiled_call_impl else "_call_impl")
-        patches = self._patches[id(layer)] = {}
+        patches = self._patches[id(layer)] = []
         for entry in filter(partial(hasattr, layer), entries):
-            vars(layer)[entry] = patches[entry] = Replacement(layer, entry, enter)
+            ours = vars(layer)[entry] = Replacement(layer, entry, enter)
+            patches.append(_Patch(vars(layer), entry, ours))
 
-    def remove(self, layers: Iterable[nn.Module]) -> list[tuple[nn.Module, dict[str, Replacement]]]:
-        """Take the patches off some layers, and return them."""
-        removed = [(layer, self._patches.pop(id(layer))) for layer in layers if id(layer) in self._patches]
-        for layer, patches in removed:
-            for entry, ours in patches.items():
-                if ours.earlier is None:
-                    vars(layer).pop(entry, None)
-                else:
-                    vars(layer)[entry] = ours.earlier
-        return removed
+    def remove_all(self) -> None:
+        """Take the patches off. A method that the step has put in the place of one stays."""
+        for patches in self._patches.values():
+            _take_off(patches)
+        self._patches.clear()
 
     @contextmanager
-    def lifted(self, layers: Sequence[nn.Module]) -> Iterator[None]:
+    def lifted(self, layers: Iterable[nn.Module]) -> Iterator[None]:
         """A block in which some layers have their own methods. `torch.compile` would break its graph at ours."""
-        removed = self.remove(layers)
+        taken = _take_off([patch for layer in layers for patch in self._patches.get(id(layer), ())])
         try:
             yield
         finally:
-            for layer, patches in removed:
-                self._patches[id(layer)] = patches
-                vars(layer).update(patches)
+            for attributes, entry, ours in taken:
+                if attributes.get(entry) is ours.earlier:
+                    attributes[entry] = ours
+
+
+def _take_off(patches: list[_Patch]) -> list[_Patch]:
+    """Take off those that are on, and return them."""
+    taken = [patch for patch in patches if patch.attributes.get(patch.entry) is patch.ours]
+    for attributes, entry, ours in taken:
+        if ours.earlier is None:
+            del attributes[entry]
+        else:
+            attributes[entry] = ours.earlier
+    return taken

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import attention
+from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.batch import tree
@@ -52,11 +54,11 @@ class Work:
     again: Callable[[int, Any], Any]
     closure: bool = False
     hidden: Callable[[], Sequence[Tensor]] = tuple
-    shrink: Callable[[], bool] = bool
+    shrink: Callable[[], bool] = lambda: False
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
     differentiating: Callable[[int], AbstractContextManager[Any]] = nullcontext
-    refuse: Callable[[str], object] = bool
-    before: Callable[[int], object] = bool
+    refuse: Callable[[str], object] = lambda _: None
+    before: Callable[[int], object] = lambda _: None
     compares: bool = False
 
 
@@ -66,7 +68,6 @@ class FirstRun:
 
     Attributes:
         generators: The state that it began with.
-        survey: Its graph.
         leaves: The tensors that get gradients from it.
         closed_over: The ids of the computed tensors that it used besides its arguments.
         outputs: The number of its differentiable outputs.
@@ -74,7 +75,6 @@ class FirstRun:
     """
 
     generators: RandomState
-    survey: graph.Survey
     leaves: list[Tensor]
     closed_over: set[int]
     outputs: int
@@ -98,6 +98,7 @@ class Replay:
         self._sampled: list[Tensor] = []  # from the first slice's outputs
         self._reentrant = self._random = False
         self._dtype = torch.get_default_dtype()  # Lightning's true precisions set it for the forward pass alone
+        self._kernels = attention._cur_sdpa_kernel_backends()
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in {"cpu", device.type}
         }
@@ -119,7 +120,6 @@ class Replay:
         if not flat:
             return outputs
         self._random, self._stand_ins.sealed = bool(self.first_runs[0].generators.moved()), True
-        self._reentrant = any(first.survey.reentrant for first in self.first_runs)
         self._targets = _distinct([leaf for first in self.first_runs for leaf in first.leaves])
         sources = [self._stand_ins.source(target) for target in self._targets]
         # The view lets an enclosing replay see the use of a tensor that it closes over as well.
@@ -175,6 +175,14 @@ class Replay:
     def _record(self, index: int, keep: bool) -> Any:
         self._work.before(index)
         generators = RandomState.for_replay(self._device, self.first_runs[-1].generators if index else None)
+        output, first, leaves = self._first_run(index, keep, generators)
+        # Those that the function made for itself, to differentiate by, have gone with its graph.
+        first.leaves = [leaf for reference in leaves if (leaf := reference()) is not None]
+        self.first_runs.append(first)
+        return output
+
+    def _first_run(self, index: int, keep: bool, generators: RandomState) -> tuple[Any, FirstRun, list[Any]]:
+        """The output of a slice without its graph, what it did, and weak references to the leaves of that graph."""
         since, hooks = graph.now(), graph.hooks_registered()
         output, closed_over = self._call(self._work.run, index)
         flat = _differentiable(output)
@@ -186,11 +194,12 @@ class Replay:
             )
         leaves = [*found.leaves, *(t for t in flat if t.is_leaf), *(self._work.hidden() if found.reentrant else ())]
         plain = graph.hooks_registered() == hooks and not found.runs_python
-        self.first_runs.append(FirstRun(generators, found, _distinct(leaves), closed_over, len(flat), plain))
+        self._reentrant |= found.reentrant
         self._kept = flat if keep else None
         if self._work.compares and not index:
             self._sampled = _sampled(flat)
-        return _copied(output)
+        first = FirstRun(generators, [], closed_over, len(flat), plain)
+        return _copied(output), first, list(map(WeakIdRef, _distinct(leaves)))
 
     @contextmanager
     def _as_in_forward(self, index: int) -> Iterator[None]:
@@ -205,6 +214,8 @@ class Replay:
             for kind, (dtype, enabled) in self._autocast.items():
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            if self._kernels != attention._cur_sdpa_kernel_backends():
+                stack.enter_context(attention.sdpa_kernel(self._kernels))
             yield
 
     def _by_slice(self, gradients: Sequence[Tensor | None]) -> list[list[Tensor | None]]:

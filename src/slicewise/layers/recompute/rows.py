@@ -71,6 +71,22 @@ def split(rows: Samples, slices: Sequence[range]) -> list[Arguments]:
     return [tree.replace(rows.batch, {path: cut[i] for path, cut in pieces.items()}) for i in range(len(slices))]
 
 
+def taken(rows: Samples, count: int) -> Arguments:
+    """The arguments for any number of rows, which repeat if need be. Their graphs do not lead back to the whole's."""
+    with torch.no_grad():
+        part = laid_out(rows, rows.take([row % rows.count for row in range(count)]))
+    for column in rows.columns:
+        if isinstance(column.value, Tensor) and column.value.requires_grad:
+            tree.at(part, column.path).requires_grad_()
+    return part
+
+
+def copied(rows: Samples, part: Arguments) -> Arguments:
+    """A slice's arguments, with copies of the dense tensors that were cut."""
+    dense = (c for c in rows.columns if isinstance(c.value, Tensor) and c.value.layout == torch.strided)
+    return tree.replace(part, {column.path: tree.at(part, column.path).clone() for column in dense})
+
+
 def laid_out(rows: Samples, part: Arguments) -> Arguments:
     """A slice's arguments, contiguous where the whole ones are: `view` and cuDNN's recurrent layers rely on it."""
     strided = (c for c in rows.columns if c.axis and isinstance(c.value, Tensor) and c.value.layout == torch.strided)

@@ -1,12 +1,14 @@
 """What the engine asks of the submodules in one call of a step, and what came of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from slicewise.layers.recompute.replay import Replay
+from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Rejection
 
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, which a slice should hold together
@@ -27,8 +29,9 @@ class Slicing:
         logs: What the step has logged so far.
         keep_last: Keep the graph of the very last slice.
         can_restart: Whether the step can still be run again.
-        sliced: The names of the submodules that were sliced.
-        rows: For each of these, the rows in each slice of each call.
+        is_measured: The step runs only for its memory to be measured, perhaps on a few of the samples.
+        limiting: Surrounds a probe that is larger than a slice, and stops it before it takes too much memory.
+        rows: For each submodule that was sliced, the rows in each slice of each call.
         most_rows: The rows of the largest call that was sliced, also if it ran out of memory.
         objections: Why other submodules were not sliced.
         outputs: The bytes that each sliced submodule returned.
@@ -43,7 +46,8 @@ class Slicing:
     logs: list[Any]
     keep_last: bool = False
     can_restart: Callable[[], bool] = lambda: True
-    sliced: dict[str, None] = field(default_factory=dict)
+    is_measured: bool = False
+    limiting: Callable[[], AbstractContextManager[object]] = nullcontext
     rows: dict[str, list[int]] = field(default_factory=dict)
     most_rows: int = 0
     objections: dict[str, Rejection] = field(default_factory=dict)
@@ -60,6 +64,20 @@ class Slicing:
         if not self.samples <= rows <= _MOST_VIEWS * self.samples:
             samples = samples * rows / self.samples
         return max(1, int(samples + 1e-9))
+
+    def note(self, name: str, slices: Sequence[range], output_bytes: int) -> None:
+        """A call of a submodule has run in slices."""
+        self.rows.setdefault(name, []).extend(map(len, slices))
+        self.outputs[name] = self.outputs.get(name, 0) + output_bytes
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """A block whose memory depends on the size of a slice."""
+        try:
+            yield
+        except Exception as error:
+            self.failed_inside |= is_out_of_memory(error)
+            raise
 
     def may_shrink(self) -> bool:
         """Note that a replay ran out of memory, and say whether it must try smaller slices on the spot."""

@@ -4,7 +4,7 @@ The outermost submodule that the proof accepts is sliced; for one that it does n
 Each call is cut by its own rows, which need not be the samples of the batch.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
@@ -22,19 +22,19 @@ from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.recompute import candidates
 from slicewise.layers.recompute.rows import Arguments, find_rows, signature
-from slicewise.layers.recompute.sliced_call import SlicedCall
+from slicewise.layers.recompute.sliced_call import Callee, RowCut, SlicedCall
 from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.memory.holdings import size_of
-from slicewise.memory.oom import is_out_of_memory, retry_smaller
+from slicewise.memory.oom import retry_smaller
 from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
 from slicewise.state.methods import Replacement
 from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
-from slicewise.torch_names import _BatchNorm
+from slicewise.torch_names import _BatchNorm, _get_current_dispatch_mode_stack
 
-__all__ = ["Restart", "Slicing", "Submodules"]
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 @dataclass
@@ -81,10 +81,12 @@ class Submodules:
         self._root, self._norms, self._independent, self._named = module, norms, independent, names is not None
         self._names, self._spared = names, list(spared)
         self._find_candidates()
-        self._provers: dict[Any, Prover | Rejection] = {}  # for each kind of call, or why it runs whole
-        self._refused: dict[int, str] = {}  # by id: why a replay could not serve the backward pass
+        self._provers: dict[Hashable, Prover] = {}
+        self._objections: dict[Hashable, Rejection] = {}  # for each kind of call that runs whole
+        self._refused: dict[str, str] = {}  # by name: why a replay could not serve the backward pass
         self._patches = candidates.Patches()
-        self._busy = False
+        self._slicing: Slicing | None = None  # while calls are to be sliced
+        self._sliced: set[Hashable] = set()  # the kinds of call that have been, in this call of the step
         self._forwards: list[object] = []  # those that layers had of their own, as the step found them
         self._context = Context()  # as the step found it
         self._reporting: set[str] = set()  # the submodules whose hooks have had a collector in this call of the step
@@ -105,7 +107,9 @@ class Submodules:
         if self._norms.layers is not self._norm_layers:  # the model has been rebuilt
             self._find_candidates()
             self._provers.clear()
-        self._context, self._reporting = copy_context(), set()
+            self._objections.clear()
+            self._refused.clear()
+        self._slicing, self._context, self._reporting, self._sliced = slicing, copy_context(), set(), set()
         self._forwards = [vars(layer)["forward"] for layer in self._root.modules() if "forward" in vars(layer)]
         try:
             for sub in self._candidates:
@@ -113,40 +117,34 @@ class Submodules:
                     # A hook on its output or on a gradient should see all rows, once.
                     hooked = has_forward_hooks([sub.module]) or has_backward_hooks([sub.module])
                     with_hooks = not hooked and sub.module is not self._root
-                    self._patches.add(sub.module, partial(self._enter, slicing, sub), with_hooks)
+                    self._patches.add(sub.module, partial(self._enter, sub), with_hooks)
             yield
         finally:
-            self._patches.remove(sub.module for sub in self._candidates)
-            slicing.last = None  # it refers back to `slicing`, and holds the inputs
+            self._patches.remove_all()
+            self._slicing = slicing.last = None  # the last call refers back to `slicing`, and holds its inputs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter(self, slicing: Slicing, sub: _Submodule, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._busy or is_transformed() or self._is_overridden(sub):
-            return call(*args, **kwargs)
-
-        def unsliced(*args: Any, **kwargs: Any) -> Any:
-            try:
-                with self._patches.lifted(sub.inside), patched(self, "_busy", True):
-                    return call(*args, **kwargs)
-            except Exception as error:
-                slicing.failed_inside |= is_out_of_memory(error)
-                raise
-
-        objection = self._plain_objection(sub)
-        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing.samples, bool(sub.active_norms())):
-            key = sub.name, sub.module.training, torch.is_grad_enabled(), signature(rows)
-            if key not in self._provers:
-                independent = [layer for layer in self._independent if layer in sub.inside]
-                self._provers[key] = Prover(sub.module, independent, closes_over=True)
-            if isinstance(known := self._provers[key], Prover):
-                sliced = self._sliced_call(slicing, sub, unsliced, axis, rows, known)
-                try:
-                    return self._run(slicing, sub, sliced)
-                except Rejected as rejected:
-                    known = self._provers[key] = replace(rejected.rejection, error=None)
-                if sliced.has_leaked():
-                    self._restart(slicing, sub)
-            objection = objection or known
+    def _enter(self, sub: _Submodule, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        slicing = self._slicing
+        if slicing is None or is_transformed() or self._is_overridden(sub):
+            return method(*args, **kwargs)
+        callee = Callee(
+            sub.module,
+            method,
+            alone=partial(self._alone, sub),
+            refuse=partial(self._keep_whole, slicing, sub),
+            norms=self._norms,
+            has_groups=bool(sub.active_norms()),
+            is_checkpointed=_is_checkpointed(),
+        )
+        objection = self._plain_objection(sub, callee)
+        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing.samples, callee.has_groups):
+            kind = sub.name, sub.module.training, torch.is_grad_enabled(), callee.is_checkpointed, signature(rows)
+            cut = self._objections.get(kind) or self._cut(slicing, callee, axis, rows)
+            outcome = cut if isinstance(cut, Rejection) else self._try(slicing, sub, callee, cut, kind)
+            if not isinstance(outcome, Rejection):
+                return outcome
+            objection = objection or outcome
         if objection and self._named:
             raise SlicingError(
                 f"`recompute` names `{sub.name}`, which cannot run slice by slice: {objection.detail}. Name submodules "
@@ -155,51 +153,91 @@ class Submodules:
         if objection:
             slicing.objections[sub.name] = objection
         with self._patches.lifted([sub.module]):
-            return call(*args, **kwargs)
+            return method(*args, **kwargs)
+
+    @contextmanager
+    def _alone(self, sub: _Submodule) -> Iterator[None]:
+        with self._patches.lifted(sub.inside), patched(self, "_slicing", None):
+            yield
 
     def _is_overridden(self, sub: _Submodule) -> bool:
         """Whether the step has replaced the `forward` of a layer inside. A replay might find the old one back."""
         own = (vars(layer).get("forward") for layer in sub.inside if not isinstance(layer, _BatchNorm))
         return any(not isinstance(forward, Replacement | None) and forward not in self._forwards for forward in own)
 
-    def _sliced_call(
-        self, slicing: Slicing, sub: _Submodule, call: Any, axis: int, rows: Samples, prover: Prover
-    ) -> SlicedCall:
-        # Ghost groups are made of the samples of the scope, which has none if the batch cannot be cut.
-        samples = self._norms.samples
-        per_sample = rows.count // samples if samples and not rows.count % samples else None
-        limit, constraints = slicing.in_rows(slicing.size, rows.count), SliceConstraints()
-        if self._norms.ghost and sub.active_norms():
-            constraints = SliceConstraints(self._norms.ghost * (per_sample or 1), 2)
-            limit = max(limit, int(slicing.size * rows.count / slicing.samples))
-        refuse = partial(self._keep_whole, slicing, sub)
-        return SlicedCall(
-            sub.module, call, rows, axis, prover, limit, constraints, per_sample, self._norms, slicing, refuse
-        )
+    def _cut(self, slicing: Slicing, callee: Callee, axis: int, rows: Samples) -> RowCut | Rejection:
+        limit = slicing.in_rows(slicing.size, rows.count)
+        if not callee.has_groups:
+            return RowCut(rows, axis, limit, SliceConstraints(), None)
+        samples = self._norms.samples  # there are none if the batch cannot be cut, and groups are then made of rows
+        if samples and rows.count % samples:
+            return Rejection(Cause.BATCH_NORM, "it has batch norm, and not the same number of rows for each sample")
+        per_sample = rows.count // samples if samples else None
+        constraints = SliceConstraints((self._norms.ghost or 1) * (per_sample or 1), 2)
+        return RowCut(rows, axis, max(limit, int(slicing.size * rows.count / slicing.samples)), constraints, per_sample)
+
+    def _prover(self, slicing: Slicing, sub: _Submodule, kind: Hashable, rows: int) -> Prover:
+        """A prover compares slices with the whole call just once, so calls of very different sizes share none."""
+        key = kind, None if slicing.is_measured else rows.bit_length()
+        if key not in self._provers:
+            independent = [layer for layer in self._independent if layer in sub.inside]
+            self._provers[key] = Prover(sub.module, independent, closes_over=True)
+        return self._provers[key]
+
+    def _try(self, slicing: Slicing, sub: _Submodule, callee: Callee, cut: RowCut, kind: Hashable) -> Any:
+        """The output of a call in slices, or the `Rejection` that holds for its kind from here on."""
+        slicing.most_rows = max(slicing.most_rows, cut.rows.count)
+        if slicing.last is not None:
+            slicing.last.drop()
+        prover = self._prover(slicing, sub, kind, cut.rows.count)
+        call = SlicedCall(callee, cut, prover, slicing)
+
+        def shrink(_: Exception) -> bool:
+            nonlocal call, cut
+            if slicing.can_restart() or (finer := cut.halved()) is None:
+                return False
+            call.undo()
+            call, cut = SlicedCall(callee, finer, prover, slicing), finer
+            return True
+
+        try:
+            output, slicing.last = retry_smaller(lambda: call.run(slicing.keep_last), shrink, slicing.device)
+        except Rejected as rejected:
+            self._objections[kind] = replace(rejected.rejection, error=None)
+        else:
+            self._sliced.add(kind)
+            slicing.note(sub.name, call.slices, size_of(tree.tensors(output, True), slicing.device))
+            return output
+        # A checkpoint that makes an earlier call again would not find what that has saved.
+        if call.has_leaked() or (kind in self._sliced and slicing.can_restart()):
+            self._restart(slicing, sub)
+        return self._objections[kind]
 
     def _restart(self, slicing: Slicing, sub: _Submodule) -> None:
-        """A slice has left a tensor where the step may read it."""
         if not slicing.can_restart():
             raise SlicingError(
-                f"A hook has come to keep a tensor of `{sub.name}`, which has run in slices, and the step cannot be run "
-                "again. Name other submodules with `recompute=[...]`."
+                f"A hook has come to keep a tensor of `{sub.name}`, which has run in slices, and the step cannot be "
+                "run again. Name other submodules with `recompute=[...]`."
             )
         raise Restart
 
     def _keep_whole(self, slicing: Slicing, sub: _Submodule, reason: str) -> None:
         """Its like are refused with it, or a stack of them would have the step start again for each."""
-        alike = (other for other in self._candidates if other.layers == sub.layers)
-        self._refused.update((id(layer), reason) for other in alike for layer in other.inside)
+        self._refused.update((other.name, reason) for other in self._candidates if other.layers == sub.layers)
         if slicing.can_restart():
             raise Restart
 
-    def _plain_objection(self, sub: _Submodule) -> Rejection | None:
+    def _plain_objection(self, sub: _Submodule, callee: Callee) -> Rejection | None:
         """What speaks against slicing a submodule, and needs no trace."""
-        if id(sub.module) in self._refused:
-            return Rejection(Cause.UNREADABLE_LOSS, f"it {self._refused[id(sub.module)]}")
+        if sub.name in self._refused:
+            return Rejection(Cause.UNREADABLE_LOSS, f"it {self._refused[sub.name]}")
         for name in sub.active_norms():
             if not self._norms.ghost or isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return Rejection(Cause.BATCH_NORM, f"it has batch norm (`{name}`)")
+            if callee.is_checkpointed:
+                return Rejection(Cause.BATCH_NORM, f"the checkpoint around it moves the statistics of `{name}` twice")
+        if callee.is_checkpointed and _checkpoint_is_selective():
+            return Rejection(Cause.CHANGES_STATE, "a selective checkpoint around it keeps the results of operations")
         # A checkpoint repeats a call after its caller has stopped collecting. Its own hooks stay outside the slices.
         if sub.name in self._reporting or (is_collecting(self._context) and has_forward_hooks(sub.inside[1:])):
             self._reporting.add(sub.name)
@@ -212,24 +250,15 @@ class Submodules:
             )
         return None
 
-    def _run(self, slicing: Slicing, sub: _Submodule, sliced: SlicedCall) -> Any:
-        slicing.most_rows = max(slicing.most_rows, sliced.rows.count)
-        if slicing.last is not None:
-            slicing.last.drop()
 
-        def shrink(_: Exception) -> bool:
-            if slicing.can_restart() or sliced.limit <= sliced.constraints.smallest:
-                return False
-            sliced.undo()
-            sliced.limit = min(sliced.limit, sliced.rows.count) // 2
-            return True
+def _is_checkpointed() -> bool:
+    """Whether `torch.utils.checkpoint` takes the tensors that are saved here."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT
 
-        output, slicing.last = retry_smaller(partial(sliced.run, slicing.keep_last), shrink, slicing.device)
-        name = sub.name
-        slicing.sliced[name] = None
-        slicing.rows.setdefault(name, []).extend(map(len, sliced.slices))
-        slicing.outputs[name] = slicing.outputs.get(name, 0) + size_of(tree.tensors(output, True), slicing.device)
-        return output
+
+def _checkpoint_is_selective() -> bool:
+    return any(type(mode).__module__ == _CHECKPOINT for mode in _get_current_dispatch_mode_stack())
 
 
 def _ways_to_cut(arguments: Arguments, samples: int, normed: bool) -> list[tuple[int, Samples]]:
