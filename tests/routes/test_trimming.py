@@ -26,7 +26,7 @@ class Tagger(Net):
         out = self.body(batch["x"]) * batch["mask"][..., None]
         loss = F.cross_entropy((out + self.pool * out.mean(1, keepdim=True)).transpose(1, 2), batch["y"])
         self.log(f"loss {self.training}", loss, on_epoch=True, batch_size=len(out))
-        return {"loss": loss, "out": out.detach(), "real": batch["mask"].sum(1).tolist()} if self.training else None
+        return {"loss": loss, "out": out.detach(), "real": batch["mask"].sum(1)} if self.training else None
 
     validation_step = training_step
 

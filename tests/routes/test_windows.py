@@ -1,8 +1,12 @@
 """TruncatedBPTT against stock Lightning (full gradients) and against a loop written out by hand (truncated)."""
 
+import math
+import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +22,7 @@ from tests.support import (
     distance,
     fit,
     fit_both,
+    in_trial,
     make_trainer,
     serve,
     weights,
@@ -40,7 +45,9 @@ def series(*sizes, length=LENGTH):
 
 def note_input(layer, args):
     x = args[0]
-    witness(x if torch.is_tensor(x) else torch.empty(int(x.batch_sizes[0]), len(x.batch_sizes), 0))  # as if padded
+    if not torch.is_tensor(x):  # as if padded
+        x = SimpleNamespace(shape=torch.Size((len(x.sorted_indices), len(x.batch_sizes), 0)))
+    witness(x)
 
 
 class Recurrent(L.LightningModule):
@@ -105,6 +112,27 @@ def cell_loop(m, b):
     return loss / b["x"].shape[1]
 
 
+def each_step(m, b):
+    """The errors of the samples at one step after another, and which of them are real."""
+    state = None
+    for x, y, mask in zip(witness(b["x"]).unbind(1), b["y"].unbind(1), b["mask"].unbind(1), strict=True):
+        state = m.cell(x, state)
+        yield (m.head(state) - y).pow(2).mean(1), mask
+
+
+def errors(m, b):
+    return (m.head(m.run(b["x"])) - b["y"]).pow(2).mean(2)
+
+
+def errors_of_inputs(m, b):
+    return (b["x"] * m.start[:3]).pow(2).mean((1, 2)).mean()
+
+
+def masked_loop(m, b):
+    steps = list(each_step(m, b))
+    return sum((error * mask).sum() for error, mask in steps) / sum(mask.sum() for _, mask in steps)
+
+
 def at_each_end(m, b, lengths):
     return F.mse_loss(m.head(m.run(b["x"])[torch.arange(len(lengths)), lengths - 1]), b["end"])
 
@@ -118,6 +146,11 @@ STEPS_OF = {
     "every": every,
     "summed over time": lambda m, b: 0.1 * (m.head(m.run(b["x"])) - b["y"]).pow(2).sum() / len(b["x"]),
     "masked": masked,
+    "summed and averaged by sample": lambda m, b: 0.1 * errors(m, b).sum(1).mean() + errors_of_inputs(m, b),
+    "root of the mean": lambda m, b: every(m, b).sqrt(),
+    "loop, stacked": lambda m, b: torch.stack([error.mean() for error, _ in each_step(m, b)]).mean(),
+    "loop, divided inside": lambda m, b: sum((error / b["x"].shape[1]).mean() for error, _ in each_step(m, b)),
+    "loop, masked": masked_loop,
     "two denominators": two_denominators,
     "lengths": by_lengths,
     "packed in the step": packing,
@@ -143,8 +176,44 @@ def test_the_full_gradient_is_that_of_stock(name, size):
         module.head.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel() // 6))
         return module
 
-    fit_both(build, series(), *callbacks, route="windows")
+    fit_both(build, series(7, 4), *callbacks, route="windows")
     assert lengths[-1] <= (size or 7) * STEPS
+
+
+def test_a_term_that_is_zero_on_the_checked_samples_is_still_averaged_over_time():
+    data = series(7, 7, 7)
+    for index, b in enumerate(data):
+        b["rare"] = torch.zeros(7, LENGTH).double()
+        b["rare"][1, 3] = index
+    data = [{key: b[key] for key in ("x", "y", "rare")} for b in data]
+
+    def step(m, b):
+        error = errors(m, b)
+        return error.mean() + (error * b["rare"]).mean(1).sum()
+
+    fit_both(lambda: Recurrent(step), data, TruncatedBPTT(STEPS, gradient="full"), route="windows")
+
+
+def test_python_reads_the_sums_of_each_step_in_a_loop():
+    def step(m, b):
+        losses = [error[mask].mean() for error, mask in each_step(m, b) if mask.any()]
+        m.log("sum", sum(loss.item() for loss in losses))
+        return 0.1 * sum(losses)
+
+    data = series(5, 5)
+    data[1]["mask"][:, 7] = False
+    assert_same_logs(*fit_both(lambda: Recurrent(step), data, TruncatedBPTT(STEPS, gradient="full"), route="windows"))
+    with pytest.raises(SlicingError, match="at each time step"):
+        fit(Recurrent(step), data, TruncatedBPTT(STEPS), MicroBatch(2))
+
+
+@pytest.mark.parametrize("name", ["last by lengths", "last of packed"])
+def test_a_slice_of_sequences_that_are_shorter_than_a_window(name):
+    data = series(6)
+    data[0]["lengths"][:3] = torch.tensor([2, 4, 3])
+    data = [{key: b[key] for key in ("x", "end", "lengths")} for b in data]
+    callbacks = TruncatedBPTT(STEPS, gradient="full"), MicroBatch(3)
+    fit_both(lambda: Recurrent(STEPS_OF[name]), data, *callbacks, route="windows")
 
 
 def test_a_packed_batch_and_a_time_major_one():
@@ -290,6 +359,7 @@ def reporting(m, b):
     loss = (out - b["y"])[b["mask"]].pow(2).mean()
     m.error(out, b["y"])
     values = {"loss": loss, "error": m.error, "size": out.abs().mean(), "real": b["mask"].sum().double()}
+    values |= {"read": loss.item(), "percent": 100 * loss.item(), "count": float(b["mask"].sum())}
     m.log_dict(
         {f"{m.training} {k}": v for k, v in values.items() if m.training or k != "error"},
         on_epoch=True,
@@ -301,7 +371,6 @@ def reporting(m, b):
 def reporting_the_end(m, b):
     out = m.head(m.run(b["x"])[:, -1])
     m.log(f"{m.training} error", m.error(out, b["end"]), on_epoch=True)
-    m.log(f"{m.training} total", m.error.total.double())
     return {"loss": F.mse_loss(out, b["end"]), "out": out.detach()}
 
 
@@ -327,6 +396,46 @@ def test_logs_of_window_updates_cover_the_whole_sequence():
     torch.testing.assert_close(got.outputs, want.outputs)
 
 
+def test_a_log_is_never_guessed():
+    def logging(number):
+        def step(m, b):
+            loss = masked(m, b)
+            m.log("number", number(loss, b))
+            return loss
+
+        return lambda: Recurrent(step)
+
+    perplexity = logging(lambda loss, _: math.exp(loss.item()))
+    assert_same_logs(*fit_both(perplexity, series(5, 5), TruncatedBPTT(STEPS, gradient="full"), route="windows"))
+    with pytest.raises(SlicingError, match="the log `number`"):
+        fit(perplexity(), series(5), TruncatedBPTT(STEPS, update="window"))
+    with pytest.raises(SlicingError, match="the log `number`"):  # an average of the windows' is close, and wrong
+        fit(logging(lambda _, b: 1e6 + b["x"].median())(), series(5), TruncatedBPTT(STEPS))
+
+
+def test_the_module_changes_once_for_each_batch():
+    def counting(m, b):
+        m.calls += 1
+        return every(m, b) + m.norm(b["end"]).pow(3).mean()
+
+    def build(step):
+        return Recurrent(step, calls=int, norm=lambda: nn.BatchNorm1d(2))
+
+    got, want = fit_both(lambda: build(counting), series(5, 5), TruncatedBPTT(STEPS, gradient="full"), route="windows")
+    assert got.module.calls == 2
+    torch.testing.assert_close(got.module.norm.state_dict(), want.module.norm.state_dict())
+    with pytest.raises(SlicingError, match=r"changes `calls`.*once for each window"):
+        fit(build(counting), series(5), TruncatedBPTT(STEPS, update="window"))
+
+    def keeping(m, b):
+        m.size = b["x"].abs().mean()
+        return every(m, b) + m.norm(b["end"]).pow(3).mean()
+
+    got = fit(build(keeping), series(5, 5), TruncatedBPTT(STEPS, update="window"), route="windows")
+    torch.testing.assert_close(got.module.size.cpu(), series(5, 5)[1]["x"].abs().mean())
+    torch.testing.assert_close(got.module.norm.running_var, want.module.norm.running_var)
+
+
 def test_an_untrained_model_is_not_taken_for_one_that_scores_the_end():
     def flat(m, b):
         m.log("loss", (7 + 0.03 * m.head(m.run(b["x"]))).mean().float())
@@ -350,18 +459,18 @@ def test_predictions_are_joined_along_time(strategy):
     assert lengths[-1] == (4, 2)
 
 
-def test_only_windows_reach_the_device():
+def test_only_windows_and_two_checked_sequences_reach_the_device():
     shapes = []
 
     class Noting(Recurrent):
         def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            shapes.append(batch["x"].shape[1])
+            shapes.append((*batch["x"].shape[:2], in_trial()))
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     got = fit(
         Noting(every), series(), TruncatedBPTT(STEPS, gradient="full"), strategy=SlicedStrategy(2), route="windows"
     )
-    assert max(shapes) == STEPS
+    assert {shape for shape in shapes if shape[1] > STEPS} == {(2, LENGTH, True)}
     assert distance(got.moved, fit(Recurrent(every), series()).moved) < ROUNDING
 
 
@@ -381,7 +490,7 @@ def attending(m, b):
         (attending, "`attention`"),
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]).mean(1)), b["end"]), "pooling"),
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]) + m.run(-b["x"])), b["y"]), "hiddens"),
-        (lambda m, b: every(m, b).sqrt(), "Sqrt"),
+        (lambda m, b: F.mse_loss(m.head(m.norm(m.run(b["x"]).mT).mT), b["y"]), "`norm`"),
         (lambda m, b: F.mse_loss(m.head(m.run(b["x"]))[:, -6:], b["y"][:, -6:]), "where in the sequence"),
         (lambda m, b: every(m, {"x": b["x"][:, :8], "y": b["y"][:, :8]}), "where in the sequence"),
         (
@@ -392,11 +501,120 @@ def attending(m, b):
 )
 def test_what_windows_would_change_is_refused(step, reason):
     layers = {
+        "norm": lambda: nn.BatchNorm1d(6),
         "conv": lambda: nn.Conv1d(6, 6, 3, padding=1),
         "attention": lambda: nn.MultiheadAttention(6, 1, batch_first=True),
     }
     with pytest.raises(SlicingError, match=reason):
         fit(Recurrent(step, **layers), series(), TruncatedBPTT(STEPS))
+
+
+def early_steps(error):
+    return error[:, :36].sum() / error.numel()
+
+
+@pytest.mark.parametrize("strategy", ["auto", "sliced"])
+@pytest.mark.parametrize("lengths", [[40], [36, 37]])
+def test_a_position_beyond_the_sixteenth_window_is_refused(lengths, strategy):
+    data = [{key: series(3, length=length)[0][key] for key in "xy"} for length in lengths]
+    with pytest.raises(SlicingError, match="the loss depends on where in the sequence"):
+        fit(Recurrent(lambda m, b: early_steps(errors(m, b))), data, TruncatedBPTT(2), strategy=strategy)
+
+
+def test_a_log_that_depends_on_a_late_position_is_not_evaluated_in_windows():
+    def validate(*callbacks):
+        module = Recurrent(lambda m, b: m.log("early", early_steps(errors(m, b)), batch_size=1))
+        return make_trainer(*callbacks).validate(module, serve(series(3, length=40)), verbose=False)
+
+    with pytest.warns(UserWarning, match=r"runs on whole sequences.*the log `early`"):
+        torch.testing.assert_close(validate(TruncatedBPTT(2)), validate())
+
+
+def test_a_term_across_time_whose_weight_was_zero_is_refused():
+    def step(m, b):
+        error = errors(m, b)
+        return error.mean() + 0.1 * m.global_step * error.cumsum(1).mean()
+
+    with pytest.raises(SlicingError, match="Windows would change"):
+        fit(Recurrent(step), series(5, 5), TruncatedBPTT(STEPS))
+
+
+class Reseed(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        random.seed(batch_idx), np.random.seed(batch_idx), torch.manual_seed(batch_idx)
+
+
+MIXUP = {
+    "torch": lambda n: (torch.rand(()).item(), torch.randperm(n)),
+    "numpy": lambda n: (np.random.beta(0.8, 0.8), np.random.permutation(n)),
+    "python": lambda n: (random.random(), random.sample(range(n), n)),
+}
+
+
+def mixing(generator, start=0, then=every):
+    """Before it starts, it does the same with a share that is not drawn."""
+
+    def step(m, b):
+        share, order = MIXUP[generator](len(b["x"])) if m.trainer.fit_loop.batch_idx >= start else (0.9, None)
+        order = torch.as_tensor(list(range(len(b["x"]))) if order is None else order)
+        return then(m, {key: share * b[key] + (1 - share) * b[key][order] for key in "xy"})
+
+    return step
+
+
+@pytest.mark.parametrize("generator", MIXUP)
+@pytest.mark.parametrize("start", [0, 2])
+def test_mixup_is_the_same_in_every_window(generator, start):
+    data, step = series(*[5] * (start + 2)), mixing(generator, start)
+    got = fit(Recurrent(step), data, Reseed(), TruncatedBPTT(STEPS, gradient="full"), route="windows")
+    assert distance(got.moved, fit(Recurrent(step), data, Reseed()).moved) < ROUNDING
+
+
+def test_mixup_is_the_same_for_each_update_of_a_batch():
+    data, mixed = series(5, 5), []
+    for index, b in enumerate(data):
+        np.random.seed(index)
+        share, order = MIXUP["numpy"](5)
+        mixed.append({key: share * b[key] + (1 - share) * b[key][order] for key in "xy"})
+    got = fit(Recurrent(mixing("numpy")), data, Reseed(), TruncatedBPTT(STEPS, update="window"), route="windows")
+    assert distance(got.moved, written_out(mixed, each_updates=True)) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("generator", "start", "then"),
+    [
+        ("torch", 1, lambda m, b: F.mse_loss(m.head(F.dropout(m.run(b["x"]))), b["y"])),
+        ("python", 0, lambda m, b: every(m, b) + 0 * sum(random.random() for _ in range(b["x"].shape[1]))),
+    ],
+)
+def test_mixup_is_refused_if_its_generator_also_draws_for_each_step(generator, start, then):
+    with pytest.raises(SlicingError, match="Windows would change"):
+        fit(Recurrent(mixing(generator, start, then)), series(5, 5), TruncatedBPTT(STEPS))
+
+
+def test_a_mask_for_each_sequence_is_the_same_in_its_windows_and_another_in_each_slice():
+    masks = []
+
+    def step(m, b):
+        mask = torch.rand_like(b["x"][:, :1])
+        masks.extend([] if in_trial() else [mask])
+        return every(m, {**b, "x": b["x"] * mask})
+
+    fit(Recurrent(step), series(6), TruncatedBPTT(STEPS), MicroBatch(3), route="windows")
+    first, second = torch.stack(masks[-8:]).split(4)
+    assert (first == first[0]).all()
+    assert (second == second[0]).all()
+    assert (first != second).all()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_draw_for_the_first_or_the_last_window_alone_may_stand_beside_dropout(last):
+    def step(m, b):
+        start = torch.randn(2, 2, len(b["x"]), 6, dtype=torch.float64, device=m.device)
+        out = m.rnn(F.dropout(b["x"]), tuple(start))[0]
+        return F.mse_loss(m.head(F.dropout(out[:, -1])), b["end"]) if last else F.mse_loss(m.head(out), b["y"])
+
+    fit(Recurrent(step), series(5), TruncatedBPTT(STEPS), route="windows")
 
 
 def flattening(m, b):
@@ -428,7 +646,7 @@ def test_a_loss_that_compares_samples_runs_in_windows_but_not_in_slices():
     fit_both(
         lambda: Recurrent(contrast), series(), TruncatedBPTT(STEPS, gradient="full"), MicroBatch(), route="windows"
     )
-    with pytest.raises(SlicingError, match="compares"):
+    with pytest.raises(SlicingError, match=r"slices and windows.*compares"):
         fit(Recurrent(contrast), series(), TruncatedBPTT(STEPS), MicroBatch(size=3))
 
 

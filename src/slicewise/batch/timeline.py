@@ -187,7 +187,7 @@ class Timeline:
     def condensed(
         self, rows: Indices, size: int, source: Path | None, early: int, in_range: bool = False
     ) -> "Timeline":
-        """A short batch for audits: steps from all along the sequences, which keep the pattern of their padding.
+        """A short batch for checks: steps from all along the sequences, which keep the pattern of their padding.
 
         If `source` gives unequal lengths, the shortest sequence ends after `early` steps. With `in_range` no
         length grows past the greatest, in case they are really classes.

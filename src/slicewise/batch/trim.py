@@ -2,7 +2,7 @@
 
 The mask speaks for its own leaf alone. Another leaf of that length may have lengths of its own, as the labels of
 a translation do, so a position goes only if every leaf holds its pad value there. A leaf without a pad value, such
-as position ids or features with noise under the mask, is left to the audit.
+as position ids or features with noise under the mask, is left to the check.
 """
 
 from collections.abc import Hashable
@@ -26,7 +26,7 @@ class Padding:
     """Where the real positions of each sample lie: under a mask that is nonzero on them, or in any other leaf.
 
     Attributes:
-        pad_values: That of each leaf that is trimmed. An audit holds only for batches with the values that it saw.
+        pad_values: That of each leaf that is trimmed. A check holds only for batches with the values that it saw.
     """
 
     def __init__(self, samples: Samples, mask_path: str) -> None:

@@ -1,11 +1,13 @@
 """The trial in which checks run, and all that one call of the step gives there."""
 
 import math
+import random
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from slicewise.batch import tree
@@ -19,10 +21,10 @@ from slicewise.step.step import Step
 
 
 @contextmanager
-def checking(step: Step, autocast: bool, limit: float = math.inf) -> Iterator[Trial]:
-    """A trial without chance, within a limit on memory."""
+def checking(step: Step, autocast: bool, limit: float = math.inf, chance: bool = False) -> Iterator[Trial]:
+    """A trial, without `chance` in torch's draws unless that is asked for, and within a limit on memory."""
     with ExitStack() as stack:
-        running = stack.enter_context(step.trial(repeatable=True))
+        running = stack.enter_context(step.trial(repeatable=not chance))
         if not autocast:
             stack.enter_context(no_autocast(step.device))
         if limit < math.inf:
@@ -41,9 +43,11 @@ class Observation:
         """Whether two calls gave the same gradient. One that is not finite shows nothing."""
         return not self.gradient.isfinite().all() or adds_up(self.gradient, [other.gradient], bound)
 
-    def difference(self, other: "Observation", bound: float, but: Container[str] = ()) -> str | None:
-        """The first thing in which two calls differ. Without a gradient to go by, values must be closer."""
-        near = bound if self.gradient.any() else bound / 200
+    def difference(
+        self, other: "Observation", bound: float, but: Container[str] = (), near: float | None = None
+    ) -> str | None:
+        """The first thing in which two calls differ. Without a gradient to go by, values must be closer, or `near`."""
+        near = near or (bound if self.gradient.any() else bound / 200)
         for name in {**self.values, **other.values}:
             if name not in but and not close(
                 self.values.get(name), other.values.get(name), near if name == "the loss" else max(near, 1e-5)
@@ -67,6 +71,7 @@ def observe(step: Step, running: Trial, call: Callable[[], StepResult], backward
     values = {
         "the loss": result.loss,
         "the output": result.output,
+        "the draws of Python and NumPy": (random.getrandbits(30), int(np.random.randint(2**30))),
         **{f"the log `{log.name}`": log.value for log in result.logs},
         **{f"the entry of `{name}`": found[lengths.get(name, 0) :] for name, found in before.lists().items()},
         **{f"the new value of `{name}`": value for name, value in before.new_values().items()},

@@ -37,13 +37,16 @@ class State:
         """The state of samples at the start of their sequences."""
         return cls(np.zeros(count, dtype=bool))
 
-    def take(self, rows: Indices) -> "State":
-        """The state of some samples. Those beyond the last have none."""
+    def take(self, rows: Indices, zeros: bool = False) -> "State":
+        """The state of some samples. Those beyond the last have none.
+
+        With `zeros`, there is a nest even if none of them has a state: all slices of a batch must be given the same.
+        """
         chosen, count = np.array(rows), len(self.has)
         if len(chosen) == count and (chosen == np.arange(count)).all():
             return self
         has = self.has[np.minimum(chosen, count - 1)] & (chosen < count)
-        if not has.any():
+        if self.nest is None or not (zeros or has.any()):
             return State.empty(len(chosen))
 
         def pick(tensor: Tensor, axis: int) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slicewise.proof.run import Run
 from slicewise.proof.tape import Node, Source, Step, mean_of_sums, widened
 
 T = TypeVar("T")
@@ -135,29 +136,46 @@ class Slices:
 
 @dataclass
 class TimeRules:
-    """What windows of unequal length have shown of one step.
+    """What windows have shown of one step.
 
     Attributes:
+        reference: During a check, the trace of one call on the sequences whose windows are running.
+        means: For each sum that a reference has shown: whether the whole's is the mean of the windows', not their sum.
+        doubts: The sums that have had a value, though no reference has shown that of them.
         loops: The places whose totals come once for each time step.
-        averages: A sum of those is a mean over the steps, as with `loss += each / steps`.
+        reads_in_loop: Those at which Python reads a total for each time step. It must be given its own window's.
         laws: How each Python number grows.
+        multiples: For a Python number that is in proportion to what has been read at one place, that place.
         axes: The time axis of each returned tensor that has one.
-        repeated: The generators that draw once for a batch, whatever its length.
     """
 
+    reference: Run | None = None
+    means: dict[Hashable, bool] = field(default_factory=dict)
+    doubts: set[Hashable] = field(default_factory=set)
     loops: set[Hashable] = field(default_factory=set)
-    averages: bool = False
+    reads_in_loop: set[Hashable] = field(default_factory=set)
     laws: dict[Hashable, Law] = field(default_factory=dict)
+    multiples: dict[Hashable, Hashable] = field(default_factory=dict)
     axes: dict[Hashable, int | None] = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)
 
 
 class Windows(Slices):
-    """Makes one node of a whole sequence from the nodes of its windows. Only a numerical check shows that to be right."""
+    """Makes one node of a whole sequence from the nodes of its windows.
 
-    def __init__(self, measures: Sequence[Measures], rules: TimeRules) -> None:
-        super().__init__(measures, len(measures))
-        self._rules = rules
+    The time axis is not followed. So a sum over the samples may be one over the steps too, as in `x.sum(1).mean()`, or
+    a mean over them, as in `x.mean(1).mean()`. The reference shows which, and a numerical check that this is right.
+
+    Args:
+        measures: Those of each window, and then that of the reference if its node comes after theirs.
+        count: The number of windows.
+        rules: Takes what they show.
+    """
+
+    def __init__(self, measures: Sequence[Measures], count: int, rules: TimeRules) -> None:
+        super().__init__(measures, count)
+        self._rules, self._values = rules, Values()
+        self._shown: dict[Hashable, bool] = {}
         self._loops: dict[int, frozenset[Hashable]] = {}
 
     def _choose(self, found: list[Law], key: Hashable, measures: Sequence[Measures]) -> Law:
@@ -167,19 +185,41 @@ class Windows(Slices):
         return known if known in found else found[0]
 
     def _summed(self, nodes: Sequence[Node]) -> Node | None:
-        ways = {self._over_time(node) for node in nodes} if self._rules.loops else set()
-        if "mean" in ways or ("sum" in ways and self._rules.averages):
-            shares = [own[0] / self.whole[0] for own in self._measures]
-            return Step(_weighted, [list(nodes), tuple(shares)], differentiable=nodes[-1].differentiable)
-        return _fold("sum", list(nodes)) if "sum" in ways else super()._summed(nodes)
+        parts, means = list(nodes[: self._count]), self._rules.means
+        key = next(filter(None, map(self._over_loop, nodes)), None)
+        if key is None and {_kind(node) for node in nodes} == {"sum"}:
+            key = _first_source(nodes[0]).key
+        if key is None:
+            return super()._summed(nodes)
+        steps = tuple(own[0] for own in self._measures[: self._count])
+        summed = _fold("sum", parts)
+        mean = Step(_weighted, [parts, steps], differentiable=summed.differentiable)
+        if len(nodes) > self._count:
+            self._learn(key, *map(self._values.of, (nodes[-1], summed, mean)))
+        elif key not in means and self._values.of(summed).nan_to_num().any():  # a host-device sync, until it is shown
+            self._rules.doubts.add(key)
+        return mean if means.get(key) else summed
 
-    def _over_time(self, node: Node) -> str | None:
-        """Whether a node is the "sum" or the "mean" of all rounds of a loop over the time steps."""
-        if isinstance(node, Source) or not (below := [unrolled(self._loops_in(one)) for one in _inputs(node)]):
+    def _learn(self, key: Hashable, truth: Tensor, summed: Tensor, mean: Tensor) -> None:
+        """Zeros and NaNs show nothing."""
+        if truth.shape != summed.shape:
+            raise Differs("a sum over the samples has another shape in each window")
+        by_sum, by_mean = (float((truth - one).abs().nan_to_num().sum()) for one in (summed, mean))
+        if by_sum != by_mean:
+            is_mean = self._rules.means[key] = by_mean < by_sum
+            if self._shown.setdefault(key, is_mean) != is_mean:
+                raise Differs("the same terms of a loop over time are both summed and averaged")
+
+    def _over_loop(self, node: Node) -> Hashable:
+        """A name for a node that adds up or averages all rounds of a loop over the time steps; None for any other."""
+        if not self._rules.loops or not (loops := unrolled(self._loops_in(node))):
             return None
+        if _kind(node) is not None or isinstance(node, Source):  # the only round of a window with one step
+            return ("sum", loops) if _kind(node) == "sum" else None
         if node.function is mean_of_sums or node.name == "add":
-            return "sum" if len(below) == 2 and below[0] & below[1] else None
-        return node.name if node.name in ("sum", "mean") and below[0] else None
+            below = [unrolled(self._loops_in(one)) for one in _inputs(node)]
+            return ("sum", loops) if len(below) == 2 and below[0] & below[1] else None
+        return (node.name, loops) if node.name in ("sum", "mean") else None
 
     def _loops_in(self, node: Node) -> Generator[Any, Any, frozenset[Hashable]]:
         if isinstance(node, Source):
@@ -267,5 +307,11 @@ def _inputs(node: Step) -> list[Node]:
     return [one for one in members if isinstance(one, Source | Step)]
 
 
-def _weighted(parts: list[Tensor], shares: Sequence[float]) -> Tensor:
-    return torch.stack([part * share for part, share in zip(parts, shares, strict=True)]).sum(0)
+def _first_source(node: Node) -> Source:
+    return node if isinstance(node, Source) else _first_source(_inputs(node)[0])
+
+
+def _weighted(parts: list[Tensor], steps: Sequence[float]) -> Tensor:
+    """The mean over the steps. That of a count which all windows share is exact."""
+    total = _Fold("sum")([part * own for part, own in zip(parts, steps, strict=True)])
+    return total / sum(steps) if total.is_floating_point() else total // sum(steps)

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,25 +37,7 @@ def read(trace: Trace, report: Any) -> None:
     """Keep what a call gave, with the role of each leaf."""
     run = trace.run
 
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> None:
-        axis = next((axis for column, axis in trace.columns if column is node), None)
-        members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
-        for key, member in (members or {}).items():
-            visit(member, (*path, str(key)), (*above, id(node)))
-        if members:
-            return
-        with torch._C.DisableTorchFunction():
-            role = trace.role(node) if isinstance(node, Tensor) else None if axis is None else Split(axis)
-        if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
-            role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
-        if isinstance(role, Mixed):
-            trace.object(role)
-        if role is not None:
-            run.roles[path] = role
-        with trace.pausing():
-            run.leaves[path] = keep(node) if isinstance(node, Tensor) else np.array(node) if _is_array(node) else node
-
-    visit(report, (), ())
+    _read(trace, report, (), ())
     with trace.pausing():
         run.report = rebuilt(report, run.leaves)
     shapes = [
@@ -61,6 +45,28 @@ def read(trace: Trace, report: Any) -> None:
     ]
     run.signature.append(Entry("the result", None, (*run.roles, *shapes)))
     run.places.append(run.places[-1] if run.places else None)  # type: ignore[arg-type]
+
+
+def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...]) -> None:
+    axis = next((axis for column, axis in trace.columns if column is node), None)
+    members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
+    for key, member in (members or {}).items():
+        _read(trace, member, (*path, str(key)), (*above, id(node)))
+    if members:
+        return
+    role: Split | Node | Mixed | None = None if axis is None else Split(axis)
+    if isinstance(node, Tensor):
+        with torch._C.DisableTorchFunction():
+            role = trace.role(node)
+        with trace.pausing():
+            node = keep(node)
+    if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
+        role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
+    if isinstance(role, Mixed):
+        trace.object(role)
+    if role is not None:
+        trace.run.roles[path] = role
+    trace.run.leaves[path] = np.array(node) if isinstance(node, np.ndarray) else node
 
 
 def rebuilt(nest: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
@@ -103,22 +109,30 @@ class Whole:
         self._slices = [Slices([measures(run) for run in (*own, *other)], len(own)) for own, other in pairs]
         self._steps = [own[-1].extent.steps for own in self._windows]
         self._lengths = [(steps, one.whole[1]) for steps, one in zip(self._steps, self._slices, strict=True)]
-        self._time, self._sequence = time, Windows(self._lengths, time)
-        self._values, self._scale = Values(self._value_of), scale
+        self._time, self._references = time, [time.reference] if time.reference and len(grouped) > 1 else []
+        self._lengths += [(run.extent.steps, measures(run)[1]) for run in self._references]
+        self._sequence = Windows(self._lengths, len(grouped), time)
+        self._values = Values(partial(_value_of, self.given, scale))
         for slices in self._slices if times > 1 else ():
             pulled = (pull.given for run in runs for pull in run.pulls.values())
             slices.counts = {one.item(): times for one in pulled if not one.ndim and one.dtype is not torch.bool}
-        if len(set(self._steps)) > 1:
+        if len(grouped) > 1:
             self._find_loops()
 
     def node(self, name: Path | Key) -> Node:
         """The node of the whole for a path of the report, or for a pull."""
+        if name[0] in self._time.reads_in_loop:
+            raise Differs("Python reads a sum for each time step")
         merged = []
         for own, other, slices in zip(self._windows, self._witnesses, self._slices, strict=True):
             nodes = [node for run in (*own, *other) if (node := run.node(name)) is not None]
             if len(nodes) < len(own) + len(other):
                 raise Differs("the step does not compute the same sums in every part of the batch")
             merged.append(slices.merge(nodes))
+        for reference in self._references:
+            if (node := reference.node(name)) is None:
+                raise Differs("the step does not compute the same sums for a window as for the whole sequence")
+            merged.append(node)
         return self._sequence.merge(merged)
 
     def value(self, name: Path | Key, like: Tensor) -> Tensor:
@@ -151,24 +165,36 @@ class Whole:
                 leaves[path] = self._averaged(path, weights, error)
         return rebuilt(last.report[name], leaves, (name,))
 
-    def _value_of(self, source: Source) -> Tensor:
-        if source.kind == "given" and source.key not in self.given:
-            raise Differs("the step computes with the value of a metric")
-        if source.kind == "given":
-            return self.given[source.key]
-        return (
-            source.value * self._scale
-            if self._scale != 1 and source.differentiable and source.kind == "sum"
-            else source.value
-        )
-
     def _find_loops(self) -> None:
-        shapes: list[dict[Hashable, Counter[Any]]] = [defaultdict(Counter) for _ in self._windows]
-        for own, found in zip(self._windows, shapes, strict=True):
-            for source in own[-1].tape.sources.values():
-                found[source.key[0]][source.value.shape] += 1
-        everywhere = set(shapes[0]).intersection(*shapes)
-        self._time.loops |= {place for place in everywhere if any(one[place] != shapes[0][place] for one in shapes)}
+        """Compare finished calls of unequal length."""
+        runs = [run for run in (*(own[-1] for own in self._windows), *self._references) if run.leaves]
+        if len({run.extent.steps for run in runs}) < 2:
+            return
+        sums = [[(source.key[0], source.value.shape) for source in run.tape.sources.values()] for run in runs]
+        self._time.loops |= _varying(sums)
+        self._time.reads_in_loop |= _varying([[(place, None) for place, _ in run.pulls] for run in runs])
+
+    def _multiple(self, path: Path) -> Any:
+        """The whole's number, if each window's is a multiple of what it has read at one place; else None."""
+        runs, known = [*self.runs, *self._references], self._time.multiples
+        for place in {key[0] for key in runs[-1].pulls} if self._references else {known.get(path)} - {None}:
+            reads = [[pull.given for key, pull in run.pulls.items() if key[0] == place] for run in runs]
+            if any(not own or any(one.ndim for one in own) for own in reads):
+                continue
+            sums = [sum(one.item() for one in own) for own in reads]
+            shown = [(run, total) for run, total in zip(runs, sums, strict=True) if total and total == total]
+            if not shown or not all(is_number(run.leaves.get(path)) for run in runs):
+                continue
+            with suppress(Differs):
+                lengths = [(run.extent.steps, measures(run)[1]) for run, _ in shown]
+                factor = self._sequence.number([run.leaves[path] / total for run, total in shown], (path,), lengths)
+                in_loop = place in self._time.reads_in_loop
+                total = sum(sums[: len(self.runs)]) if in_loop else self.value((place, 0), reads[0][0]).item()
+                if len({total / run.extent.steps for run, total in shown}) > 1 < len({total for _, total in shown}):
+                    known[path] = place
+                if known.get(path) == place:
+                    return round(factor * total) if isinstance(runs[0].leaves[path], int) else factor * total
+        return None
 
     def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner) -> Any:
         last = self.runs[-1]
@@ -208,26 +234,47 @@ class Whole:
     def _number(self, path: Path, informed: Sequence[Run]) -> Any:
         """It is what Python was given for a total, or else it grows with the batch by one of the laws."""
         last = self.runs[-1]
+        if len(self.runs) == len(self._windows) > 1 and (multiple := self._multiple(path)) is not None:
+            return multiple
         for key in last.pulls:
             pulled = [(run.pulls.get(key), run.leaves.get(path)) for run in self.runs]
             is_copy = all(pull and not pull.given.ndim and pull.given.item() == value for pull, value in pulled)
             if is_copy and len({value for _, value in pulled}) > 1:
                 return type(last.leaves[path])(self.value(key, last.pulls[key].given).item())
         numbers, lengths = [], []
-        for own, slices, length in zip(self._windows, self._slices, self._lengths, strict=True):
+        for own, slices, length in zip(self._windows, self._slices, self._lengths, strict=False):
             heard = [run for run in informed if run.extent.window == own[0].extent.window]
             if heard and (len(own) == 1 or len({run.extent.size for run in heard}) > 1):
                 numbers.append(slices.number([run.leaves[path] for run in heard], None, list(map(measures, heard))))
                 lengths.append(length)
         if not numbers:
             raise Differs(f"no two slices of unequal size show how {described(path)} grows")
+        numbers += [run.leaves.get(path) for run in self._references]
+        lengths += self._lengths[len(self._windows) :]
         return numbers[0] if len(self._windows) == 1 else self._sequence.number(numbers, (None, path), lengths)
 
     def _averaged(self, path: Path, weights: Sequence[float] | None, error: Differs) -> Any:
         values = [run.leaves.get(path) for run in self.runs]
+        if len(values) == 1:  # as when the last window alone is scored
+            return values[0]
         if weights is None or not all(is_number(one) or getattr(one, "shape", None) == () for one in values):
             raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+
+
+def _value_of(given: Mapping[Key, Tensor], scale: float, source: Source) -> Tensor:
+    if source.kind != "given":
+        return source.value * scale if scale != 1 and source.differentiable and source.kind == "sum" else source.value
+    if source.key not in given:
+        raise Differs("the step computes with the value of a metric")
+    return given[source.key]
+
+
+def _varying(calls: Sequence[Sequence[tuple[Hashable, Hashable]]]) -> set[Hashable]:
+    """The places that all calls pass, but not equally often or not with the same shapes."""
+    counts = [Counter(own) for own in calls]
+    everywhere = set.intersection(*({place for place, _ in own} for own in counts))
+    return everywhere & {key[0] for own in counts for key in (own - counts[0]) + (counts[0] - own)}
 
 
 def described(path: Path) -> str:
@@ -236,7 +283,3 @@ def described(path: Path) -> str:
         return f"the output `{tree.dotted(path[1:])}`" if path[1:] else "the output"
     kinds = {"logs": "the log", "metrics": "the input of", "appended": "the entry of", "state": "the new value of"}
     return f"{kinds[path[0]]} `{path[1].split('#')[0]}`" if path[0] in kinds and path[1:] else f"the {path[0]}"
-
-
-def _is_array(node: Any) -> bool:
-    return isinstance(node, np.ndarray)

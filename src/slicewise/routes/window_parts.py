@@ -1,6 +1,6 @@
 """The calls of the step for a batch of sequences: slices outside, windows inside."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints
@@ -16,8 +17,13 @@ from slicewise.batch.samples import Indices
 from slicewise.batch.timeline import Timeline, Treatment, Window
 from slicewise.layers.recurrent import Carrier, State
 from slicewise.memory.failures import users_code
+from slicewise.proof import packed
+from slicewise.proof.proof import Again
+from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
+from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import Trace
+from slicewise.rejection import Cause, Rejected
 from slicewise.routes.passes import Part, Sweep
 from slicewise.settings import WindowSettings
 from slicewise.state.randomness import RandomState
@@ -25,6 +31,8 @@ from slicewise.step.result import StepResult
 from slicewise.step.step import Step
 from slicewise.step.transfer import PrefetchHint
 from slicewise.step.walk import Walk
+
+_SLICE = -1  # names the start of a slice to the generators. Windows that are not scored have the numbers below it
 
 
 class _Start(NamedTuple):
@@ -48,6 +56,10 @@ class WindowParts:
         carrier: Carries the state.
         initial: The state of all samples before their first window here.
         settings: What the user asked.
+        rules: What is known of the step's windows.
+        repeated: The generators that draw once for a whole sequence, so that each window starts them anew.
+        generators: Where each slice has found those, by its samples.
+        example: Any state of the step's, if it has been seen.
         keeps_state: Whether `final` is wanted.
         first_window: How many windows of the batch have run before these.
         final: The state of all samples afterwards.
@@ -60,6 +72,10 @@ class WindowParts:
     carrier: Carrier
     initial: State
     settings: WindowSettings
+    rules: TimeRules
+    repeated: Collection[str] = ()
+    generators: dict[tuple[int, ...], RandomState] = field(default_factory=dict)
+    example: State | None = None
     keeps_state: bool = False
     first_window: int = 0
     final: State = field(init=False)
@@ -76,6 +92,9 @@ class WindowParts:
 
     def run(self, sweep: Sweep) -> None:
         """Make the calls."""
+        if self.rules.reads_in_loop and sweep.proof.strict:
+            raise Rejected(Cause.OUTPUTS_DIFFER, "Python reads a sum over the samples at each time step")
+        sweep.proof.informs &= not self.rules.reads_in_loop
         self.final, replays = self.initial, self.settings.full and sweep.runs_backward
         sweep.effects.refuses_graphs = False  # such as that of a recurrent state
         order: list[Window] = []
@@ -83,10 +102,36 @@ class WindowParts:
             order += [*windows, *reversed(windows[:-1])] if replays else windows
         with sweep.feed([partial(self._part, window) for window in order], self._opening()) as next_part:
             for rows, windows in self.slices:
-                walk = Walk(sweep.step, self.carrier, rows, self.initial.take(rows), self.settings.time_dim == 0)
-                self._run_slice(sweep, walk, windows, next_part, replays and len(windows) > 1)
+                walk = Walk(
+                    sweep.step, self.carrier, rows, self.initial.take(rows, zeros=True), self.settings.time_dim == 0
+                )
+                if len(windows) == 1 and self.treatment.last and any(len(own) > 1 for _, own in self.slices):
+                    walk.state = self._as_in_longer_slices(walk.state)
+                start = self._generators_of(sweep, tuple(rows))
+                self._run_slice(sweep, walk, windows, next_part, replays and len(windows) > 1, start)
                 if self.keeps_state:
                     self.final = self.final.put(rows, walk.state)
+        sweep.proof.settle()
+        if self.rules.reads_in_loop and sweep.proof.informs:  # this pass has shown that
+            raise Again
+
+    def _as_in_longer_slices(self, state: State) -> State:
+        """The last window has a state in slices with longer sequences. So one of short ones gets zeros."""
+        if state.nest is not None or self.example is None:
+            return state
+        beyond = len(self.example.has)
+        return self.example.take(range(beyond, beyond + len(state.has)), zeros=True)
+
+    def _generators_of(self, sweep: Sweep, rows: tuple[int, ...]) -> RandomState | None:
+        """The generators as the first window of a slice finds them, if its other windows need them."""
+        if not self.repeated:
+            return None
+        if not self.first_window:
+            sweep.proof.generators.before(_SLICE)
+            self.generators[rows] = RandomState(sweep.step.device)
+        if rows not in self.generators:
+            raise Rejected(Cause.MIXES_SAMPLES, "the step draws once for each sequence, and its slices have changed")
+        return self.generators[rows]
 
     def _opening(self) -> PrefetchHint | None:
         """How the first part of a batch is made, unless that depends on its values."""
@@ -103,12 +148,20 @@ class WindowParts:
         return self.timeline.take(window, self.treatment.lengths).batch
 
     def _run_slice(
-        self, sweep: Sweep, walk: Walk, windows: Sequence[Window], next_part: Callable[[], Any], replay: bool
+        self,
+        sweep: Sweep,
+        walk: Walk,
+        windows: Sequence[Window],
+        next_part: Callable[[], Any],
+        replay: bool,
+        first: RandomState | None,
     ) -> None:
         step, proof, starts = sweep.step, sweep.proof, list[_Start]()
         for number, window in enumerate(windows):
             last, scored = window is windows[-1], window is windows[-1] or not self.treatment.last
-            proof.generators.before(self.extents[len(proof.runs)].window if scored else number - len(windows))
+            if first:
+                first.restore(self.repeated)
+            proof.generators.before(self.extents[len(proof.runs)].window if scored else _SLICE - 1 - number)
             if replay:
                 walk.state = walk.state.detached(differentiable=last)
                 earlier = starts[-1].generators if starts else None
@@ -119,7 +172,7 @@ class WindowParts:
             else:
                 other = partial(self._other, step, window, walk.state_of(window).detached())
                 # Batch norm that windows do not change sees the same in each of them, and counts it once.
-                with (step.norms.slice if last else step.norms.silent)(len(window.rows)):
+                with (step.norms.slice if last and not self.first_window else step.norms.silent)(len(window.rows)):
                     run = sweep.forward(self._scored(walk, window, next_part()), other)
                     sweep.backward(run, len(proof.runs) - 1) if last or not replay else run.without_graph()
                 walk.fill_ended_rows(window, run.leaves)
@@ -138,7 +191,13 @@ class WindowParts:
 
     def _scored(self, walk: Walk, window: Window, batch: Any) -> Part:
         def call(trace: Trace, arrived: Any) -> StepResult:
-            return walk.call(window, arrived, trace)
+            for column in self.timeline.samples.columns:
+                if isinstance(leaf := tree.at(arrived, column.path), PackedSequence):
+                    packed.declare(trace, leaf)
+            result = walk.call(window, arrived, trace)
+            if len(self.extents) == 1 and torch.is_tensor(result.loss) and isinstance(trace.role(result.loss), Mixed):
+                trace.assign(result.loss, None)  # the only loss need not be put together from sums
+            return result
 
         return Part(batch, self.timeline.samples, call)
 
@@ -149,7 +208,9 @@ class WindowParts:
         lengths = None if window.lengths is None else window.lengths[chosen]
         with users_code():
             taken = self._part(Window(np.array(window.rows)[chosen].tolist(), start, window.size, lengths))
-        walk = Walk(step, self.carrier, range(size), state.take(chosen.tolist()), self.settings.time_dim == 0)
+        walk = Walk(
+            step, self.carrier, range(size), state.take(chosen.tolist(), zeros=True), self.settings.time_dim == 0
+        )
         return self._scored(walk, Window(range(size), start, window.size, lengths), step.move(taken))
 
     def _replay(self, sweep: Sweep, walk: Walk, window: Window, part: Any, start: _Start, later: State) -> State:

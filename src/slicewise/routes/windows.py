@@ -1,8 +1,6 @@
 """The route that runs sequences in windows of time."""
 
-import copy
-import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,30 +10,30 @@ import numpy as np
 from torch import Tensor
 
 from slicewise.batch import tree
-from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.layout import Axes
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Indices, Samples
-from slicewise.batch.timeline import Timeline, Treatment, Window
-from slicewise.checks.windows import WindowCheck
+from slicewise.batch.timeline import Timeline, Window
+from slicewise.checks.draws import HOST_GENERATORS
 from slicewise.errors import Notices, SlicingError
-from slicewise.layers.recurrent import Carrier, Hiddens, Layers, State
+from slicewise.layers.recurrent import Hiddens, State
 from slicewise.memory.holdings import size_of
-from slicewise.proof import signatures
 from slicewise.proof.run import Run
 from slicewise.proof.whole import Whole
 from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
 from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
 from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.sizing import SliceSizer
+from slicewise.routes.window_checks import WindowChecks
 from slicewise.routes.window_parts import WindowParts
 from slicewise.settings import WindowSettings
+from slicewise.state.randomness import RandomState
 from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
-_LONGER = 1.25  # times the longest sequence that has been checked: from there on, a batch is checked again
+_NEWS = "the step does something that has not been checked in windows"
 
 
 @dataclass
@@ -43,14 +41,16 @@ class _Progress:
     """How far a batch has come. Only `update="window"` takes more than one call of `run` for it."""
 
     timeline: Timeline
-    windows: list[Window]
     state: State
+    most_windows: int | None = None
     index: int = 0
+    generators: dict[tuple[int, ...], RandomState] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     witnesses: dict[int, Run] = field(default_factory=dict)
     informed: list[Run] = field(default_factory=list)
     loss: Tensor | None = None
+    is_done: bool = False
 
 
 class WindowRoute(Route):
@@ -66,11 +66,7 @@ class WindowRoute(Route):
         self.stored: Mapping[str, Any] | None = None
         self._settings, self._sizer, self._passes, self._notices = settings, sizer, passes, notices
         passes.is_ragged = True
-        self._carrier: Carrier = Hiddens()
-        self._treatment: Treatment | None = None
-        self._example: Any = None  # a state that the step has produced
-        self._checked: set[Hashable] = set()  # what the step did in the batches that were checked
-        self._longest, self._seen_ragged, self._is_checked = 0, False, False
+        self._checks, self._rules = WindowChecks(settings, sizer, passes), passes.prover.time
         self._time_dim = Axes("time_dim", settings.time_dim, 1)
         self._timeless: set[tree.Path] = set()
         self._given_up: Rejection | None = None
@@ -85,8 +81,7 @@ class WindowRoute(Route):
         except SlicingError as error:
             if step.trains:
                 raise
-            self._given_up = Rejection(Cause.OUTPUTS_DIFFER, "windows would change the result")
-            self._notices.warn(f"{step.source.stage} runs on whole sequences. {error}")
+            self._give_up(step, error)
             return
         if self._sizer:
             self._sizer.prepare(*self._typical_window(step, self._progress))
@@ -97,9 +92,10 @@ class WindowRoute(Route):
         window_step, window = self._typical_window(step, self._progress)
         if self._sizer is None:
             return Plan(self, options, Cut.whole(window))
-        if self._settings.full and step.learns:  # one state is kept for each window; the example is of two samples
-            state = size_of(tree.tensors(self._example, objects=True), step.device) / 2
-            self._sizer.kept = state * len(self._progress.windows)
+        if self._settings.full and step.learns:  # one state is kept for each window
+            example = self._checks.example
+            state = size_of(tree.tensors(example.nest, objects=True), step.device) / max(len(example.has), 1)
+            self._sizer.kept = state * len(self._windows(self._progress))
         found = self._sizer.cut_with_savings(window_step, window, options.saving)
         if isinstance(found, Rejection):
             if found.cause is not Cause.STEP_ERROR:
@@ -119,21 +115,20 @@ class WindowRoute(Route):
             return self._run(step, progress, cut, start)
         except Rejected as rejected:
             failure = rejected.rejection
-        if failure.cause is Cause.RESTART:
-            start.restore()
-            self._check(step, progress.timeline)
-            raise Rejected(Cause.RESTART, failure.detail)
         if failure.error:
             raise StepFailed from failure.error
-        cure = "Remove the hook" if failure.cause is Cause.HOOK else "Use a batch that fits in one slice"
-        if failure.unfollowed:
-            cure = f"If `{failure.unfollowed}` treats samples independently, name it in `independent`"
-        elif len(cut.slices) > 1 and step.norms.any_active() and not step.norms.ghost:
-            cure = f"Add `GhostBatchNorm({min(cut.sizes)})`"
-        raise SlicingError(
-            f"The batch cannot run in {'slices and ' * (len(cut.slices) > 1)}windows, because {failure.detail}. "
-            f"{cure}, or declare the loss with `MicroBatch(reduction=...)`."
-        )
+        try:
+            start.restore()
+            if not self._checks.is_fresh or failure.cause is Cause.RESTART:
+                self._checks.check(step, progress.timeline)
+                if self._checks.is_fresh:
+                    raise Rejected(Cause.RESTART, _NEWS)
+            raise _refusal(step, cut, failure)
+        except SlicingError as error:
+            if step.trains:
+                raise
+            self._give_up(step, error)
+        raise Rejected(Cause.OUTPUTS_DIFFER, failure.detail)
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         if self._sizer:
@@ -142,7 +137,7 @@ class WindowRoute(Route):
     def advance(self) -> tuple[bool, Tensor | None]:
         """The update is made. Returns whether the batch is done, and then its loss if that is not the last call's."""
         progress, self._next = self._next, None
-        done = progress is None or progress.index == len(progress.windows)
+        done = progress is None or progress.is_done
         self._progress = None if done else progress
         if progress and done and self._settings.carry:
             self.carried = progress.state
@@ -152,74 +147,34 @@ class WindowRoute(Route):
         if isinstance(samples, OnePiece):
             raise SlicingError(samples.reason)
         self._time_dim.check(step.batch)
-        if not step.function.takes_hiddens and isinstance(self._carrier, Hiddens):
-            self._carrier = _layers_of(step)
         timeline = Timeline.of(samples, self._time_dim, self._timeless)
-        self._is_checked = False
-        if self._is_new(timeline) or (step.source.starts_epoch and not step.trains):
-            self._check(step, timeline)
-        windows = self._windows(timeline, range(samples.count))
-        if self._settings.each_updates and step.learns:
-            step.optimization.agree_on_updates(len(windows))
-            windows = windows[: step.optimization.updates_left]
+        self._checks.begin(step, timeline)
         if step.source.starts_epoch:
             self.carried = self.stored = None
-        if self.stored is not None and self._example is not None:
+        if self.stored is not None and self._checks.example.nest is not None:
             self.carried, self.stored = self._unpack(self.stored, step), None
         state = self.carried.take(range(samples.count)) if self.carried else State.empty(samples.count)
-        return _Progress(timeline, windows, state)
+        progress = _Progress(timeline, state)
+        if self._settings.each_updates and step.learns:
+            step.optimization.agree_on_updates(len(self._windows(progress)))
+            progress.most_windows = step.optimization.updates_left
+        return progress
 
-    def _is_new(self, timeline: Timeline) -> bool:
-        """Whether a batch is clearly longer than those that were checked, or the first of unequal lengths."""
-        source = self._treatment.lengths if self._treatment else next(iter(timeline.sources()), None)
-        lengths = timeline.lengths(source or next(iter(timeline.sources()), None)) if not self._seen_ragged else None
-        is_ragged = lengths is not None and int(lengths.min()) < timeline.length
-        self._seen_ragged |= is_ragged
-        return is_ragged or self._treatment is None or timeline.length > _LONGER * self._longest
+    def _give_up(self, step: Step, error: SlicingError) -> None:
+        """Evaluation does without windows."""
+        self._given_up, self._progress = Rejection(Cause.OUTPUTS_DIFFER, "windows would change the result"), None
+        self._notices.warn(f"{step.source.stage} runs on whole sequences. {error}")
 
-    def _check(self, step: Step, timeline: Timeline) -> None:
-        """Find the treatment under which windows give what one call gives, or raise `SlicingError`."""
-        self._is_checked = True
-        if timeline.length < self._settings.overlap + 2:  # one window, and nothing to compare it with
-            return
-        room = self._sizer.room if self._sizer else None
-        limit = room.bytes if room and room.budget.cap and room.bytes is not None else math.inf
-        in_windows, rules = partial(self._in_trial, step), self._passes.prover.time
-        check = WindowCheck(step, timeline, self._settings, self._carrier, rules, in_windows, limit)
-        check.rows = max(2, min(check.rows, (self._sizer and self._sizer.size) or check.rows))
-        self._treatment = check.run(self._treatment)
-        self._example, self._longest = check.example, max(self._longest, timeline.length)
-        if self._treatment.last and self._settings.each_updates and step.learns:
-            raise SlicingError(
-                'Only the end of a sequence is scored, so `update="window"` has nothing to update by. Remove it.'
-            )
-
-    def _in_trial(
-        self, step: Step, timeline: Timeline, treatment: Treatment, windows: list[Window], learns: bool
-    ) -> tuple[StepResult, list[Run]]:
-        rows, passes = range(timeline.samples.count), copy.copy(self._passes)
-        passes.always_counts = True
-        step, settings = replace(step, gradients=step.gradients.in_trial()), replace(self._settings, full=True)
-        parts = WindowParts(
-            timeline, treatment, [(rows, windows)], SliceConstraints(), self._carrier, State.empty(len(rows)), settings
-        )
-
-        def finish(done: Done) -> tuple[StepResult, list[Run]]:
-            return result_of(done, parts.joiner), done.sweep.proof.runs
-
-        return passes.run(step, Rollback(step), parts, finish, learns)
-
-    @property
-    def _cutting(self) -> Treatment:
-        return self._treatment or Treatment(last=True)
-
-    def _windows(self, timeline: Timeline, rows: Indices) -> list[Window]:
-        return timeline.windows(rows, self._settings.steps, self._settings.overlap, self._cutting)
+    def _windows(self, progress: _Progress, rows: Indices | None = None) -> list[Window]:
+        """Those of some samples, or of all."""
+        timeline, settings = progress.timeline, self._settings
+        rows = range(timeline.samples.count) if rows is None else rows
+        return timeline.windows(rows, settings.steps, settings.overlap, self._checks.treatment)[: progress.most_windows]
 
     def _typical_window(self, step: Step, progress: _Progress) -> tuple[Step, Samples]:
         """One window as a batch of its own, with a step that starts it without a state: for sizing."""
-        treatment = self._cutting
-        typical = progress.windows[-1 if treatment.last else 0]
+        treatment = self._checks.treatment
+        typical = self._windows(progress)[-1 if treatment.last else 0]
         if treatment.drop and not treatment.last:  # any part of it must be as long as its longest sample
             typical = replace(typical, lengths=np.full(len(typical.rows), typical.size))
         window, function = progress.timeline.take(typical, treatment.lengths), step.function
@@ -232,46 +187,56 @@ class WindowRoute(Route):
         return replace(step, batch=window.batch, function=function), window
 
     def _run(self, step: Step, progress: _Progress, cut: Cut, start: Rollback) -> Outcome:
-        settings, timeline = self._settings, progress.timeline
-        each_updates = settings.each_updates and step.learns
+        settings, checks, windows = self._settings, self._checks, len(self._windows(progress))
+        each_updates, generators = settings.each_updates and step.learns, RandomState(step.device)
         chosen = slice(progress.index, progress.index + 1) if each_updates else slice(None)
-        slices = [(rows, own) for rows in cut.slices if (own := self._windows(timeline, rows)[chosen])]
-        parts = WindowParts(timeline, self._cutting, slices, cut.constraints, self._carrier, progress.state, settings)
-        parts = replace(parts, keeps_state=each_updates or settings.carry, first_window=progress.index)
+        parts = WindowParts(
+            progress.timeline,
+            checks.treatment,
+            [(rows, own) for rows in cut.slices if (own := self._windows(progress, rows)[chosen])],
+            cut.constraints,
+            checks.carrier,
+            progress.state,
+            settings,
+            self._rules,
+            checks.repeated,
+            progress.generators,
+            checks.example,
+            keeps_state=each_updates or settings.carry,
+            first_window=progress.index,
+        )
 
         def finish(done: Done) -> Outcome:
-            self._notice_news(done.sweep.proof.runs, len(progress.windows))
-            index = progress.index + 1 if each_updates else len(progress.windows)
-            self._next = replace(progress, state=parts.final, index=index)
+            runs, index = done.sweep.proof.runs, progress.index + 1
+            if windows > 1 and not self._passes.declared and any(run.has_hooks for run in runs):
+                raise Rejected(Cause.HOOK, "the step registers a hook, which must see the whole gradient")
+            if (windows > 1 or checks.is_fresh) and checks.has_news(runs, generators.moved() & HOST_GENERATORS):
+                raise Rejected(Cause.RESTART, _NEWS)
+            self._next = replace(progress, state=parts.final, index=index, is_done=not each_updates or index >= windows)
             result = self._after_window(done, parts) if each_updates else result_of(done, parts.joiner)
-            execution = Execution("windows", cut.sizes, window=settings.steps, scores_end=self._cutting.last)
+            if self._rules.doubts:
+                raise Rejected(Cause.RESTART, _NEWS)
+            execution = Execution("windows", cut.sizes, window=settings.steps, scores_end=checks.treatment.last)
             return Outcome(result, execution, done.seed, done.denominators)
 
         return self._passes.run(step, start, parts, finish)
-
-    def _notice_news(self, runs: list[Run], windows: int) -> None:
-        """A batch in which the step does something new must be checked."""
-        if windows > 1 and not self._passes.declared and any(run.has_hooks for run in runs):
-            raise Rejected(Cause.HOOK, "the step registers a hook, which must see the whole gradient")
-        done = frozenset().union(*map(signatures.structure, runs))
-        if not self._is_checked and not done <= self._checked:
-            raise Rejected(Cause.RESTART, "the step does something that has not been checked in windows")
-        self._checked |= done
 
     def _after_window(self, done: Done, parts: WindowParts) -> StepResult:
         """Logs, metrics and outputs wait for the last window, so that they are those of the whole sequence."""
         progress, proof, effects = self._next, done.sweep.proof, done.sweep.effects
         assert progress is not None
         loss = proof.joined("loss", parts.joiner)
-        effects.assign(partial(proof.joined, joiner=parts.joiner), proof.runs[-1])
         progress.runs, progress.weights = [*progress.runs, *proof.runs], [*progress.weights, *done.sweep.weights]
         progress.witnesses = {**progress.witnesses, **proof.witnesses}
         progress.informed = [*progress.informed, *proof.informed(with_witness=True)]
-        if progress.index < len(progress.windows):
+        if not progress.is_done:
+            effects.assign(partial(proof.joined, joiner=parts.joiner), proof.runs[-1])
             return StepResult(loss, None, [])
-        whole = Whole(progress.runs, progress.witnesses, self._passes.prover.time)
-        weights = [weight / (sum(progress.weights) or 1) for weight in progress.weights]
+        whole, weights = Whole(progress.runs, progress.witnesses, self._rules), None
+        if declared := self._passes.declared:
+            weights = [1.0 if declared.is_sum else one / (sum(progress.weights) or 1) for one in progress.weights]
         join = partial(whole.joined, informed=progress.informed, joiner=parts.joiner, weights=weights)
+        effects.assign(join, proof.runs[-1])
         result = effects.finish(join, whole.given)
         progress.loss = result.loss
         return replace(result, loss=loss)
@@ -285,22 +250,30 @@ class WindowRoute(Route):
         return {"has": self.carried.has.tolist(), "leaves": kept}
 
     def _unpack(self, stored: Mapping[str, Any], step: Step) -> State:
-        example = {tree.dotted(path): (path, leaf) for path, leaf in tree.leaves(self._example, objects=True)}
+        example = {
+            tree.dotted(path): (path, leaf) for path, leaf in tree.leaves(self._checks.example.nest, objects=True)
+        }
         names = [name for name, (_, leaf) in example.items() if isinstance(leaf, Tensor)]
         if names != [name for name, leaf in stored["leaves"].items() if isinstance(leaf, Tensor)]:
             raise SlicingError("The checkpoint's carried state is not that of this model. Resume with `carry=False`.")
         numbers = {example[name][0]: leaf for name, leaf in stored["leaves"].items() if name in example.keys() - names}
         tensors = (stored["leaves"][name].to(step.device) for name in names)
-        nest = tree.replace(tree.map_tensors(self._example, lambda _: next(tensors), objects=True), numbers)
-        return State(np.array(stored["has"]), nest, self._carrier.axes(nest))
+        nest = tree.replace(tree.map_tensors(self._checks.example.nest, lambda _: next(tensors), objects=True), numbers)
+        return State(np.array(stored["has"]), nest, self._checks.carrier.axes(nest))
 
 
-def _layers_of(step: Step) -> Layers:
-    """A step without `hiddens` has its state in torch's recurrent layers."""
-    layers = Layers(step.module)
-    if not layers.layers:
-        raise SlicingError(
-            "The module has none of torch's recurrent layers, so there is no state to carry between windows. "
-            'Give the step an argument `hiddens`, and return `{"loss": ..., "hiddens": ...}`.'
-        )
-    return layers
+def _refusal(step: Step, cut: Cut, failure: Rejection) -> SlicingError:
+    """Why a batch whose windows have passed the check cannot run."""
+    is_sliced, cure = len(cut.slices) > 1, "Use a batch that fits in one slice"
+    if failure.cause is Cause.HOOK:
+        cure = "Remove the hook"
+    elif not is_sliced:
+        cure = "Compute the loss and the logs from sums or means of tensors"
+    elif failure.unfollowed:
+        cure = f"If `{failure.unfollowed}` treats samples independently, name it in `independent`"
+    elif step.norms.any_active() and not step.norms.ghost:
+        cure = f"Add `GhostBatchNorm({min(cut.sizes)})`"
+    return SlicingError(
+        f"The batch cannot run in {'slices and ' * is_sliced}windows, because {failure.detail}. "
+        f"{cure}, or declare the loss with `MicroBatch(reduction=...)`."
+    )

@@ -14,6 +14,7 @@ from slicewise.batch.timeline import Window
 from slicewise.batch.tree import Path
 from slicewise.layers.recurrent import Carrier, State
 from slicewise.memory import cuda_graphs
+from slicewise.proof import packed
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace
 from slicewise.step.result import StepResult
@@ -45,7 +46,8 @@ class Walk:
                 before = self.state_of(window)
             if trace:
                 _give(trace, before)
-            output, after = self._carrier.call(partial(self._step.function.plain, batch), before)
+            with packed.packing_followed(lengths_vary=True) if trace else nullcontext():
+                output, after = self._carrier.call(partial(self._step.function.plain, batch), before)
             if trace and trace.strict:
                 _check(trace, after)
             with pausing():
