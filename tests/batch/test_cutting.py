@@ -17,7 +17,7 @@ from transformers import BatchEncoding
 from slicewise import SlicingError, register_splitter
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints, balanced
-from slicewise.batch.join import Joiner, growing_axes
+from slicewise.batch.join import Joiner
 from slicewise.batch.layout import Layout
 
 Pair = namedtuple("Pair", "first second")
@@ -102,9 +102,10 @@ def test_slices_hold_the_right_samples_and_join_into_the_batch(nest, count, limi
     parts = [samples.take(indices) for indices in slices]
     assert [contents(part) for part in parts] == [contents(make(list(indices))) for indices in slices]
     assert contents(batch) == contents(make(list(range(count))))
-    if len(parts) > 1:
-        joined = Joiner([len(indices) for indices in slices], growing_axes(batch, parts)).join(parts)
-        assert contents(joined) == contents(batch)
+    joiner = Joiner([len(indices) for indices in slices])
+    for column in samples.columns:
+        joined = joiner.rows([tree.at(part, column.path) for part in parts], column.axis)
+        assert contents(joined) == contents(column.value)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 9), st.integers(1, 3))
@@ -170,7 +171,7 @@ def test_packed_sequences(lengths):
     samples = Layout().read((packed, torch.arange(4)))
     parts = [samples.take(indices)[0] for indices in (range(3), range(3, 4))]
     torch.testing.assert_close(unpack_sequence(parts[0]), rows[:3])
-    torch.testing.assert_close(unpack_sequence(Joiner([3, 1]).join(parts)), rows)
+    torch.testing.assert_close(unpack_sequence(parts[1]), rows[3:])
 
 
 def test_graphs_are_counted_and_weighed_by_their_nodes():

@@ -112,29 +112,18 @@ def test_one_sample_with_two_images_changes_the_layout_of_its_batch_alone(first,
     layout = Layout()
     read = [layout.read({**text(16), "images": make(17 if i == first else 16)}) for i in range(5)]
     assert ["images" in samples.axes for samples in read] == [i != first for i in range(5)]
-    assert len({samples.layout for samples in read}) == 2
 
 
 def test_a_matrix_is_shared_in_the_last_batch_of_every_epoch():
     layout = Layout()
     read = [layout.read(ones(x=(n, 5), y=(n,), mix=(5, 5))) for n in (8, 8, 5, 8, 8, 5, 1)]
-    assert len({samples.layout for samples in read}) == 1
-    assert read[-2].shared == ["mix"]
+    assert [samples.shared for samples in read] == [["mix"]] * 7
 
 
 def test_a_leaf_that_goes_on_matching_is_no_constant():
     layout = Layout()
     read = [layout.read({**text(n), "images": torch.ones(17, 5)}) for n in (16, 17, 17, 17)]
     assert ["images" in samples.axes for samples in read] == [False, False, True, True]
-
-
-def test_the_layout_follows_axes_keys_and_shared_arrays_but_not_sizes():
-    batch = {**ones(x=(6, 6), y=(6,)), "epoch": 2}
-    plain = Layout().read(batch).layout
-    assert Layout().read({**ones(x=(9, 2), y=(9,)), "epoch": 3}).layout == plain
-    assert Layout().read({**batch, "divisor": 7}).layout != plain
-    assert Layout({"x": 1}).read(batch).layout != plain
-    assert Layout().read({**batch, "mix": torch.eye(2)}).layout != plain
 
 
 def test_strings_are_not_looked_at_one_by_one(monkeypatch):
@@ -146,7 +135,7 @@ def test_strings_are_not_looked_at_one_by_one(monkeypatch):
             patch.setattr(tree, "children", lambda *args, **named: calls.append(1) or children(*args, **named))
             samples = Layout().read(batch)
             assert samples.shape[0] == 2
-            assert samples.layout == samples.alike(batch).layout
+            assert samples.axes == samples.alike(batch).axes
             assert copied(samples.take(range(2)))["ids"] == ["0", "1"]
         return len(calls)
 

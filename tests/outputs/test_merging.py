@@ -1,6 +1,5 @@
 """Logs, metrics, outputs and evaluation are those of the whole batch."""
 
-import warnings
 from collections import defaultdict
 
 import pytest
@@ -38,7 +37,7 @@ def logging_step(m, batch):
         "loss": loss,
         "out": out,
         "time major": out.detach().transpose(0, 1),
-        "names": y[:, 0].tolist(),
+        "first": y[:, 0],
         "n": len(x),
     }
 
@@ -56,13 +55,19 @@ def test_a_first_batch_without_padding_does_not_settle_the_weights_of_a_log():
     assert_same_logs(*fit_both(lambda: Net(logging_step), data, MicroBatch(size=6), route="slices"))
 
 
-def test_a_log_that_cannot_be_merged_is_named():
+@pytest.mark.parametrize(
+    "value", [lambda out, y: out.median(), lambda out, y: float(len(y.unique()))], ids=["median", "distinct"]
+)
+def test_a_log_that_does_not_follow_from_sums_takes_one_call_or_is_refused(value):
     def step(m, batch):
-        m.log("spread", m.body(batch[0]).median())
-        return F.cross_entropy(m.body(batch[0]), batch[1])
+        out = m.body(batch[0])
+        m.log("value", value(out, m.limit(batch[1])))
+        return F.cross_entropy(out, batch[1])
 
-    with pytest.warns(UserWarning, match="`spread`"):
-        fit_both(lambda: Net(step), points(), MicroBatch(size=6), route="slices")
+    batches = [(x, torch.arange(len(x)) % 6) for x, _ in points(19, 19)]  # any five neighbours differ in class
+    assert_same_logs(*fit_both(lambda: Net(step, limit=Gate()), batches, MicroBatch(size=5), route="recompute"))
+    with pytest.raises(SlicingError, match=r"test_merging.py:\d+"):
+        fit(Net(step, limit=Gate(5)), batches, MicroBatch(size=5))
 
 
 def metric_step(m, batch):
@@ -71,8 +76,7 @@ def metric_step(m, batch):
     m.log("returned", m.f1(out, y))
     m.log_dict({f"step {name}": value for name, value in m.classes(out, y).items()})
     m.group(out, y), m.average(loss), m.highest.update(loss.item()), m.pearson(out[:, 0].float(), y.float())
-    for score in out[:, 0].tolist():
-        m.each.update(score)
+    m.each.update(out[:, 0])
     m.log_dict(m.group, on_step=True, on_epoch=True)
     m.log_dict({"average": m.average, "pearson": m.pearson}, on_step=True, on_epoch=True)
     m.log_dict({"highest": m.highest, "each": m.each, "f1": m.f1}, on_step=False, on_epoch=True)
@@ -107,7 +111,7 @@ class Evaluated(Net):
 
     def predict_step(self, batch, batch_idx):
         out = self.limit(self.body(batch[0]))
-        return {"scores": out, "best": out.argmax(-1).cpu().numpy(), "names": [str(row) for row in batch[1].tolist()]}
+        return {"scores": out, "best": out.argmax(-1), "names": batch[2]}
 
 
 def test_evaluation_of_a_coupled_loss_is_exact():
@@ -136,8 +140,9 @@ def test_evaluation_whose_outputs_do_not_fit_slices_the_step_and_weighs_its_logs
 
 @pytest.mark.parametrize("where", ["gate", "limit"])
 def test_predictions_are_joined_in_order(where):
-    got = make_trainer(MicroBatch()).predict(Evaluated(**{"limit": Gate(), where: Gate(5)}), serve(points()))
-    for ours, theirs in zip(got, make_trainer().predict(Evaluated(limit=Gate()), serve(points())), strict=True):
+    batches = [(x, y, list(map(str, y.tolist()))) for x, y in points()]
+    got = make_trainer(MicroBatch()).predict(Evaluated(**{"limit": Gate(), where: Gate(5)}), serve(batches))
+    for ours, theirs in zip(got, make_trainer().predict(Evaluated(limit=Gate()), serve(batches)), strict=True):
         assert ours.pop("names") == theirs.pop("names")
         torch.testing.assert_close(ours, theirs)
 
@@ -147,7 +152,7 @@ def test_predictions_that_compare_samples_and_do_not_fit_are_refused():
         def predict_step(self, batch, batch_idx):
             return self.limit(self.body(batch[0])).softmax(0)
 
-    with pytest.raises(SlicingError, match="depends on the other samples"), warnings.catch_warnings():
+    with pytest.raises(SlicingError, match=r"`_softmax` at .* runs along the samples"):
         make_trainer(MicroBatch()).predict(Ranking(limit=Gate(6)), serve(points()))
 
 
@@ -163,7 +168,7 @@ def test_numbers_that_are_appended_to_lists_get_one_entry_a_batch():
         loss = 0.1 * F.cross_entropy(out, batch[1], reduction="sum")
         m.kept["plain"].append(loss.item())
         m.kept["nested"].append({"mean": out.detach().mean(), "out": out.detach(), "n": len(out)})
-        m.kept["by sample"].extend(out[:, 0].tolist())
+        m.kept["by sample"].append(out[:, 0].detach().cpu())
         m.graphs.append(loss)
         return loss
 

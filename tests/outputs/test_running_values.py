@@ -1,11 +1,10 @@
-"""Steps that do more with a metric than update it, and logs whose rule a few samples do not show."""
+"""Steps that do more with a metric than update it, and outputs whose memory is used again."""
 
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from slicewise.outputs.numbers import Merges, ways
 from torchmetrics import MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -48,7 +47,7 @@ def logs_last(module, update, loss):
 
 
 @pytest.mark.parametrize(
-    ("after", "route"), [(resets, "recompute"), (weighs, "recompute"), (logs_first, "recompute"), (logs_last, "slices")]
+    ("after", "route"), [(resets, "slices"), (weighs, "recompute"), (logs_first, "slices"), (logs_last, "slices")]
 )
 def test_a_running_value_is_that_of_whole_batches(after, route):
     assert_same_logs(*fit_both(scoring(after), points(), MicroBatch(5), route=route))
@@ -61,25 +60,6 @@ def test_the_running_mean_of_the_loss_is_logged_from_slices():
         return loss
 
     assert_same_logs(*fit_both(lambda: Net(step, mean=MeanMetric()), points(), MicroBatch(5), route="slices"))
-
-
-def test_a_way_to_merge_that_has_failed_once_is_not_taken_up_again():
-    merges, path = Merges(), ("logs", "distinct#0", "value")
-    merges.learn(path, ways([2, 3], {}), 5, 1e-6)
-    assert merges.merge(path, ways([2, 3], {})) == (5, 0)
-    assert merges.merge(path, ways([5, 6], {}))[1] > 0
-    merges.learn(path, ways([5, 6], {}), 6, 1e-6)
-    assert merges.impossible(path)
-
-
-def test_a_count_that_adds_up_for_a_few_samples_alone_is_warned_of():
-    def step(module, batch):
-        module.log("distinct", float(len(batch[1].unique())))
-        return classify(module, batch)
-
-    batches = [(x, torch.arange(len(x)) % 6) for x, _ in points(19, 19)]
-    with pytest.warns(UserWarning, match="`distinct` is no mean, sum or constant"):
-        fit(Net(step), batches, MicroBatch(5), route="slices")
 
 
 def test_outputs_and_gradients_survive_a_graph_that_reuses_its_buffers(monkeypatch):

@@ -1,7 +1,5 @@
 """Every kind of loss gets the whole batch's gradient, by the cheapest route that is exact."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,26 +59,26 @@ ONE_PASS = {
     "norm of weights": lambda m, out, y: tokens(out, y) + 0.1 * sum(p.norm() for p in m.parameters()),
     "prior over the batch size": lambda m, out, y: out.pow(2).mean() + decay(m) / 1000,
     "loop over time": lambda m, out, y: sum(out[:, t].pow(2).mean() for t in range(7)) / 7,
-    "loop over samples": lambda m, out, y: torch.stack(
-        [F.cross_entropy(o, t) for o, t in zip(out, y, strict=True)]
-    ).mean(),
+    "root": lambda m, out, y: out.pow(2).mean().sqrt(),
+    "flooding": lambda m, out, y: (tokens(out, y) - 1.7).abs() + 1.7,
+    "learnt weight": lambda m, out, y: tokens(out, y) * m.body[1].bias[0].exp(),
     "annealed": lambda m, out, y: out.pow(2).mean() + min(m.global_step / 2, 1) * out.abs().mean(),
 }
 COUNTED = {
     "tokens and samples": lambda m, out, y: tokens(out, y) + out.pow(2).mean(),
     "two masks": lambda m, out, y: out[y > 1].pow(2).mean() + out[y < 2].abs().mean() + 0.01 * decay(m),
     "mean and sum": lambda m, out, y: tokens(out, y) + 0.003 * out.pow(2).sum(),
+    "dice": lambda m, out, y: 1 - (out[..., 0].sigmoid() * (y > 2)).sum() / (out[..., 0].sigmoid() + (y > 2)).sum(),
+    "variance": lambda m, out, y: tokens(out, y) + (1 - out[:, 0].std(0)).relu().mean(),
 }
 COUPLED = {
     "info nce": lambda m, out, y: contrast(out),
-    "root": lambda m, out, y: out.pow(2).mean().sqrt(),
-    "flooding": lambda m, out, y: (tokens(out, y) - 1.7).abs() + 1.7,
-    "dice": lambda m, out, y: 1 - (out[..., 0].sigmoid() * (y > 2)).sum() / (out[..., 0].sigmoid() + (y > 2)).sum(),
+    "loop over samples": lambda m, out, y: torch.stack(
+        [F.cross_entropy(o, t) for o, t in zip(out, y, strict=True)]
+    ).mean(),
     "top ten": lambda m, out, y: each(out, y).sum(1).topk(min(10, len(out))).values.mean(),
-    "variance": lambda m, out, y: tokens(out, y) + (1 - out[:, 0].std(0)).relu().mean(),
     "batch weights": lambda m, out, y: (each(out, y) * scored(y) / scored(y).sum(0).clamp(min=1)).sum(),
     "halves": lambda m, out, y: out[: len(out) // 2].pow(2).mean() + out[len(out) // 2 :].abs().mean(),
-    "learnt weight": lambda m, out, y: tokens(out, y) * m.body[1].bias[0].exp(),
     "supervised contrastive": lambda m, out, y: losses.SupConLoss()(out[:, 0], y[:, 0]),
     "mined triplets": lambda m, out, y: losses.TripletMarginLoss()(
         out[:, 0], y[:, 0], miners.BatchHardMiner()(out[:, 0], y[:, 0])
@@ -111,18 +109,16 @@ def test_the_gradient_is_that_of_the_whole_batch(loss, route):
         (COUPLED["info nce"], "recompute"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:slicewise.*could not be checked for mixing")
-def test_an_audit_fits_wherever_training_does(loss, route, size):
+def test_the_proof_fits_wherever_training_does(loss, route, size):
     got = fit(net(loss, gate=Gate(size))(), sequences(7, 7), MicroBatch(), route=route)
     assert distance(got.moved, fit(net(loss)(), sequences(7, 7)).moved) < ROUNDING
 
 
-def test_single_samples_are_weighed_without_an_audit_only_with_a_warning():
+def test_single_samples_are_weighed_where_no_two_fit():
     def step(m, batch):
         return tokens(m.body(batch[0]), m.limit(batch[1]))
 
-    with pytest.warns(UserWarning, match="could not be audited"):
-        got = fit(Net(step, limit=Gate(1)), sequences(5, 5), MicroBatch(), route="slices")
+    got = fit(Net(step, limit=Gate(1)), sequences(5, 5), MicroBatch(), route="slices")
     assert distance(got.moved, fit(Net(step, limit=Gate()), sequences(5, 5)).moved) < ROUNDING
 
 
@@ -136,40 +132,24 @@ EMPTY = {
 }
 
 
-def routes_with_empty_slices(name, first):
-    """Four batches, of which those from `first` on have slices with nothing to score."""
-    if name in ("floor", "python floor", "none", "zero"):  # an empty slice hides the denominator of these
-        return ["slices"] * first + ["recompute"] * (4 - first)
-    return "counted slices" if name == "counted" else "slices"
-
-
 @pytest.mark.parametrize("name", EMPTY)
 @pytest.mark.parametrize("first", [0, 3])
 def test_slices_with_nothing_to_score(name, first):
     data = sequences(19, 19, 19, 19)
     for _, y in data[first:]:
         y[:8] = -100
-    fit_both(net(EMPTY[name]), data, MicroBatch(size=4), route=routes_with_empty_slices(name, first))
+    fit_both(net(EMPTY[name]), data, MicroBatch(size=4), route="counted slices" if name == "counted" else "slices")
 
 
 @pytest.mark.parametrize("name", ["floor", "none"])
-def test_a_doubt_is_settled_by_the_values_when_the_batch_cannot_be_recomputed(name):
+def test_an_empty_slice_needs_no_room_for_one_call(name):
     def step(m, batch):
         return EMPTY[name](m, m.limit(m.body(batch[0])), batch[1])
 
     data = sequences(19, 19)
     data[1][1][:8] = -100
-    with pytest.warns(UserWarning, match="although"):
-        got = fit(Net(step, limit=Gate(6)), data, MicroBatch(size=4), route="slices")
+    got = fit(Net(step, limit=Gate(6)), data, MicroBatch(size=4), route="slices")
     assert distance(got.moved, fit(Net(step, limit=Gate()), data).moved) < ROUNDING
-
-
-@pytest.mark.parametrize("name", EMPTY)
-def test_factors_that_stay_tensors_as_on_an_accelerator(name, monkeypatch):
-    monkeypatch.setattr("slicewise.loss.tail._READ_AT_ONCE", ())
-    data = sequences(19, 19, 19, 19)
-    data[3][1][:8] = -100
-    fit_both(net(EMPTY[name]), data, MicroBatch(size=4), route=routes_with_empty_slices(name, 3))
 
 
 @pytest.mark.gpu
@@ -181,12 +161,12 @@ def test_on_a_gpu(name):
 
 def test_a_batch_with_nothing_to_score_moves_only_by_weight_decay():
     data = sequences(*[19] * 6)
-    data[5][1][:] = -100  # between two audits
+    data[5][1][:] = -100
     fit_both(net(ONE_PASS["norm of weights"]), data, MicroBatch(size=5), route="slices")
 
 
 @pytest.mark.parametrize("start", [3, 5])
-def test_a_term_that_is_added_later_is_audited_at_once(start):
+def test_a_term_that_is_added_later_is_seen_at_once(start):
     def loss(m, out, y):
         return tokens(out, y) + contrast(out) if m.global_step >= start else tokens(out, y)
 
@@ -199,7 +179,7 @@ def test_a_term_under_a_condition_on_the_batch():
         rare = y[:, 0] == 0
         return tokens(out, y) + out[rare].pow(2).mean() if rare.any() else tokens(out, y)
 
-    fit_both(net(loss), sequences(*[12] * 8), MicroBatch(size=3), route="recompute")
+    fit_both(net(loss), sequences(*[12] * 8), MicroBatch(size=3), route="counted slices")
 
 
 def test_a_head_that_starts_at_zero_does_not_hide_a_coupling():
@@ -222,17 +202,14 @@ def test_triplets_that_a_few_samples_lack():
     fit_both(net(loss), data, MicroBatch(size=3), route="recompute")
 
 
-def test_a_coupling_that_begins_between_audits_is_reported_with_its_steps():
+def test_a_coupling_with_a_weight_of_zero_takes_one_call_from_the_start():
     def loss(m, out, y):
-        return (out - (m.global_step >= 6) * out.detach().mean(0)).pow(2).mean()
+        return (out - (m.global_step >= 2) * out.detach().mean(0)).pow(2).mean()
 
-    with pytest.warns(UserWarning, match="any of steps 0 to 7"):
-        got = fit(net(loss)(), sequences(*[12] * 10), MicroBatch(size=5))
-    assert got.routes[-2:] == ["recompute"] * 2
-    fit_both(net(loss), sequences(*[12] * 10), MicroBatch(size=5, recompute=True), route="recompute")
+    fit_both(net(loss), sequences(), MicroBatch(size=5), route="recompute")
 
 
-def test_dropout_and_noise_do_not_fail_the_audit():
+def test_dropout_and_noise_run_in_slices():
     def loss(m, out, y):
         return tokens(out + torch.randn_like(out), y.masked_fill(torch.rand(y.shape, device=y.device) < 0.3, -100))
 
@@ -252,7 +229,7 @@ def test_a_loss_that_is_a_metric():
     build = net(
         lambda m, out, y: m.error(out[:, 0, 0], y[:, 0].double()), error=MeanSquaredError().set_dtype(torch.float64)
     )
-    fit_both(build, sequences(), MicroBatch(size=5), bound=1e-6, route="slices")
+    fit_both(build, sequences(), MicroBatch(size=5), bound=1e-6, route="recompute")
 
 
 def test_token_frequency_scaling_is_kept():
@@ -302,10 +279,10 @@ def test_a_loss_that_does_not_fit_points_to_map_slices_which_cures_it():
 
 
 def test_the_route_is_said_once_with_its_reason(said):
-    fit(net(COUPLED["root"])(), sequences(), MicroBatch(size=5))
+    fit(net(COUPLED["top ten"])(), sequences(), MicroBatch(size=5))
     assert len(said) == 1
     assert "`body` in slices of up to 5" in said[0]
-    assert "Sqrt" in said[0]
+    assert "`topk` at" in said[0]
 
 
 ELEMENTS = [each, lambda out, y: out.pow(2).sum(-1), lambda out, y: (out - out.mean(0)).abs().sum(-1)]
@@ -334,9 +311,7 @@ def test_any_composition_gives_the_whole_gradient_or_a_refusal(terms, size, seed
 
     data = sequences(9, 10, 9, 11, seed=seed)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "slicewise.*although")
-            got = fit(net(loss)(), data, MicroBatch(size=size, recompute=recompute))
+        got = fit(net(loss)(), data, MicroBatch(size=size, recompute=recompute))
     except SlicingError:
         assert recompute is False
     else:
@@ -345,12 +320,11 @@ def test_any_composition_gives_the_whole_gradient_or_a_refusal(terms, size, seed
         assert_route(got, got.routes)
 
 
-@pytest.mark.parametrize("name", ["token mean", "python count", "mean times count", "loop over samples", "binary"])
-def test_an_audit_that_no_longer_fits_leaves_the_weights_of_an_earlier_one(name):
+@pytest.mark.parametrize("name", ["token mean", "python count", "mean times count", "binary"])
+def test_slices_that_shrink_to_single_samples(name):
     def step(m, batch):
         labels = m.limit(batch[1]) if m.global_step else batch[1]
         return ONE_PASS[name](m, m.body(batch[0]), labels)
 
-    with pytest.warns(UserWarning, match="could not be audited"):
-        got = fit(Net(step, gate=Gate(4), limit=Gate(1)), sequences(9, 9, 9), MicroBatch(), route="slices")
+    got = fit(Net(step, gate=Gate(4), limit=Gate(1)), sequences(9, 9, 9), MicroBatch(), route="slices")
     assert distance(got.moved, fit(Net(step, limit=Gate()), sequences(9, 9, 9)).moved) < ROUNDING

@@ -6,7 +6,6 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from slicewise.audit.parts import Audit
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
@@ -105,7 +104,7 @@ def test_other_growth_is_noticed_corrected_and_said():
     assert peak.bytes <= 8 * 2**20
 
 
-def test_heavy_weights_leave_room_for_an_audit():
+def test_heavy_weights_leave_room_for_slices():
     def build():
         torch.manual_seed(0)
         heavy = nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(8)), nn.Linear(256, 6))
@@ -114,7 +113,7 @@ def test_heavy_weights_leave_room_for_an_audit():
     fit_both(build, clips(32, 32), MicroBatch(memory="15MiB"), route="slices", accelerator="cpu")
 
 
-def test_an_audit_defers_logits_that_training_has_room_for():
+def test_logits_that_slices_have_room_for_are_not_deferred():
     def step(m, batch):
         scores = m.head(m.embed(batch[0])).log_softmax(-1).gather(-1, batch[0][..., None])
         return scores.mean((1, 2)).view(-1, 4).std(1).mean()
@@ -127,16 +126,9 @@ def test_an_audit_defers_logits_that_training_has_room_for():
     assert (got.reports[-1].sizes, got.reports[-1].deferred) == ((4,) * 8, ())
 
 
-# The check of a submodule convolves single samples. glibc may keep each of those workspaces, which is warned of.
-@pytest.mark.filterwarnings("ignore:slicewise. (A batch|An audit) took")
-def test_pairs_run_where_a_single_sample_has_too_large_a_workspace(monkeypatch):
-    def compare(audit, whole, parts):
-        audited.append([part.count for part in parts])
-        return original(audit, whole, parts)
-
-    audited, original = [], Audit.compare
-    monkeypatch.setattr(Audit, "compare", compare)
-
+# Measuring convolves single samples. glibc may keep each of those workspaces, which is warned of.
+@pytest.mark.filterwarnings("ignore:slicewise. A batch took")
+def test_pairs_run_where_a_single_sample_has_too_large_a_workspace():
     def build():  # alone, a small volume is unfolded into 27 copies of itself
         layers = [layer for _ in range(4) for layer in (nn.Conv3d(12, 12, 3, padding=1), nn.Tanh())]
         shapes = nn.Unflatten(1, (12, 1, 1, 1)), nn.Upsample(16), *layers, nn.AdaptiveAvgPool3d(1), nn.Flatten()
@@ -146,7 +138,6 @@ def test_pairs_run_where_a_single_sample_has_too_large_a_workspace(monkeypatch):
     want = fit(copy.deepcopy(module := build()), batches := points(8, dtype=torch.float32), accelerator="cpu")
     got = fit(module, batches, MicroBatch(memory="5MiB"), route="slices", accelerator="cpu")
     assert min(got.reports[-1].sizes) >= 2
-    assert set(audited[0]) == {2}
     assert distance(got.moved, want.moved) < 1e-4
 
 

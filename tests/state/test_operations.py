@@ -1,4 +1,4 @@
-"""Trials, meters and recorded scalars, one inside the other and on unusual tensors and operators."""
+"""Trials and meters, one inside the other and on unusual tensors and operators."""
 
 import gc
 import sys
@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from slicewise.loss.scalars import Scalars
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -21,17 +20,15 @@ CPU = torch.device("cpu")
 
 def test_nested_interceptors_share_one_mode_and_all_see_each_operation():
     with trial(Snapshot(None), CPU, repeatable=True), Meter(CPU) as outer:
-        with Meter(CPU) as inner, Scalars() as scalars:
+        with Meter(CPU) as inner:
             assert len(_get_current_dispatch_mode_stack()) == 1
             with sliced():
                 kept = F.dropout(torch.ones(1000), 0.5)
-            kept.sum() / 4
         with pytest.raises(OverBudget), Meter(CPU, limit=100):
             torch.ones(1000)
         more = torch.ones(500)
     assert _get_current_dispatch_mode_stack() == []
     assert kept.unique().numel() == 1
-    assert scalars.divisors == [4]
     assert min(max(inner.inner), max(outer.inner)) >= kept.nbytes
     assert outer.level - inner.level == more.nbytes
 
@@ -59,12 +56,10 @@ class Tagged(torch.Tensor):
 
 def test_a_tensor_subclass_passes_through():
     batch, sketch = torch.ones(200, 100).as_subclass(Tagged), Sketch()
-    with trial(Snapshot(None, batch), CPU), Meter(CPU) as meter, Scalars() as scalars:
+    with trial(Snapshot(None, batch), CPU), Meter(CPU) as meter:
         sketch.add(0, batch.mul_(2) + 1)
-        batch.sum().div_(5)
     assert batch.sum() == batch.numel()
     assert meter.peak >= batch.nbytes
-    assert scalars.quotients == [8000]
     assert sketch.take(1).any()
     assert close(batch, batch + 0, 0)
 
@@ -72,7 +67,7 @@ def test_a_tensor_subclass_passes_through():
 @pytest.mark.filterwarnings("ignore")
 def test_a_higher_order_operator_passes_through():
     heads = torch.randn(2, 1, 16, 8)
-    with trial(Snapshot(None), CPU, repeatable=True), Meter(CPU) as meter, Scalars():
+    with trial(Snapshot(None), CPU, repeatable=True), Meter(CPU) as meter:
         attended = flex_attention(heads, heads, heads)
     torch.testing.assert_close(attended, F.scaled_dot_product_attention(heads, heads, heads))
     assert meter.peak >= 2 * 16 * 16 * 4  # the scores

@@ -5,31 +5,50 @@ call is made for real. Arguments that are too large to keep, such as logits, are
 instead, and the states are merged as torchmetrics merges those of batches.
 """
 
+import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torch import Tensor, nn
+from torchmetrics import CatMetric, Metric, MetricCollection
 from torchmetrics.utilities import data as reductions
 
 from slicewise.batch import tree
 from slicewise.memory.failures import users_code
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.tape import Key
-from slicewise.proof.trace import Trace
+from slicewise.proof.totals import Differs, is_number
+from slicewise.proof.trace import Trace, rejected
 from slicewise.proof.whole import Each
+from slicewise.rejection import Cause
 from slicewise.state.methods import replaced
 from slicewise.state.patch import never_compiled, patched
 
-State = list[dict[str, Any]]  # for a metric and for each metric inside it
+Scorer = Metric | MetricCollection
+Attributes = dict[str, Any]
 
-_METHODS = ("forward", "update", "compute", "reset")
+_METHODS = ("forward", "update", "compute", "reset", "to", "_compute_groups_create_state_ref")
+_NOT_STATE = frozenset({*vars(nn.Module()), *_METHODS})
 _MERGING = reductions.dim_zero_sum, reductions.dim_zero_max, reductions.dim_zero_min, reductions.dim_zero_cat
+_BY_ELEMENT = tuple(f"torchmetrics.{name}" for name in ("classification", "regression", "aggregation", "text"))
 _MOST_KEPT = 2**20  # bytes of arguments for a batch
+
+
+class _Summary(NamedTuple):
+    """What is kept of a call in place of its arguments.
+
+    Attributes:
+        states: For each metric, the state that this call alone gives it.
+        has_probabilities: Whether all scores were in [0, 1]. If not, a classification metric takes them for logits.
+    """
+
+    states: list[Attributes]
+    has_probabilities: Tensor | None
 
 
 class MetricCalls:
@@ -45,129 +64,227 @@ class MetricCalls:
     def __init__(
         self, metrics: Mapping[str, Metric], collections: Sequence[MetricCollection], samples: int, ragged: bool
     ) -> None:
-        self._metrics, self._collections, self._samples, self._ragged = metrics, collections, samples, ragged
-        self._by_state: dict[str, bool] = {}  # for each call, as the first part decided
+        self._samples, self._ragged = samples, ragged
+        self._scorers: list[tuple[str, Scorer]] = list(metrics.items())
+        names = {id(metric): name for name, metric in metrics.items()}
+        for collection in filter(len, collections):
+            member = names.get(id(next(collection.children())), "")
+            self._scorers.append((member.rpartition(".")[0], collection))
+        self._summarised: dict[str, bool] = {}  # for each call, as the first part decided
+        self._left: dict[int, Attributes] = {}  # each scorer as its last call has left it
+        self._edited: str | None = None
 
     @contextmanager
     def watching(self, trace: Trace) -> Iterator[dict[str, Any]]:
         """Surrounds one call of the step. Yields what it gives its metrics, in order."""
         calls: dict[str, Any] = {}
         with ExitStack() as stack:
-            for name, metric in self._metrics.items():
+            stack.callback(self._left.clear)
+            for index, (_, scorer) in enumerate(self._scorers):
                 for method in _METHODS:
-                    stack.enter_context(replaced(metric, method, partial(self._call, trace, calls, name, method)))
-            # A collection joins for good the metrics whose states are equal after its first update. On a few samples
-            # that happens by chance.
-            for collection in self._collections:
-                if not collection._groups_checked:
-                    stack.enter_context(patched(collection, "_enable_compute_groups", False))
-            with trace.pausing():
-                for metric in self._metrics.values():
-                    stack.callback(_load, metric, _save(metric))
-                for metric in self._metrics.values():
-                    _load(metric, [{name: _copy(value) for name, value in own.items()} for own in _save(metric)])
+                    if hasattr(type(scorer), method):
+                        stack.enter_context(replaced(scorer, method, partial(self._call, trace, calls, index, method)))
+                stack.callback(_load, scorer, _attributes(scorer))
+                with trace.pausing():
+                    _load(scorer, _copied(_attributes(scorer)))
+                self._left[id(scorer)] = _attributes(scorer)
             yield calls
+            for name, scorer in self._scorers:
+                self._find_edits(name, scorer)
+        if self._edited:
+            raise rejected(Mixed(f"the step assigns to `{self._edited}`, which is in a metric"), Cause.CHANGES_STATE)
 
     def finish(self, calls: Mapping[str, Any]) -> dict[Key, Tensor]:
         """Make the calls with their joined arguments. Returns the tensors that they give, as the tape knows them."""
-        given = {}
+        given: dict[Key, Tensor] = {}
         for key, call in calls.items():
-            name, method, _ = key.rsplit("#", 2)
-            metric = self._metrics[name]
-            with users_code():
-                result = (
-                    _merged(metric, method, call)
-                    if isinstance(call, list)
-                    else getattr(metric, method)(*call[0], **call[1])
-                )
-            given.update({((key, path), "given"): leaf for path, leaf in tree.leaves(result)})
-        for collection in self._collections if calls else ():
-            if collection._groups_checked:
-                collection._compute_groups_create_state_ref()
-        return {(place, 0): leaf for place, leaf in given.items()}
+            _, index, method, _ = key.rsplit("#", 3)
+            name, scorer = self._scorers[int(index)]
+            with ExitStack() as stack:
+                args, kwargs = call if isinstance(call, tuple) else ((), {})
+                if not isinstance(call, tuple):
+                    stack.enter_context(_updated_by(name, scorer, call))
+                with users_code():
+                    result = getattr(scorer, method)(*args, **kwargs)
+            for path, leaf in tree.leaves(result):
+                if isinstance(leaf, Tensor):
+                    given[((key, path, leaf.shape), "given"), 0] = leaf
+        return given
 
     @never_compiled
     def _call(
-        self, trace: Trace, calls: Any, name: str, method: str, original: Any, /, *args: Any, **kwargs: Any
+        self, trace: Trace, calls: dict[str, Any], index: int, method: str, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         if trace.paused:  # by the call of a metric that holds this one
             return original(*args, **kwargs)
-        key, metric = f"{name}#{method}#{len(calls)}", self._metrics[name]
+        name, scorer = self._scorers[index]
+        key, call = f"{name}#{index}#{method}#{len(calls)}", partial(original, *args, **kwargs)
         trace.events += 1
+        family = [part for part in scorer.modules() if id(part) in self._left]
+        for part in family:
+            self._find_edits(name, part)
         with torch._C.DisableTorchFunction():
-            by_state = self._takes_state(trace, key, metric, tree.tensors((args, kwargs)))
-        if not by_state:
+            is_summarised = self._is_summarised(trace, key, scorer, (args, kwargs))
+        tensors = tree.tensors((args, kwargs))
+        if method == "update" and tensors and not any(tensor.numel() for tensor in tensors):
+            call = _nothing  # many metrics fail on an empty selection
+        if not is_summarised:
             calls[key] = tree.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
-        with trace.pausing(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="torchmetrics")  # the real call will give those that hold
-            if by_state:
-                before = _save(metric)
-                _load(metric, _fresh(metric))
-            result = original(*args, **kwargs)
-            if by_state:
-                calls[key] = Each({name: _copy(getattr(metric, name)) for name in metric._defaults})
-                metric._reduce_states(before[0])
-        for path, leaf in tree.leaves(result):
-            if isinstance(leaf, Tensor):
-                with trace.pausing():
-                    source = trace.run.tape.source("given", (key, path), leaf)
-                trace.assign(leaf, trace.run.tape.total(source, leaf))
+        with trace.pausing(), _rehearsal():
+            if is_summarised:
+                result, summary = _summarised(scorer, call, tensors[0])
+                calls[key] = Each(summary)
+            else:
+                result = call()
+            result = tree.map_tensors(result, torch.clone)  # the role is on the storage, which results may share
+            for path, leaf in tree.leaves(result):
+                if isinstance(leaf, Tensor):
+                    root = leaf if leaf.requires_grad else None
+                    source = trace.run.tape.source("given", (key, path, leaf.shape), leaf, root)
+                    trace.assign(leaf, trace.run.tape.total(source, leaf))
+            for part in family:
+                _hide_state(trace, name, part)
+                self._left[id(part)] = _attributes(part)
         return result
 
-    def _takes_state(self, trace: Trace, key: str, metric: Metric, tensors: list[Tensor]) -> bool:
-        """Whether a call is kept as a state of its own. Only torchmetrics' classes are known to add up."""
+    def _find_edits(self, name: str, scorer: nn.Module) -> None:
+        """What the step itself assigns to a metric would be lost with the copy."""
+        left = self._left[id(scorer)]
+        for key, value in _attributes(scorer).items():
+            earlier = left.get(key, self)
+            if value is not earlier and not (isinstance(value, int | float | str) and value == earlier):
+                self._edited = f"{name}.{key}"
+
+    def _is_summarised(self, trace: Trace, key: str, scorer: Scorer, arguments: Any) -> bool:
+        """Whether a call is kept as a state of its own."""
+        tensors = tree.tensors(arguments)
         roles = [trace.role(tensor) for tensor in tensors]
         if not roles or not all(isinstance(role, Split if trace.strict else Split | Mixed) for role in roles):
             return False
-        if key not in self._by_state:
+        if key not in self._summarised:
+            splits = [] if self._ragged else [role for role in roles if isinstance(role, Split)]
+            can_join = sum(isinstance(role.order, int) for role in splits) == len(roles)
+            in_order = sum((role.dim, role.order) == (0, 1) for role in splits) == len(roles)
             size = sum(tensor.nbytes for tensor in tensors) * self._samples / trace.run.extent.size
-            adds_up = type(metric).update.__module__.startswith("torchmetrics.") and len(_family(metric)) == 1
-            adds_up &= all(reduction in _MERGING for reduction in metric._reductions.values())
-            cannot_join = self._ragged or any(isinstance(r, Mixed) or not isinstance(r.order, int) for r in roles)  # type: ignore[union-attr]
-            self._by_state[key] = adds_up and (cannot_join or size > _MOST_KEPT) and all(t.ndim for t in tensors)
-        return self._by_state[key]
+            self._summarised[key] = (
+                (size > _MOST_KEPT or not can_join)
+                and all(_adds_up(metric, in_order) for metric in _members(scorer))
+                and all(tensor.ndim for tensor in tensors)
+                and not any(is_number(leaf) for _, leaf in tree.leaves(arguments))  # it may be the size of the slice
+            )
+        return self._summarised[key]
 
 
-def _merged(metric: Metric, method: str, states: list[dict[str, Any]]) -> Any:
-    """Make a call in which `update` adds some states."""
-
-    def update() -> None:
-        metric._computed, metric._update_count = None, metric._update_count + 1
-        for state in states:
-            earlier = {name: getattr(metric, name) for name in metric._defaults}
-            for name, value in state.items():
-                setattr(metric, name, _copy(value))
-            metric._reduce_states(earlier)
-
-    with patched(metric, "update", update):
-        return getattr(metric, method)()
+def _adds_up(metric: Metric, in_order: bool) -> bool:
+    """Whether updates with the parts of a batch are one with the whole. They are `in_order` if they are its rows."""
+    home = type(metric).update.__module__
+    if not home.startswith("torchmetrics.") or any(isinstance(part, Metric) for part in metric.children()):
+        return False
+    if any(reduction not in _MERGING for reduction in metric._reductions.values()):
+        return False
+    if getattr(metric, "data_range", ...) is None:  # each update takes the range of its own images
+        return False
+    keeps_rows = isinstance(metric, CatMetric) or getattr(metric, "multidim_average", None) == "samplewise"
+    return in_order or (home.startswith(_BY_ELEMENT) and not keeps_rows)
 
 
-def _family(metric: Metric) -> list[Metric]:
-    return [part for part in metric.modules() if isinstance(part, Metric)]
+def _summarised(scorer: Scorer, call: Callable[[], Any], scores: Tensor) -> tuple[Any, _Summary]:
+    """Make a call on fresh states."""
+    members = _members(scorer)
+    earlier = list(map(_state, members))
+    for metric in members:
+        for name, value in metric._defaults.items():
+            setattr(metric, name, value.to(metric.device, copy=True) if isinstance(value, Tensor) else [])
+    with ExitStack() as stack:
+        if isinstance(scorer, MetricCollection):  # each member is to have a state of its own
+            stack.enter_context(patched(scorer, "_groups_checked", False))
+            stack.enter_context(patched(scorer, "_enable_compute_groups", False))
+            stack.enter_context(patched(scorer, "_groups", {}))
+        result = call()
+    states = [tree.map_tensors(_state(metric), lambda tensor: tensor.detach().clone()) for metric in members]
+    for metric, state in zip(members, earlier, strict=True):
+        metric._reduce_states(state)
+    has_probabilities = None
+    classifies = any(type(metric).update.__module__.startswith("torchmetrics.classification") for metric in members)
+    if classifies and scores.is_floating_point() and scores.numel():
+        least, most = scores.detach().aminmax()
+        has_probabilities = (least >= 0) & (most <= 1)
+    return result, _Summary(states, has_probabilities)
 
 
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+@contextmanager
+def _updated_by(name: str, scorer: Scorer, summaries: list[_Summary]) -> Iterator[None]:
+    """A block in which `update` takes no arguments, and adds some states."""
+    found = [summary.has_probabilities for summary in summaries if summary.has_probabilities is not None]
+    if found and len(set(torch.stack(found).tolist())) > 1:
+        raise Differs(f"`{name}` takes the scores of some slices for probabilities, and those of others for logits")
+    with ExitStack() as stack:
+        for position, metric in enumerate(_members(scorer)):
+            states = [summary.states[position] for summary in summaries]
+            stack.enter_context(patched(metric, "update", partial(_add, metric, states)))
+        yield
 
 
-def _save(metric: Metric) -> State:
-    """All that a call may change. Wrappers keep some of it outside their declared state."""
-    return [
-        {name: value for name, value in vars(part).items() if name in part._defaults or _is_changing(name, value)}
-        for part in _family(metric)
-    ]
+def _add(metric: Metric, states: list[Attributes]) -> None:
+    metric._computed, metric._update_count = None, metric._update_count + 1
+    for state in states:
+        earlier = _state(metric)
+        vars(metric).update(_copied(state))
+        metric._reduce_states(earlier)
 
 
-def _is_changing(name: str, value: Any) -> bool:
-    return isinstance(value, Tensor | int | float | None) and name != "training"
+def _hide_state(trace: Trace, name: str, scorer: nn.Module) -> None:
+    """After a call on a slice, the state is not the whole batch's. It is copied, since it may hold an argument."""
+    hidden = Mixed(f"the step reads the state of the metric `{name}`")
+    for key, value in _state(scorer).items() if isinstance(scorer, Metric) else ():
+        if isinstance(value, Tensor):
+            setattr(scorer, key, value := value.detach().clone())
+            trace.give(value, hidden, writable=False)
+        elif value and isinstance(value[-1], Tensor):
+            value[-1] = value[-1].detach().clone()
+            trace.give(value[-1], hidden, writable=False)
 
 
-def _fresh(metric: Metric) -> State:
-    defaults = metric._defaults.items()
-    return [{name: value.to(metric.device, copy=True) if isinstance(value, Tensor) else [] for name, value in defaults}]
+@contextmanager
+def _rehearsal() -> Iterator[None]:
+    """A block that leaves warnings and random numbers to the real call.
+
+    `catch_warnings` would make Python forget which warnings it has shown, and so repeat them for each batch.
+    """
+    with patched(warnings, "warn", _nothing), torch.random.fork_rng(devices=()):
+        yield
 
 
-def _load(metric: Metric, state: State) -> None:
-    for part, values in zip(_family(metric), state, strict=True):
-        vars(part).update(values)
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _members(scorer: Scorer) -> list[Any]:
+    return list(scorer.children()) if isinstance(scorer, MetricCollection) else [scorer]
+
+
+def _state(metric: Metric) -> Attributes:
+    return {name: getattr(metric, name) for name in metric._defaults}
+
+
+def _attributes(scorer: nn.Module) -> Attributes:
+    """All that a call may change. Wrappers and users' metrics keep some of it outside their declared state."""
+    return {name: value for name, value in vars(scorer).items() if name not in _NOT_STATE}
+
+
+def _load(scorer: nn.Module, attributes: Attributes) -> None:
+    for name in _attributes(scorer).keys() - attributes.keys():
+        del vars(scorer)[name]
+    vars(scorer).update(attributes)
+
+
+def _copied(value: Any) -> Any:
+    """A copy that calls may change. They only append to lists, which can hold the data of a whole epoch."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        twin = value.copy()
+        for key, member in value.items():
+            twin[key] = _copied(member)
+        return twin
+    return copy.copy(value) if isinstance(value, list | set | deque) else value

@@ -15,19 +15,18 @@ from slicewise.proof.trace import Trace
 def give(trace: Trace, part: Any, samples: Samples, writable: bool = True) -> None:
     """Tell a trace of a part of some samples. Its tensors are `writable` if they are copies."""
     columns = {column.path: column for column in samples.columns}
-
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> None:
-        if path in columns:
-            _column(trace, node, columns[path], writable)
-        elif isinstance(node, Tensor):
-            unknown = Mixed(f"`{tree.dotted(path)}` comes from a transfer hook that cannot be followed")
-            trace.give(node, unknown if tree.at(samples.batch, path) is None else None, writable)
-        elif not tree.is_flat(node) and id(node) not in above:
-            for key, member in (tree.children(node) or {}).items():
-                visit(member, (*path, str(key)), (*above, id(node)))
-
+    waiting: list[tuple[Any, Path, tuple[int, ...]]] = [(part, (), ())]
     with trace.pausing():
-        visit(part, (), ())
+        while waiting:
+            node, path, above = waiting.pop()
+            if path in columns:
+                _column(trace, node, columns[path], writable)
+            elif isinstance(node, Tensor):
+                unknown = Mixed(f"`{tree.dotted(path)}` comes from a transfer hook that cannot be followed")
+                trace.give(node, unknown if tree.at(samples.batch, path) is None else None, writable)
+            elif not tree.is_flat(node) and id(node) not in above:
+                members = reversed((tree.children(node) or {}).items())
+                waiting += [(member, (*path, str(key)), (*above, id(node))) for key, member in members]
 
 
 def _column(trace: Trace, value: Any, column: Column, writable: bool) -> None:

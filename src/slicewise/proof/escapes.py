@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from slicewise.proof.places import caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace, running
-from slicewise.state.patch import never_compiled, overridden
+from slicewise.state.patch import never_compiled, overridden, patched
 
 _BASE: Any = torch._C.TensorBase
 
@@ -23,6 +24,7 @@ def escapes_watched(trace: Trace) -> Iterator[None]:
 
         def watch_sizes() -> None:  # only once it is needed, since every read of a size then costs a call
             trace.on_selection = lambda: None
+            stack.enter_context(patched(torch, "numel", _SIZES["numel"]))
             for name, reader in _SIZES.items():
                 stack.enter_context(overridden(Tensor, name, reader))
 
@@ -38,20 +40,39 @@ def _values(name: str, original: Callable[..., Any], by_value: bool) -> Callable
         trace = running.trace
         if trace is None or trace.paused:
             return original(tensor, *args, **kwargs)
+        by = caller(sys._getframe(1))
         with torch._C.DisableTorchFunction():
-            tensor = trace.pull(tensor, name, caller(sys._getframe(1)), by_value)
+            given = trace.pull(tensor, name, by, by_value)
+            mark = trace.marks.of(tensor)
         with trace.pausing():
-            return original(tensor, *args, **kwargs)
+            result = original(given, *args, **kwargs)
+        outlasts_call = mark is None or mark.visit is None
+        if name == "numpy" and outlasts_call and trace.strict and not (trace.trusted or by.is_bookkeeping):
+            result.flags.writeable = False  # each slice would repeat an edit, unseen. So it fails, and one call is made
+        return result
 
     read.__name__ = name
     return read
+
+
+@never_compiled
+def _as_subclass(tensor: Tensor, /, cls: type) -> Any:
+    """It makes an alias that no operation announces. The layout of a lone sample does not tell its axis."""
+    trace = running.trace
+    if trace is None or trace.paused:
+        return _BASE.as_subclass(tensor, cls)
+    with trace.pausing(), torch._C.DisableTorchFunction():
+        result, role = _BASE.as_subclass(tensor, cls), trace.marks.role(tensor)
+        if isinstance(role, Split | Mixed):
+            trace.marks.view(result, role)
+    return result
 
 
 def _size(name: str, original: Callable[..., Any], dims: Callable[..., Any] = lambda *_, **__: None) -> Any:
     @never_compiled
     def read(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         trace, frame = running.trace, sys._getframe(1)
-        if trace is not None and not trace.paused and not frame.f_globals.get("__name__", "").startswith(_NOT_USERS):
+        if trace is not None and not trace.paused and _may_compute_with_sizes(frame):
             with trace.pausing(), torch._C.DisableTorchFunction():
                 role, dim, rank = trace.marks.role(tensor), dims(*args, **kwargs), tensor.ndim
             if isinstance(role, Split) and role.selected and (dim is None or dim % rank == role.dim):
@@ -61,15 +82,22 @@ def _size(name: str, original: Callable[..., Any], dims: Callable[..., Any] = la
     return read
 
 
-_NOT_USERS = ("torch.", "slicewise.")
+def _may_compute_with_sizes(frame: FrameType) -> bool:
+    """torch reads sizes to check them and to shape results. Only `kl_div` divides by one, for its "batchmean"."""
+    is_users = not frame.f_globals.get("__name__", "").startswith(("torch.", "slicewise."))
+    return is_users or frame.f_code.co_name == "kl_div"
+
+
 _VALUES = {
     "tolist": _values("tolist", _BASE.tolist, by_value=True),
     "numpy": _values("numpy", _BASE.numpy, by_value=True),
     "data_ptr": _values("data_ptr", _BASE.data_ptr, by_value=False),
     "__dlpack__": _values("__dlpack__", Tensor.__dlpack__, by_value=False),
+    "as_subclass": _as_subclass,
 }
 _SIZES = {
     "shape": property(_size("shape", _BASE.shape.__get__)),
+    "nbytes": property(_size("nbytes", _BASE.nbytes.__get__)),
     "size": _size("size", _BASE.size, lambda dim=None: dim),
     "numel": _size("numel", _BASE.numel),
     "nelement": _size("nelement", _BASE.nelement),

@@ -6,7 +6,7 @@ whole batch's, and those of a shared tensor are only a part of its sum.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,40 +16,28 @@ from typing_extensions import override
 
 from slicewise.proof import views
 from slicewise.proof.places import caller, running_layer
-from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.roles import Mixed, Split, covers
 from slicewise.proof.tape import Source, Step
 from slicewise.proof.trace import Trace, running
+from slicewise.rejection import Cause
 from slicewise.state import graph
 from slicewise.state.operations import Interceptor, Operation
 from slicewise.state.patch import never_compiled, overridden, patched
 from slicewise.state.randomness import RandomState
+from slicewise.state.snapshot import Snapshot
 from slicewise.torch_names import _SingleLevelFunction, tree_leaves
 
 _KNOWN = ("slicewise.", "torch.utils.checkpoint", "torch._functorch.", "torch.distributed.", "torch.nn.modules.")
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 
 # Linear in all their inputs together; in each of them alone; and in the first alone.
-_ADDING = frozenset({"add", "sub", "rsub", "cat", "stack", "where", "copy", "addcmul", "addmm", "baddbmm", "index_put"})
-_ADDING |= {"scatter_add", "index_add", "masked_fill"}
+_JOINING = frozenset({"add", "sub", "rsub", "cat", "stack", "copy"})
+_ADDING = _JOINING | {"where", "masked_fill", "index_put", "scatter_add", "index_add", "constant_pad_nd"}
 _MULTIPLYING = frozenset({"mul", "mm", "bmm", "mv", "dot", "convolution"})
-_CARRYING = frozenset(
-    [
-        "clone",
-        "_to_copy",
-        "neg",
-        "div",
-        "sum",
-        "mean",
-        "cumsum",
-        "flip",
-        "roll",
-        "repeat",
-        "index",
-        "index_select",
-        "gather",
-        "constant_pad_nd",
-    ]
-)
+_CARRYING = frozenset({"clone", "_to_copy", "neg", "div", "sum", "mean", "cumsum", "flip", "roll", "repeat", "index"})
+_CARRYING |= {"index_select", "gather"}
+_EMPTY = frozenset({"empty", "empty_like", "new_empty"})
+_BLANK = _EMPTY | {"zero", "zeros", "zeros_like", "new_zeros"}
 
 
 @contextmanager
@@ -70,11 +58,36 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return apply(*args, **kwargs)
     hidden, by = trace.hides_gradients, caller(sys._getframe(1))
     if hidden or (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args)):
-        if not _adds_up(trace, lambda *given: apply(*given, **kwargs), args, hidden):
+        reason = None
+        with _changes_undone(trace, function, (args, kwargs)) as changed:
+            if not _adds_up(trace, lambda *given: apply(*given, **kwargs), args, hidden):
+                reason = "has a backward pass that is not shown to give slices their part of the whole gradient"
+        if changed:
+            trace.object(Mixed("changes a Python object", function.__name__, by.place), Cause.CHANGES_STATE)
+        if reason:
             layer = running_layer()
-            reason = "has a backward pass that is not shown to give slices their part of the whole gradient"
             trace.object(Mixed(reason, function.__name__, by.place, layer and type(layer).__name__))
     return apply(*args, **kwargs)
+
+
+@contextmanager
+def _changes_undone(trace: Trace, function: type, arguments: Any) -> Iterator[list[str]]:
+    """Yields the names of what a block has changed: in a function's class, and in the objects among its arguments."""
+    before, changed = dict(vars(function)), list[str]()
+    objects = [leaf for leaf in tree_leaves(arguments) if not isinstance(leaf, Tensor) and hasattr(leaf, "__dict__")]
+    with trace.pausing():
+        snapshot = Snapshot(None, strict=True, others={"arguments": objects}) if objects else None
+    try:
+        yield changed
+    finally:
+        for name, value in before.items():
+            if vars(function).get(name) is not value:
+                changed.append(name)
+                setattr(function, name, value)
+        with trace.pausing():
+            if snapshot is not None and (names := snapshot.changes()):
+                changed += names
+                snapshot.restore()
 
 
 def _adds_up(trace: Trace, apply: Callable[..., Any], args: tuple[Any, ...], all_floats: bool) -> bool:
@@ -92,12 +105,15 @@ def _adds_up(trace: Trace, apply: Callable[..., Any], args: tuple[Any, ...], all
     with torch.enable_grad(), graph.own_saved_tensors(), graph.one_thread(), patched(trace, "hides_gradients", False):
         outputs = [out for out in tree_leaves(apply(*map(own, args))) if getattr(out, "requires_grad", False)]
         seeds = [torch.ones_like(out) for out in outputs]
+        pulls = len(trace.run.pulls)
         with _Linear(seeds) as linear:
             gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if outputs else ()
     with trace.pausing():
         generators.restore()
         trace.draws.lose_track()
     trace.sign_numbers(numbers)
+    if linear.goes_to_python or len(trace.run.pulls) > pulls:  # backward itself would get the value of one slice
+        return False
     has_rows = any(trace.role(out) is not None for out in outputs)
     return all(
         gradient is None or (linear.holds(gradient) and _suits(trace.role(leaf), trace.role(gradient), has_rows))
@@ -118,49 +134,75 @@ def _suits(given: Any, gradient: Any, has_rows: bool) -> bool:
 
 
 class _Linear(Interceptor):
-    """Follows which tensors are linear functions of some seeds."""
+    """Follows which tensors are linear functions of some seeds.
+
+    Attributes:
+        goes_to_python: Python has had a value that depends on them.
+    """
 
     def __init__(self, seeds: list[Tensor]) -> None:
         super().__init__()
-        self._found: dict[int, tuple[Tensor, bool]] = {_key(seed): (seed, True) for seed in seeds}
-        self._zeros: dict[int, Tensor] = {}
+        self.goes_to_python = False
+        self._kept = list(seeds)  # so that no storage's address is used twice
+        self._dependent = set(map(_key, seeds))
+        self._linear = set(self._dependent)  # with those that are zero, or are yet to be filled
+        self._empty: set[int] = set()
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._found.get(_key(tensor), (None, False))[1] or _key(tensor) in self._zeros
+        """Whether a tensor is linear. One that no operation has filled may have been written by any kernel."""
+        key = _key(tensor)
+        return key in self._linear and (key in self._dependent or key not in self._empty)
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         result = self.proceed(operation, args, kwargs)
+        if views.is_view(operation):
+            return result
         name = operation.name.removesuffix("_")
+        inputs = [] if name.endswith("_like") or name.startswith("new_") else tree_leaves(args)
+        given = [value for value in inputs if isinstance(value, Tensor) and _key(value) in self._dependent]
         outputs = [out for out in tree_leaves(result) if isinstance(out, Tensor)]
-        if name in ("zeros", "zeros_like", "new_zeros", "zero") or (name == "scalar_tensor" and not args[0]):
-            self._zeros.update((_key(out), out) for out in outputs)
-        elif not views.is_view(operation) and not name.endswith("_like") and not name.startswith("new_"):
-            given = [value for value in tree_leaves(args) if isinstance(value, Tensor) and _key(value) in self._found]
-            is_linear = bool(given) and all(map(self.holds, given)) and self._keeps(name, args, given)
-            for out in outputs:
-                self._zeros.pop(_key(out), None)
-                if given:
-                    self._found[_key(out)] = out, is_linear
+        self.goes_to_python |= bool(given) and not outputs
+        if name in _BLANK or (name in ("scalar_tensor", "fill") and self._is_linear(args[-1])):
+            is_linear = True
+        else:
+            is_linear = bool(given) and all(map(self.holds, given)) and self._keeps(name, args, kwargs, given)
+        for out in outputs:
+            has_other_parts = bool(operation.written) and not covers(out)
+            if not is_linear or (given and not (out.is_floating_point() or out.is_complex())):
+                self._linear.discard(_key(out))
+            elif not has_other_parts:
+                self._linear.add(_key(out))
+            if name in _EMPTY:
+                self._empty.add(_key(out))
+            if given:
+                self._dependent.add(_key(out))
+            if given or is_linear:
+                self._kept.append(out)
         return result
 
-    def _keeps(self, name: str, args: Any, given: list[Tensor]) -> bool:
+    def _is_linear(self, value: Any) -> bool:
+        return self.holds(value) if isinstance(value, Tensor) else not value
+
+    def _keeps(self, name: str, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
         if name in _MULTIPLYING:
             return len(given) == 1
         if name in _CARRYING or name.endswith(("_backward", "_backward_data")):
-            return len(given) == 1 and given[0] is args[0]
-        if name not in _ADDING:
-            return False
+            return len(given) == 1 and given[0] is args[0] and not kwargs.get("rounding_mode")
         if name in ("addcmul", "addmm", "baddbmm"):
-            return self.holds(args[0]) and sum(_key(factor) in self._found for factor in args[1:3]) == 1
-        summands = [value for value in tree_leaves(args[name == "copy" :]) if _is_summand(name, value)]
-        return all(self.holds(value) if isinstance(value, Tensor) else not value for value in summands)
+            return self.holds(args[0]) and sum(_key(factor) in self._dependent for factor in args[1:3]) == 1
+        return name in _ADDING and all(map(self._is_linear, _summands(name, args)))
 
 
-def _is_summand(name: str, value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.is_floating_point() or value.is_complex()
-    return isinstance(value, float) or (type(value) is int and name in ("add", "sub", "rsub", "masked_fill"))
+def _summands(name: str, args: Any) -> Sequence[Any]:
+    """The arguments of one of `_ADDING` whose values go into its result."""
+    if name in ("cat", "stack"):
+        return list(args[0])
+    if name in _JOINING:
+        return [args[1]] if name == "copy" else [args[0], args[1]]
+    if name == "where":
+        return [args[1], args[2]]
+    return [args[0], *(args[3:4] if name in ("scatter_add", "index_add") else args[2:3])]
 
 
 def _key(tensor: Tensor) -> int:

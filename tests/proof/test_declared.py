@@ -1,0 +1,107 @@
+"""`independent` is the user's word for a submodule that cannot be followed."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from jsonargparse import ArgumentParser
+from torch import nn
+
+from slicewise import MicroBatch, SlicingError
+from tests.proof.steps import ONE_CALL, SLICES, like_stock, mean, reason
+from tests.support import Net, classify, fit, out_of_memory, points
+
+
+class Kernel(nn.Module):
+    """Treats rows independently, out of sight."""
+
+    def forward(self, x):
+        return x * torch.from_numpy(np.cos(x.detach().cpu().numpy())).to(x)
+
+
+class Router(nn.Module):
+    """Sends each row to one expert, in a Python loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(12, 12) for _ in range(3))
+
+    def forward(self, x):
+        chosen, out = x[:, :3].argmax(1), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            rows = (chosen == index).nonzero().flatten().tolist()
+            out[rows] = expert(x[rows])
+        return out
+
+
+@pytest.mark.parametrize("named", ["Kernel", ["Kernel"], [Kernel], Kernel, ["body.3"], ("body",)], ids=str)
+def test_a_submodule_is_named_by_its_class_or_its_path(named):
+    like_stock(mean, SLICES, middle=[Kernel()], options={"independent": named})
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_router_runs_in_slices(size):
+    like_stock(mean, SLICES, points(7, 6), size, middle=[Router()], options={"independent": ["Router"]})
+
+
+def test_under_the_gradient_cache_too():
+    options = {"independent": ["Kernel"], "recompute": True}
+    assert like_stock(mean, ONE_CALL, middle=[Kernel()], options=options).reports[0].submodules == ("body",)
+
+
+def test_without_the_word_the_report_names_the_submodule():
+    assert reason(like_stock(mean, ONE_CALL, middle=[Kernel()], rows=13)).unfollowed == "Kernel"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, y: mean(m, m.kernel(x - x.mean(0)), y),
+        lambda m, x, y: mean(m, m.kernel(x).softmax(0), y),
+        lambda m, x, y: mean(m, x - m.kernel(x.mean(0)), y),
+    ],
+    ids=["before", "after", "a total"],
+)
+def test_the_word_covers_nothing_around_the_submodule(step):
+    like_stock(step, ONE_CALL, options={"independent": ["Kernel"]}, kernel=Kernel())
+
+
+def test_a_submodule_that_returns_no_rows_is_not_believed():
+    class Pooled(nn.Module):
+        def forward(self, out, y):
+            return F.cross_entropy(out, y)
+
+    like_stock(lambda m, x, y: m.loss(m.body(x), y), ONE_CALL, options={"independent": ["loss"]}, loss=Pooled())
+
+
+def test_the_refusal_names_the_cure_and_the_cure_works():
+    def step(m, batch):
+        return out_of_memory() if len(batch[0]) > 5 else classify(m, batch)
+
+    with pytest.raises(SlicingError, match=r'`numpy` at .*test_declared.py.*independent=\["Kernel"\]'):
+        fit(Net(step, Kernel()), points(12), MicroBatch(5))
+    fit(Net(step, Kernel()), points(12), MicroBatch(5, independent=["Kernel"]), route=SLICES)
+
+
+@pytest.mark.parametrize("name", ["Kernal", "body.9", nn.GRU], ids=str)
+def test_an_unknown_name_is_an_error_before_training(name):
+    module = Net(None, Kernel())
+    with pytest.raises(SlicingError, match="independent"):
+        fit(module, points(12), MicroBatch(5, independent=[name]))
+    assert not module.gate.seen()
+
+
+@pytest.mark.parametrize("value", [True, 3, [3], {"Kernel": True}], ids=str)
+def test_anything_but_names_and_classes_is_an_error(value):
+    with pytest.raises(ValueError, match="`independent` must be"):
+        MicroBatch(independent=value)
+
+
+@pytest.mark.parametrize(
+    ("text", "route"), [("Kernel", SLICES), ("[Kernel, body.1]", SLICES), ("[]", ONE_CALL), ("null", ONE_CALL)]
+)
+def test_forms_in_yaml(text, route):
+    parser = ArgumentParser()
+    parser.add_class_arguments(MicroBatch)
+    options = {"independent": parser.parse_string(f"independent: {text}").independent}
+    like_stock(mean, route, points(12), middle=[Kernel()], rows=5 if route == SLICES else 12, options=options)

@@ -1,0 +1,210 @@
+"""After a batch in slices, the module and the batch are as one call would have left them."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from slicewise import MicroBatch, SlicingError
+from tests.proof.steps import ONE_CALL, SLICES, assert_same, each, like_stock, mean, reason, train, with_column
+from tests.support import ROUNDING, Net, classify, distance, fit, out_of_memory, points
+
+# The first value, the new one from it and from the samples' losses, and the route.
+ASSIGNED = {
+    "a counter": (0, lambda old, e: old + 1, SLICES),
+    "a setting": (1.0, lambda old, e: 0.9 * old, SLICES),
+    "the best loss": (9.0, lambda old, e: min(old, e.mean().item()), SLICES),
+    "a moving average": (torch.zeros(()), lambda old, e: 0.9 * old + 0.1 * e.mean(), SLICES),
+    "rows": (None, lambda old, e: {"each": e, "mean": e.mean()}, SLICES),
+    "a bank of rows": (torch.zeros(1), lambda old, e: torch.cat([e, old.to(e)])[:8], ONE_CALL),
+    "an array that counts samples": (np.zeros(2), lambda old, e: old + len(e), ONE_CALL),
+    "a pointer into a ring": (0, lambda old, e: (old + len(e)) % 4, ONE_CALL),
+}
+EDITED = {
+    "a counter": (torch.zeros(()), lambda own, e: own.add_(1), SLICES),
+    "a counter through data": (torch.zeros(()), lambda own, e: own.data.add_(1), SLICES),
+    "a counter in a dictionary": ({"calls": 0}, lambda own, e: own.update(calls=own["calls"] + 1), SLICES),
+    "a count of samples": (torch.zeros(()), lambda own, e: own.add_(len(e)), ONE_CALL),
+    "a moving average": (torch.zeros(()), lambda own, e: own.lerp_(e.mean().to(own), 0.1), ONE_CALL),
+    "a list": ([], lambda own, e: own.append((e, e.mean(), e.sum().item())), SLICES),
+    "a list of words": ([], lambda own, e: own.extend(["seen"] * len(e)), ONE_CALL),
+    "recent numbers": (deque(maxlen=2), lambda own, e: own.append(e.mean().item()), SLICES),
+    "recent tensors": (deque(maxlen=2), lambda own, e: own.append(e.mean()), ONE_CALL),
+    "a set of sizes": (set(), lambda own, e: own.add(len(e)), ONE_CALL),
+}
+
+
+@pytest.mark.parametrize("name", ASSIGNED)
+def test_an_attribute_gets_the_value_of_the_whole_batch(name):
+    first, new, route = ASSIGNED[name]
+
+    def step(m, x, y):
+        m.kept = new(m.kept, (losses := each(m, x, y)).detach())
+        return losses.mean()
+
+    like_stock(step, route, points(15, 15), kept=first)
+
+
+@pytest.mark.parametrize("name", EDITED)
+def test_an_edit_in_place_is_that_of_the_whole_batch(name):
+    first, edit, route = EDITED[name]
+
+    def step(m, x, y):
+        edit(m.kept, (losses := each(m, x, y)).detach())
+        return losses.mean()
+
+    like_stock(step, route, points(15, 15), kept=first)
+
+
+def test_a_set_gets_the_names_of_all_samples():
+    def step(m, x, y, names):
+        m.seen.update(names)
+        return mean(m, x, y)
+
+    like_stock(step, ONE_CALL, with_column(lambda at, n: [f"{at}.{i}" for i in range(n)], 13, 12), seen=set())
+
+
+def test_each_slice_finds_the_state_that_the_batch_found():
+    def step(m, x, y):
+        out = m.body(x)
+        last, m.centre, m.calls = m.centre, out.detach().mean(0), m.calls + 1
+        return F.cross_entropy((out - last) / m.calls, y)
+
+    like_stock(step, SLICES, points(13, 12, 12), centre=0, calls=0)
+
+
+def test_an_attribute_that_is_set_once_from_the_batch():
+    def step(m, x, y):
+        if m.centre is None:
+            m.centre = x.mean(0)
+        return mean(m, x - m.centre, y)
+
+    like_stock(step, [ONE_CALL, SLICES], centre=None)
+
+
+@pytest.mark.parametrize("value", [dict, (1, 2), torch.ones(3)], ids=["class", "tuple", "tensor"])
+def test_an_attribute_that_the_first_call_creates(value):
+    def step(m, x, y):
+        if not hasattr(m, "cached"):
+            m.cached, m.seen = value, {"calls": 0}
+        m.seen["calls"] += 1
+        return mean(m, x, y) * m.seen["calls"]
+
+    assert like_stock(step, SLICES).module.seen == {"calls": 2}
+
+
+@pytest.mark.parametrize("bulky", [np.zeros((2, 70_000)), [[0] for _ in range(70)]], ids=["array", "members"])
+def test_a_late_first_edit_of_bulky_state_counts_once(bulky):
+    def step(m, x, y):
+        if m.global_step == 5:
+            m.bulky[1][0] += 1
+        return mean(m, x, y)
+
+    like_stock(step, SLICES, points(*[6] * 6), 3, bulky=bulky)
+
+
+def test_a_late_edit_of_the_weights_is_made_once():
+    def step(m, x, y):
+        if m.global_step == 1:
+            m.body[1].weight.data.mul_(0.5)
+        return mean(m, x, y)
+
+    like_stock(step, [SLICES, ONE_CALL])
+
+
+def test_spectral_norm_iterates_once_for_a_batch():
+    like_stock(mean, SLICES, middle=[nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12))])
+
+
+def test_a_slice_does_not_stop_the_trainer_for_its_own_loss():
+    def step(m, x, y):
+        if (loss := mean(m, x, y)) < 1.7:
+            m.trainer.should_stop = True
+        return loss
+
+    like_stock(step, SLICES, points(6, 6, 6), 2)
+
+
+def in_slices_only(step):
+    return Net(lambda m, batch: out_of_memory() if len(batch[0]) > 5 else step(m, *batch), scores=torch.zeros(6))
+
+
+def test_an_overwritten_attribute_needs_no_room_for_one_call():
+    def step(m, x, y):
+        m.scores = (out := m.body(x)).detach()
+        return F.cross_entropy(out, y)
+
+    got, want = fit(in_slices_only(step), points(12), MicroBatch(5), route=SLICES), train(step, points(12))
+    assert distance(got.moved, want.moved) < ROUNDING
+    assert_same(got.module.scores, want.module.scores, "scores")
+
+
+def test_state_that_slices_cannot_give_is_refused_where_one_call_does_not_fit():
+    def step(m, x, y):
+        out = m.body(x)
+        m.scores = out.detach().median(0).values
+        return F.cross_entropy(out, y)
+
+    with pytest.raises(SlicingError, match="`median` at"):
+        fit(in_slices_only(step), points(12), MicroBatch(5))
+
+
+@dataclass(eq=False)
+class Later(L.Callback):
+    """Keeps each batch as the step has left it."""
+
+    batches: list
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.batches.append(list(batch))
+
+
+@pytest.mark.parametrize(
+    ("edit", "route"),
+    [
+        (lambda x, w: x.mul_(2), SLICES),
+        (lambda x, w: x.sub_(x.mean(0)), ONE_CALL),
+        (lambda x, w: np.divide(w, w.sum(), out=w), ONE_CALL),
+    ],
+    ids=["each sample", "a statistic", "an array"],
+)
+def test_an_edit_of_the_batch(edit, route):
+    def step(m, x, y, w):
+        edit(x, w)
+        return (each(m, x, y) * torch.from_numpy(w).to(x)).sum() / 50
+
+    batches, seen = with_column(lambda at, n: np.arange(1.0, n + 1), 13, 12), [Later([]), Later([])]
+    got, want = train(step, batches, MicroBatch(5), seen[0]), train(step, batches, seen[1])
+    assert distance(got.moved, want.moved) < ROUNDING
+    assert_same(seen[0].batches, seen[1].batches, "batches")
+    assert got.routes == [route] * 2
+
+
+@pytest.mark.parametrize("arguments", [{"size": 5}, {"memory": "1GiB"}], ids=str)
+@pytest.mark.parametrize("call", [1, 2])
+def test_an_error_that_happens_once_is_not_swallowed(arguments, call):
+    calls = []
+
+    def step(m, batch):
+        calls.append(None)
+        if len(calls) == call:
+            raise OSError("the disk went away")
+        return classify(m, batch)
+
+    with pytest.raises(OSError, match="went away"):
+        fit(Net(step), points(), MicroBatch(**arguments))
+
+
+def test_a_step_that_fails_on_one_slice_is_called_once():
+    def step(m, x, y, names):
+        if "long" not in names:
+            raise ValueError("only short samples")
+        return mean(m, x, y)
+
+    got = like_stock(step, ONE_CALL, with_column(lambda at, n: ["long"] * 4 + ["short"] * 8, 12, 12), 4)
+    assert reason(got).cause == "step error"
