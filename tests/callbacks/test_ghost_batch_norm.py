@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError
 from slicewise.step.step import Step
-from tests.support import ROUNDING, Gate, Net, assert_route, classify, distance, fit, points, sequences
+from tests.support import ROUNDING, Gate, Net, assert_route, classify, distance, fit, fit_both, points, sequences
 
 DATA = points(19, 16, 21, 3)
 
@@ -26,7 +26,8 @@ class Manual(Net):
 
 LOSSES = {
     "slices": lambda run, x, y: F.cross_entropy(run(x), y),
-    "recompute": lambda run, x, y: run(x).pow(2).mean().sqrt(),
+    "recompute": lambda run, x, y: run(x).softmax(0).pow(2).sum(),
+    "function of a sum": lambda run, x, y: run(x).pow(2).mean().sqrt(),
     "called twice": lambda run, x, y: F.cross_entropy(run(x) + run(-x), y),
     "checkpoint": lambda run, x, y: F.cross_entropy(checkpoint(run, x, use_reentrant=False), y),
 }
@@ -71,22 +72,15 @@ def test_slicing_changes_nothing_however_samples_become_rows(step):
 
 
 @pytest.mark.parametrize("recompute", ["auto", True])
-def test_without_ghost_groups_statistics_are_pooled_and_one_warning_is_given(recompute):
-    with pytest.warns(UserWarning, match="GhostBatchNorm") as caught:
-        got = fit(
-            Net(classify, nn.BatchNorm1d(12)),
-            points(7),
-            MicroBatch(size=1, recompute=recompute),
-            route="slices" if recompute == "auto" else "recompute",
-            rows=3,
-        )
-    want = fit(Net(classify, nn.BatchNorm1d(12)), points(7))
-    torch.testing.assert_close(*(dict(run.module.body[3].named_buffers()) for run in (got, want)))
-    assert got.module.gate.seen()[-2:] in ([2, 2], [2, 3])
-    assert sum("GhostBatchNorm" in str(warning.message) for warning in caught) == 1
+def test_without_ghost_groups_batch_norm_sees_the_whole_batch(recompute):
+    def build():
+        return Net(classify, nn.BatchNorm1d(12))
+
+    got, want = fit_both(build, points(7), MicroBatch(size=1, recompute=recompute), route="recompute")
+    torch.testing.assert_close(*(dict(run.module.named_buffers()) for run in (got, want)))
 
 
-def test_frozen_batch_norm_needs_no_warning():
+def test_frozen_batch_norm_is_sliced_without_groups():
     got, want = (
         fit(Net(classify, nn.BatchNorm1d(12).eval()), DATA, *c) for c in ([MicroBatch(size=1), GhostBatchNorm(4)], [])
     )

@@ -25,6 +25,7 @@ from tests.support import (
     fit,
     fit_both,
     points,
+    saves_nothing,
     sequences,
     witness,
 )
@@ -92,15 +93,19 @@ STATEFUL = {
     "spectral norm": lambda: Net(classify, nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12))),
     "spectral norm by hooks": lambda: Net(classify, nn.utils.spectral_norm(nn.Linear(12, 12))),
 }
+NEED_ALL_SAMPLES = ("edit through data", "deque")
 
 
 @pytest.mark.parametrize("name", STATEFUL)
-@pytest.mark.parametrize("phase", [None, "forward", "backward"])
-def test_state_changes_once_a_batch(name, phase):
+@pytest.mark.parametrize(
+    ("phase", "recompute"), [(None, "auto"), (None, True), ("forward", True), ("backward", "auto")]
+)
+def test_state_changes_once_a_batch(name, phase, recompute):
     build = seeded(STATEFUL[name])
     module = build()
     module.body.insert(3, Gate(5 if phase else None, phase))
-    got = fit(module, points(), MicroBatch("auto" if phase else 5), route="recompute")
+    got = fit(module, points(), MicroBatch("auto" if phase else 5, recompute=recompute))
+    assert_route(got, "recompute" if recompute is True or name in NEED_ALL_SAMPLES else "slices")
     assert distance(got.moved, fit(build(), points()).moved) < ROUNDING
     assert max(got.sizes) <= 5
 
@@ -246,7 +251,7 @@ def test_a_hook_that_picks_one_hidden_state_by_its_position(kept, wanted):
 
 
 def test_a_named_submodule_that_mixes_samples_is_refused():
-    with pytest.raises(SlicingError, match=r"`body`.*mixes samples"):
+    with pytest.raises(SlicingError, match=r"`body`.*`sub` at .*test_recompute.py:\d+ applies a statistic"):
         fit(Net(classify, Centre()), points(), MicroBatch(size=5, recompute="body"))
     with pytest.raises(SlicingError, match=r"`trunk`.*`body`"):
         fit(Net(), points(), MicroBatch(size=5, recompute="trunk"))
@@ -276,7 +281,7 @@ def test_views_in_one_call_or_several_with_a_change_of_mode_between():
         return spread(first + second * third)
 
     got, _ = fit_both(lambda: Net(step, Shifted(), nn.Tanh()), points(), MicroBatch(size=5), route="recompute", rows=5)
-    assert max(got.module.gate.seen()[-20:]) <= 5
+    assert got.reports[-1].submodules == ("body",)
 
 
 def test_a_weight_that_was_computed_before_the_call():
@@ -301,8 +306,12 @@ def test_hugging_face_models_with_keywords_and_output_objects():
         bert = BertModel(BertConfig(**small, intermediate_size=8)).eval()
         return Dual(bert=bert, gpt=GPT2LMHeadModel(GPT2Config(**small, bos_token_id=0, eos_token_id=0)).eval())
 
+    def note(layer, args):
+        if not saves_nothing():
+            seen.append(len(args[0]))
+
     seen, want, module = [], fit(seeded(build)(), sequences(9, 9)), seeded(build)()
-    module.bert.embeddings.word_embeddings.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    module.bert.embeddings.word_embeddings.register_forward_pre_hook(note)
     assert distance(fit(module, sequences(9, 9), MicroBatch(size=4)).moved, want.moved) < 1e-6
     assert max(seen) <= 4
 
@@ -418,8 +427,8 @@ def test_a_submodule_that_branches_on_a_rare_sample():
     fit_both(build, data, MicroBatch(size=2, recompute=True), route="recompute", rows=40)
 
 
-@RUNS_WHOLE
-def test_a_submodule_that_pools_over_the_padding_of_a_sorted_batch():
+@pytest.mark.parametrize(("recompute", "route"), [("auto", "slices"), (True, "recompute")])
+def test_a_submodule_that_pools_over_the_padding_of_a_sorted_batch(recompute, route):
     class Pooling(Witness):
         def forward(self, x, lengths):
             return super().forward(x[:, : int(lengths.max())]).mean(1)
@@ -428,9 +437,8 @@ def test_a_submodule_that_pools_over_the_padding_of_a_sorted_batch():
     fit_both(
         seeded(lambda: Net(lambda m, b: m.model(*b).pow(2).mean(), model=Pooling(4, 6))),
         data,
-        MicroBatch(size=5),
-        route="recompute",
-        rows=19,
+        MicroBatch(size=5, recompute=recompute),
+        route=route,
     )
 
 
@@ -497,14 +505,20 @@ def drawing(m, batch):
     return classify(m, batch) * next(m.numbers)
 
 
-@pytest.mark.parametrize(("step", "route"), [(stepping, "recompute"), (warming_up, "slices"), (drawing, "recompute")])
-def test_schedulers_learning_rates_and_iterators_are_state_too(step, route):
+@pytest.mark.parametrize("step", [stepping, warming_up, drawing])
+@pytest.mark.parametrize(("recompute", "route"), [("auto", "slices"), (True, "recompute")])
+def test_schedulers_learning_rates_and_iterators_are_state_too(step, recompute, route):
     class Scheduled(Net):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)]
 
-    got, _ = fit_both(lambda: Scheduled(step, numbers=iter(range(1, 5))), points(), MicroBatch(size=5), route=route)
+    got, _ = fit_both(
+        lambda: Scheduled(step, numbers=iter(range(1, 5))),
+        points(),
+        MicroBatch(size=5, recompute=recompute),
+        route=route,
+    )
     assert type(got.module.numbers) is type(iter(range(1)))
 
 
@@ -514,6 +528,6 @@ def test_no_probe_runs_the_whole_batch_where_parts_of_it_show_that_it_cannot_fit
 
     gate = Gate()
     wide = nn.Sequential(nn.Linear(4, 2048), gate, nn.BatchNorm1d(2048), nn.Tanh(), nn.Linear(2048, 4))
-    with pytest.warns(UserWarning, match="Batch norm"):  # one layer's output is 8 MiB
+    with pytest.raises(SlicingError, match="does not fit"):  # one layer's output is 8 MiB
         fit(Net(step, wide=wide), points(512), MicroBatch(memory="12MiB"))
-    assert max(gate.seen()[1:]) <= 256  # after the attempt as in stock Lightning
+    assert max(gate.seen()[1:-1]) <= 256  # between the attempt as in stock Lightning and the refusal's measurement

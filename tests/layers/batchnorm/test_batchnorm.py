@@ -1,7 +1,7 @@
 import copy
 import math
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -226,7 +226,7 @@ def test_without_groups_a_whole_batch_is_not_touched():
     assert all(map(torch.equal, model.buffers(), stock.buffers()))
 
 
-def test_failed_and_discarded_slices_do_not_count():
+def test_a_failed_slice_does_not_count():
     def fail():
         with norms.slice(len(x)):
             model(x * 9)
@@ -239,9 +239,6 @@ def test_failed_and_discarded_slices_do_not_count():
             model(x[:6])
         with pytest.raises(MemoryError):
             fail()
-        with norms.slice(len(x)) as recording:
-            model(x * 5)
-            recording.discard()
         with norms.slice(8):
             model(x[6:])
         assert_same_buffers(model, stock)
@@ -362,29 +359,13 @@ def test_many_slices_and_layers_that_only_some_of_them_call(size):
 def test_statistics_follow_a_model_that_changes_its_type_and_forget_a_failed_batch():
     model, stock, x = build("image")
     norms = BatchNorms(model.float(), None)
-    with norms.pooled(), norms.slice(len(x)) as recording:
+    with suppress(MemoryError), norms.pooled(), norms.slice(len(x)):
         model(x.float() * math.nan)
-        recording.discard()
+        raise MemoryError
     for dtype in (torch.float32, torch.float64, torch.float64):
         in_slices(norms, model.to(dtype), x.to(dtype), 7)
         stock(x)
     torch.testing.assert_close(list(model.buffers()), list(stock.buffers()), rtol=1e-6, atol=0)
-
-
-@every_layer
-def test_in_an_audit_samples_are_independent(kind):
-    model, stock, x = build(kind)
-    model(x), stock(x)
-    norms, modes = BatchNorms(model, 4), [module.training for module in model.modules()]
-    with norms.fixed():
-        with norms.whole(len(x)):
-            got = model(x)
-        assert_same(in_slices(norms, model, x, 1), got)
-    assert [module.training for module in model.modules()] == modes
-    assert_same_buffers(model, stock)
-    if "untracked" in kind:
-        stock.running_mean, stock.running_var = x.new_zeros(3), x.new_ones(3)
-    assert_same(got, stock.eval()(x))
 
 
 def test_layers_are_listed_by_what_they_do_now():

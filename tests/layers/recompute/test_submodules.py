@@ -1,20 +1,22 @@
 """Submodules that run slice by slice inside one call of a step, against plain torch in float64."""
 
-import copy
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
+import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from slicewise.errors import Notices, SlicingError
+from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.layers.recompute.submodules import Submodules
-from tests.support import Gate, distance, out_of_memory
+from tests.support import Gate, distance, in_trial, out_of_memory
 
 
 class Apply(nn.Module):
@@ -48,25 +50,34 @@ def gradient(model):
 class Pair:
     """A model whose submodules are sliced, and its plain copy."""
 
-    def __init__(self, ghost=None, names=None, dtype=torch.float64, **makers):
-        torch.manual_seed(0)
-        self.model = nn.ModuleDict({name: make() for name, make in makers.items()}).to(dtype)
-        self.stock, self.norms = copy.deepcopy(self.model), BatchNorms(self.model, ghost)
-        self.submodules = Submodules(self.model, names, self.norms, (), Notices())
+    def __init__(self, ghost=None, names=None, dtype=torch.float64, independent=(), **makers):
+        def build():
+            torch.manual_seed(0)
+            return nn.ModuleDict({name: make() for name, make in makers.items()}).to(dtype)
 
-    def sliced(self, step, samples, size, fits=None, **options):
-        slicing = Slicing(samples, size, torch.device("cpu"), [], fits or size, **options)
-        with self.norms.whole(samples):
-            with self.submodules.sliced(slicing):
-                loss = step(self.model)
-            loss.backward()
+        self.model, self.stock = build(), build()
+        self.norms = BatchNorms(self.model, ghost)
+        vouched = [self.model.get_submodule(name) for name in independent]
+        self.submodules = Submodules(self.model, names, self.norms, (), vouched)
+
+    def sliced(self, step, samples, size, **options):
+        slicing = Slicing(samples, size, torch.device("cpu"), [], **options)
+        with self.norms.whole(samples), self.submodules.sliced(slicing):
+            step(self.model).backward()
         return slicing
 
     def exact(self, step, samples, size, **options):
-        slicing = self.sliced(step, samples, size, **options)
+        """Require stock's gradient and buffers, from the same state of the generators."""
+        with torch.random.fork_rng():
+            slicing = self.sliced(step, samples, size, **options)
         step(self.stock).backward()
         assert distance(gradient(self.model), gradient(self.stock)) < 1e-10
+        torch.testing.assert_close(list(self.model.buffers()), list(self.stock.buffers()), rtol=1e-12, atol=1e-12)
         return slicing
+
+
+def body(m):
+    return coupled(m.body(rows(12)))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +103,7 @@ def test_the_tiles_of_one_sample_are_found_on_the_second_axis():
 
 
 def test_the_positions_of_one_sequence_are_not_taken_for_tiles():
-    assert not Pair(body=block).exact(lambda m: coupled(m.body(rows(1, 12))[0]), 1, 0.25).sliced
+    assert not Pair(body=block).exact(lambda m: coupled(m.body(rows(1, 12))[0]), 1, 0.25).rows
 
 
 def test_a_bare_linear_layer_is_sliced_only_if_it_is_named():
@@ -100,8 +111,8 @@ def test_a_bare_linear_layer_is_sliced_only_if_it_is_named():
         return coupled(m.head(m.body(rows(8))))
 
     makers = {"body": block, "head": partial(nn.Linear, 4, 4)}
-    assert list(Pair(**makers).exact(step, 8, 4).sliced) == ["body"]
-    assert list(Pair(names=["head"], **makers).exact(step, 8, 4).sliced) == ["head"]
+    assert list(Pair(**makers).exact(step, 8, 4).rows) == ["body"]
+    assert list(Pair(names=["head"], **makers).exact(step, 8, 4).rows) == ["head"]
 
 
 class Inject(torch.autograd.Function):
@@ -135,19 +146,18 @@ def clipped(x):
     return x
 
 
-@pytest.mark.parametrize(("function", "objection"), [(balanced, "gradient of its own"), (clipped, "hook")])
+@pytest.mark.parametrize(("function", "objection"), [(balanced, "backward pass"), (clipped, "hook")])
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("fits", [1, 6])
-def test_a_submodule_that_acts_on_its_gradient_runs_whole(function, objection, late, fits):
+def test_a_submodule_that_acts_on_its_gradient_runs_whole(function, objection, late):
     def step(m):
         return coupled(m.body(rows(12)))
 
     on = [not late]
     pair = Pair(body=lambda: block(Apply(lambda x: function(x) if on[0] else x)))
     if late:
-        assert "body" in pair.exact(step, 12, 3, fits=fits).sliced
+        assert "body" in pair.exact(step, 12, 3).rows
     on[0] = True
-    assert objection in pair.exact(step, 12, 3, fits=fits).objections["body"]
+    assert objection in pair.exact(step, 12, 3).objections["body"].detail
 
 
 def test_hooks_that_a_submodule_sets_up_in_its_first_call_are_registered_once():
@@ -163,15 +173,15 @@ def test_hooks_that_a_submodule_sets_up_in_its_first_call_are_registered_once():
         return coupled(m.body(rows(8)))
 
     pair = Pair(body=lambda: Lazy(block()))
-    assert list(pair.exact(step, 8, 4).sliced) == ["body.0"]
-    pair.submodules.check_again()
-    assert list(pair.exact(step, 8, 4).sliced) == ["body"]
+    for _ in range(2):
+        assert pair.exact(step, 8, 4).rows == {"body": [4, 4]}
+    assert len(pair.model.body[0][1]._forward_hooks) == 1
 
 
-def test_an_ordinary_autograd_function_is_sliced_and_checked_once():
+def test_an_ordinary_autograd_function_is_sliced_and_probed_once():
     pair = Pair(body=lambda: block(Apply(Double.apply)))
-    runs = [pair.exact(lambda m: coupled(m.body(rows(12))), 12, 3) for _ in range(2)]
-    assert [(run.rows, run.checked) for run in runs] == [({"body": [3] * 4}, True), ({"body": [3] * 4}, False)]
+    runs = [pair.exact(body, 12, 3) for _ in range(2)]
+    assert [(run.rows, run.is_typical) for run in runs] == [({"body": [3] * 4}, False), ({"body": [3] * 4}, True)]
 
 
 def transposed(x):
@@ -194,21 +204,31 @@ class Rare(nn.Module):
 
 @pytest.mark.parametrize(("branch", "norm"), [(transposed, False), (swapped, True)])
 @pytest.mark.parametrize("row", [9, 21])
-def test_a_rare_branch_of_views_is_not_taken_slice_by_slice(branch, norm, row):
+def test_a_rare_branch_of_views_is_taken_by_all_slices(branch, norm, row):
     pair, x = Pair(rare=partial(Rare, branch, norm)), rows(23)
-    assert "rare" in pair.exact(lambda m: coupled(m.rare(x)), 23, 4).sliced
+    assert "rare" in pair.exact(lambda m: coupled(m.rare(x)), 23, 4).rows
     x[row, 0] = 60
-    assert list(pair.exact(lambda m: coupled(m.rare(x)), 23, 4).sliced) == ["rare.body"]
+    assert list(pair.exact(lambda m: coupled(m.rare(x)), 23, 4).rows) == ["rare"]
 
 
-def test_a_loop_whose_length_depends_on_the_rows_stays_sliced():
+def test_a_packed_sequence_is_sliced_on_the_word_of_the_user():
     class Packed(nn.GRU):
         def forward(self, x, lengths):
             return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths, True))[1][0]
 
-    pair, lengths = Pair(rnn=partial(Packed, 4, 4)), torch.tensor([9, 8, 7, 6, 6, 5, 4, 3])
-    runs = [pair.exact(lambda m: coupled(m.rnn(rows(8, 9), lengths)), 8, 2) for _ in range(2)]
-    assert (runs[1].rows, runs[1].checked) == ({"rnn": [2] * 4}, False)
+    def step(m):
+        return coupled(m.rnn(rows(8, 9), torch.tensor([9, 8, 7, 6, 6, 5, 4, 3])))
+
+    assert not Pair(rnn=partial(Packed, 4, 4)).exact(step, 8, 2).rows
+    assert Pair(independent=["rnn"], rnn=partial(Packed, 4, 4)).exact(step, 8, 2).rows == {"rnn": [2] * 4}
+
+
+def test_a_layer_that_the_user_vouches_for_lets_the_submodule_around_it_be_sliced():
+    def make():
+        return block(Apply(lambda x: x * torch.from_numpy(x.detach().numpy()).cos()))
+
+    assert "numpy" in Pair(body=make).exact(body, 12, 4).objections["body"].detail
+    assert Pair(independent=["body.3"], body=make).exact(body, 12, 4).rows == {"body": [4] * 3}
 
 
 def on_a_thread(function):
@@ -236,7 +256,7 @@ def test_a_submodule_that_differentiates_gets_its_gradient():
 @pytest.mark.parametrize("after", [torch.sin, nn.Identity()])
 def test_a_submodule_that_computes_on_another_thread_runs_whole(after):
     pair = Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: after(on_a_thread(x.cos)))))
-    assert list(pair.exact(lambda m: coupled(m.body(rows(8))), 8, 4).sliced) == ["body.0"]
+    assert list(pair.exact(lambda m: coupled(m.body(rows(8))), 8, 4).rows) == ["body.0"]
 
 
 def test_a_tensor_that_the_step_computed_and_left_on_a_submodule():
@@ -257,43 +277,53 @@ def test_a_weight_that_was_cached_before_the_call():
             return m.body[3].weight.sum() + coupled(m.body(rows(8)))
 
     pair = Pair(body=lambda: block(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))))
-    assert "parametrize.cached" in pair.exact(step, 8, 4).objections["body"]
+    assert "parametrize.cached" in pair.exact(step, 8, 4).objections["body"].detail
 
 
 def normed(width=8, kind=nn.BatchNorm1d):
     return nn.Sequential(block(width=width), kind(4))
 
 
-def test_a_small_head_with_batch_norm_runs_whole():
-    pair = Pair(trunk=partial(block, width=256), head=normed)
-    slicing = pair.exact(lambda m: coupled(m.head(m.trunk(rows(16)))), 16, 4)
-    assert (list(slicing.sliced), slicing.norms_split) == (["trunk"], [])
+@pytest.mark.parametrize(("ghost", "kind"), [(None, nn.BatchNorm1d), (None, nn.SyncBatchNorm), (2, nn.SyncBatchNorm)])
+def test_batch_norm_without_groups_sees_all_rows(ghost, kind):
+    assert list(Pair(ghost, body=partial(normed, kind=kind)).exact(body, 12, 4).rows) == ["body.0"]
+    with pytest.raises(SlicingError, match=r"batch norm \(`body.1`\)"):
+        Pair(ghost, names=["body"], body=partial(normed, kind=kind)).sliced(body, 12, 4)
 
 
-def test_batch_norm_in_a_large_submodule_is_split_only_if_that_is_allowed():
+class Switching(nn.Sequential):
+    def forward(self, x):
+        out = self[1].train()(self[0](x))
+        self[1].eval()
+        return out
+
+
+def unsliced(pair, step, samples):
+    """The gradient and the buffers of the plain copy, in the same ghost groups."""
+    with BatchNorms(pair.stock, pair.norms.ghost).whole(samples):
+        step(pair.stock).backward()
+    return gradient(pair.stock), list(pair.stock.buffers())
+
+
+@pytest.mark.parametrize("ghost", [None, 4])
+def test_batch_norm_that_a_submodule_switches_on_sees_all_rows(ghost):
+    pair = Pair(ghost, body=lambda: Switching(block(), nn.BatchNorm1d(4).eval()))
+    assert list(pair.sliced(body, 12, 3).rows) == ["body.0"]
+    torch.testing.assert_close((gradient(pair.model), list(pair.model.buffers())), unsliced(pair, body, 12))
+
+
+def test_ghost_groups_are_those_of_the_whole_call_whose_rows_are_no_multiple_of_the_samples():
     def step(m):
-        return coupled(m.head(m.trunk(rows(16))))
+        return coupled(m.body(rows(18, 2)).view(18, -1))
 
-    pair = Pair(trunk=block, head=partial(normed, 256))
-    slicing = pair.exact(step, 16, 4, split_norms=False)
-    assert (list(slicing.sliced), slicing.norms_split) == (["trunk", "head.0"], [])
-    slicing = pair.sliced(step, 16, 4)
-    assert (list(slicing.sliced), slicing.norms_split) == (["trunk", "head"], ["head.1"])
+    pair = Pair(2, body=lambda: nn.Sequential(block(), nn.Flatten(0, 1), nn.BatchNorm1d(4)))
+    assert list(pair.sliced(step, 12, 4).rows) == ["body.0"]
+    torch.testing.assert_close((gradient(pair.model), list(pair.model.buffers())), unsliced(pair, step, 12))
 
 
-def test_a_synchronised_batch_norm_is_never_sliced():
-    def step(m):
-        return coupled(m.body(rows(16)))
-
-    assert list(Pair(body=partial(normed, kind=nn.SyncBatchNorm)).exact(step, 16, 4).sliced) == ["body.0"]
-    with pytest.raises(SlicingError, match="SyncBatchNorm"):
-        Pair(names=["body"], body=partial(normed, kind=nn.SyncBatchNorm)).sliced(step, 16, 4)
-
-
-@pytest.mark.parametrize("ghost", [None, 2])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("keep_last", [False, True])
-def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(ghost, reentrant, keep_last):
+def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(reentrant, keep_last):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
@@ -301,35 +331,80 @@ def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(gho
     def step(m):
         return coupled(m.body(rows(12)))
 
-    pair = Pair(ghost, body=lambda: Checkpointed(block(), nn.BatchNorm1d(4)))
+    pair = Pair(2, body=lambda: Checkpointed(block(), nn.BatchNorm1d(4)))
     assert pair.sliced(step, 12, 4, keep_last=keep_last).rows == {"body": [4] * 3}
-    step(pair.stock).backward()
-    assert pair.stock.body[1].num_batches_tracked == 2
-    torch.testing.assert_close(list(pair.model.buffers()), list(pair.stock.buffers()))
+    torch.testing.assert_close((gradient(pair.model), list(pair.model.buffers())), unsliced(pair, step, 12))
+    assert pair.model.body[1].num_batches_tracked == 2
 
 
-def test_a_submodule_with_an_autocast_block_of_its_own_passes_its_check():
-    class Rounded(nn.Sequential):
+def spectral():
+    return nn.Sequential(block(), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+
+
+@pytest.mark.parametrize("make", [normed, spectral])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_state_in_a_checkpoint_of_the_step_changes_twice_as_in_stock(make, reentrant):
+    def step(m):
+        return coupled(checkpoint(m.body, rows(12).requires_grad_(), use_reentrant=reentrant))
+
+    pair = Pair(2, body=make)
+    assert list(pair.sliced(step, 12, 4).rows) == ["body" if reentrant else "body.0"]
+    got = gradient(pair.model), list(pair.model.buffers())
+    torch.testing.assert_close(got, unsliced(pair, step, 12), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_submodule_that_checkpoints_its_own_submodules(reentrant):
+    class Checkpointed(nn.Sequential):
         def forward(self, x):
-            with torch.autocast("cpu", torch.bfloat16):
-                out = super().forward(x)
-            rounding = len(x) % 2 * torch.finfo(out.dtype).eps  # a kernel's may depend on the number of rows
-            return (out * (1 + rounding)).float()
+            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
 
-    pair = Pair(dtype=torch.float32, body=lambda: Rounded(block()))
-    slicing = pair.sliced(lambda m: F.softplus(m.body(rows(12).float())).sum(), 12, 6)
-    assert slicing.rows == {"body": [6, 6]}
+    assert Pair(body=lambda: Checkpointed(block(), block())).exact(body, 12, 4).rows == {"body": [4] * 3}
+
+
+def test_a_selective_checkpoint_of_the_step_gets_back_what_it_has_kept():
+    def step(m):
+        keeps = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return coupled(checkpoint(lambda x: m.body(x).sin(), rows(12), use_reentrant=False, context_fn=keeps))
+
+    assert "selective" in Pair(body=block).exact(step, 12, 4).objections["body"].detail
+
+
+def test_a_checkpointed_call_is_made_again_if_a_later_one_has_to_run_whole():
+    def step(m):
+        first, second = (checkpoint(lambda x: m.rare(x).sin(), x, use_reentrant=False) for x in (rows(12), rare))
+        return coupled(first + second)
+
+    pair, rare = Pair(rare=partial(Rare, lambda out: out - out.mean(0), False)), rows(12)
+    rare[9, 0] = 60
+    with pytest.raises(Restart):
+        pair.sliced(step, 12, 4)
+    assert list(pair.exact(step, 12, 4).rows) == ["rare.body"]
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_submodule_under_autocast_is_sliced(own, learns):
+    def step(m):
+        with torch.autocast("cpu", torch.bfloat16, enabled=not own), torch.set_grad_enabled(learns):
+            out = m.body(rows(12).float()).float()
+        return coupled(m.scale(out))
+
+    pair = Pair(dtype=torch.float32, body=lambda: OwnAutocast(block()) if own else block(), scale=nn.PReLU)
+    assert pair.sliced(step, 12, 4).rows == {"body": [4] * 3}
+    step(pair.stock).backward()
+    assert distance(gradient(pair.model), gradient(pair.stock)) < 0.02
 
 
 class Scored(nn.Module):
-    """Runs out of memory in a check, which has a few of its six rows."""
+    """Runs out of memory on more than one row, unless it is called on all six for training."""
 
     def __init__(self, finish):
         super().__init__()
         self.body, self.finish = block(), finish
 
     def forward(self, x):
-        if 1 < len(x) < 6:
+        if len(x) > 1 and in_trial():
             out_of_memory()
         return self.finish(self.body(x))
 
@@ -337,53 +412,31 @@ class Scored(nn.Module):
 @pytest.mark.parametrize(
     ("finish", "objection"),
     [
-        (lambda out: {"loss": coupled(out)}, "reduces"),
+        (lambda out: {"loss": out.square().mean()}, "sum over the samples"),
         (lambda out: {"loss": out.view(3, 2, 4).prod(1)}, "fails on a part"),
     ],
 )
-def test_without_memory_for_a_check_the_slices_themselves_show_what_cannot_be_sliced(finish, objection):
+def test_without_memory_for_a_probe_the_slices_themselves_show_what_cannot_be_sliced(finish, objection):
     pair = Pair(model=partial(Scored, finish))
     slicing = pair.exact(lambda m: m.model(rows(6))["loss"].sum(), 6, 1)
-    assert objection in slicing.objections["model"]
-    assert (list(slicing.sliced), slicing.unchecked) == (["model.body"], {})
+    assert objection in slicing.objections["model"].detail
+    assert list(slicing.rows) == ["model.body"]
 
 
-def test_the_check_of_a_submodule_that_returns_a_loss_runs_no_backward_pass():
+def test_the_hook_of_a_submodule_that_returns_a_loss_sees_no_slice():
     class Counted(nn.Sequential):
         def forward(self, x):
             out = super().forward(x)
             out.register_hook(lambda gradient: seen.append(len(gradient)))
-            return {"loss": coupled(out), "scores": out}
+            return {"loss": out.square().mean(), "scores": out}
 
     seen, pair = [], Pair(model=lambda: Counted(block()))
     slicing = pair.exact(lambda m: m.model(rows(12))["loss"], 12, 6)
-    assert "reduces" in slicing.objections["model"]
+    assert "sum over the samples" in slicing.objections["model"].detail
     assert set(seen) == {12}
 
 
-def test_without_memory_for_a_check_an_objection_to_other_calls_stands():
-    class Centred(nn.Sequential):
-        def forward(self, x, tight):
-            if tight and 1 < len(x) < 6:
-                out_of_memory()
-            out = super().forward(x)
-            return out - out.mean(0)
-
-    pair = Pair(model=lambda: Centred(block()))
-    for tight in (False, True):
-        slicing = pair.exact(lambda m, tight=tight: coupled(m.model(rows(6), tight)), 6, 1)
-        assert list(slicing.sliced) == ["model.0"]
-
-
-def test_only_a_real_run_warns_of_a_submodule_that_could_not_be_checked(recwarn):
-    pair = Pair(model=partial(Scored, torch.tanh))
-    slicing = pair.exact(lambda m: coupled(m.model(rows(6))), 6, 1)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="`model` runs in slices, but could not be checked"):
-        pair.submodules.warn_of_unchecked(slicing)
-
-
-def test_a_submodule_that_fails_on_a_slice_after_passing_its_check_runs_whole():
+def test_a_submodule_that_fails_on_a_slice_of_a_later_batch_runs_whole():
     class Unpadded(nn.Sequential):
         def forward(self, x, lengths):  # as in pytorch-forecasting, the longest row is taken to have no padding
             return super().forward(x)[:, : lengths.max()] + x
@@ -393,11 +446,11 @@ def test_a_submodule_that_fails_on_a_slice_after_passing_its_check_runs_whole():
 
     lengths = torch.full((40,), 3)
     pair = Pair(model=lambda: Unpadded(block()))
-    assert list(pair.exact(step, 40, 4).sliced) == ["model"]
+    assert list(pair.exact(step, 40, 4).rows) == ["model"]
     lengths[8:12] = 2
     slicing = pair.exact(step, 40, 4)
-    assert list(slicing.sliced) == ["model.0"]
-    assert "fails on a part" in slicing.objections["model"]
+    assert list(slicing.rows) == ["model.0"]
+    assert "fails on a part" in slicing.objections["model"].detail
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
@@ -407,11 +460,11 @@ def test_a_mean_that_is_the_same_for_all_rows_is_not_taken_from_the_first_slice(
         return nn.Sequential(block(), Apply(lambda out: (3 + scale * out.detach() + (out - out.detach())).mean(0)))
 
     slicing = Pair(model=make).exact(lambda m: m.model(rows(12)).square().sum(), 12, size)
-    assert "reduces" in slicing.objections["model"]
-    assert list(slicing.sliced) == ["model.0"]
+    assert "sum over the samples" in slicing.objections["model"].detail
+    assert list(slicing.rows) == ["model.0"]
 
 
-def test_a_constant_mean_that_is_unfrozen_after_its_check_runs_whole():
+def test_a_constant_mean_that_is_unfrozen_later_runs_whole():
     def step(m):
         return m.model(rows(12)).sum() * m.scale.weight.sum()
 
@@ -423,7 +476,7 @@ def test_a_constant_mean_that_is_unfrozen_after_its_check_runs_whole():
         pair.model.model.requires_grad_(trained)
         pair.stock.model.requires_grad_(trained)
         slicing = pair.exact(step, 12, 4)
-    assert "reduces" in slicing.objections["model"]
+    assert "sum over the samples" in slicing.objections["model"].detail
 
 
 def test_a_slow_moving_average_of_the_input_is_not_taken_for_rounding():
@@ -439,7 +492,7 @@ def test_a_slow_moving_average_of_the_input_is_not_taken_for_rounding():
     pair = Pair(dtype=torch.float32, model=Averaging)
     slicing = pair.sliced(lambda m: coupled(m.model(rows(12).float())), 12, 4)
     pair.stock.model(rows(12).float())
-    assert "updates `centre`" in slicing.objections["model"]
+    assert slicing.objections["model"].cause == "changes state"
     assert torch.equal(pair.model.model.centre, pair.stock.model.centre)
 
 
@@ -458,10 +511,10 @@ class Branch(nn.Module):
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("gate", [0.0, 1e-7])
 @pytest.mark.parametrize("mix", [False, True])
-def test_a_branch_behind_weights_that_start_at_zero_is_checked_too(size, gate, mix):
+def test_a_branch_behind_weights_that_start_at_zero_is_followed_too(size, gate, mix):
     pair = Pair(model=lambda: Branch(gate, mix))
     slicing = pair.exact(lambda m: coupled(m.model(rows(12))), 12, size)
-    assert list(slicing.sliced) == ["model.inner" if mix else "model"]
+    assert list(slicing.rows) == ["model.inner" if mix else "model"]
     assert torch.equal(pair.model.model.gate, pair.stock.model.gate)
 
 
@@ -491,37 +544,16 @@ def test_half_precision_does_not_hide_that_rows_are_the_positions_of_a_sequence(
             return m.model(x).float().square().mean()
 
     pair = Pair(dtype=torch.bfloat16 if half == "weights" else torch.float32, model=make)
-    assert ("model" in pair.sliced(step, 12, size).sliced) is not unbatched
+    assert ("model" in pair.sliced(step, 12, size).rows) is not unbatched
     assert all(map(torch.equal, pair.model.parameters(), pair.stock.parameters()))
 
 
-@pytest.mark.parametrize("strength", [0, 0.01])
-def test_faint_mixing_between_convolutions_in_half_precision_is_found(strength):
+def test_faint_mixing_between_convolutions_in_half_precision_is_found():
     def make():
-        return nn.Sequential(nn.Conv1d(3, 3, 1), Apply(lambda x: x - strength * x.mean(0)), nn.Conv1d(3, 3, 1))
+        return nn.Sequential(nn.Conv1d(3, 3, 1), Apply(lambda x: x - 1e-6 * x.mean(0)), nn.Conv1d(3, 3, 1))
 
     slicing = Pair(dtype=torch.bfloat16, model=make).sliced(lambda m: coupled(m.model(rows(12, 3).bfloat16())), 12, 6)
-    assert ("model" in slicing.sliced) is not bool(strength)
-
-
-@pytest.mark.parametrize("mix", [False, True])
-def test_a_branch_behind_a_zero_is_checked_in_a_submodule_that_needs_half_precision(mix):
-    def kernel(x):
-        assert x.dtype == torch.bfloat16
-        return x
-
-    pair = Pair(dtype=torch.bfloat16, model=lambda: nn.Sequential(Apply(kernel), Branch(0.0, mix)))
-    slicing = pair.sliced(lambda m: coupled(m.model(rows(12).bfloat16())), 12, 4)
-    assert list(slicing.sliced) == ["model.1.inner" if mix else "model"]
-
-
-def test_a_submodule_that_has_no_memory_for_its_check_in_float32_counts_as_unchecked():
-    def kernel(x):
-        return out_of_memory() if x.dtype == torch.float32 else x
-
-    pair = Pair(dtype=torch.bfloat16, model=lambda: block(Apply(kernel)))
-    slicing = pair.sliced(lambda m: coupled(m.model(rows(12).bfloat16())), 12, 4)
-    assert list(slicing.unchecked) == ["model"]
+    assert list(slicing.objections) == ["model"]
 
 
 class Grouped(nn.Module):
@@ -551,15 +583,7 @@ def test_mixing_within_small_groups_of_rows_is_found(samples, each, members, shu
         return m.model(rows(samples * each), order // members).logsumexp(0).sum()
 
     slicing = Pair(model=partial(Grouped, centres=1)).exact(step, samples, 127 if each == 1 else 7)
-    assert (list(slicing.sliced), slicing.objections) == (["model.inner"], {"model": "mixes samples"})
-
-
-def test_fewer_neighbours_are_compared_if_memory_runs_out():
-    pair = Pair(body=block)
-    pair.model.body[0].allow(20)
-    slicing = pair.exact(lambda m: m.body(rows(400)).logsumexp(0).sum(), 8, 0.25, fits=4)
-    assert list(slicing.sliced) == ["body"]
-    assert not slicing.unchecked
+    assert (list(slicing.rows), list(slicing.objections)) == (["model.inner"], ["model"])
 
 
 class Conditional(nn.Module):
@@ -580,7 +604,6 @@ WRAPS = {
     "method": lambda m, hidden: hidden.mul,
     "of the weights": lambda m, hidden: partial(torch.mul, m.weight.exp()),
     "of the number of rows": lambda m, hidden: partial(torch.mul, len(hidden)),
-    "of nothing new": lambda m, hidden: partial(torch.mul, m.weight),
 }
 
 
@@ -592,7 +615,7 @@ def test_a_function_in_an_output_is_not_taken_from_one_slice(wrap, size):
         return coupled(hidden + function(rows(12).flip(0)))
 
     slicing = Pair(model=partial(Conditional, WRAPS[wrap])).exact(step, 12, size)
-    assert list(slicing.sliced) == ["model" if wrap == "of nothing new" else "model.inner"]
+    assert list(slicing.rows) == ["model.inner"]
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -607,10 +630,193 @@ def test_a_submodule_that_gets_batched_gradients_runs_whole_after_a_restart(orde
         return (torch.einsum("ini->n", jacobian) - 1).square().mean() + out.square().mean()
 
     pair = Pair(encoder=block, field=lambda: nn.Sequential(block()))
+    for _ in ("field", "field.0"):
+        with pytest.raises(Restart):
+            pair.sliced(step, 12, 4)
+    slicing = pair.exact(step, 12, 4)
+    assert not {"field", "field.0"} & slicing.rows.keys()
+    assert "batched gradients" in slicing.objections["field"].detail
+    with pytest.raises(SlicingError, match="is_grads_batched"):
+        Pair(encoder=block, field=block).sliced(step, 12, 4, can_restart=lambda: False)
+
+
+def test_a_branch_on_the_number_of_rows_is_found_by_a_probe_of_them_all():
+    pair = Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: x.sin() if len(x) > 8 else x)))
+    assert list(pair.exact(lambda m: coupled(m.body(rows(6))), 6, 3).rows) == ["body"]
+    assert list(pair.exact(body, 12, 3).rows) == ["body.0"]
+
+
+@pytest.mark.parametrize("kept", ["output", "input"])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hook_that_keeps_the_latest_tensor_has_all_rows(kept, late):
+    def hook(layer, inputs, output):
+        features[0] = output if kept == "output" else inputs[0].detach()
+
+    def step(m):
+        return body(m) * features[0].std(0).sum()
+
+    features, pair = {}, Pair(body=lambda: nn.Sequential(nn.Linear(4, 4), block()))
+    if late:
+        assert list(pair.exact(body, 12, 4).rows) == ["body"]
+    for model in (pair.model, pair.stock):
+        model.body[0].register_forward_hook(hook)
     with pytest.raises(Restart):
         pair.sliced(step, 12, 4)
-    slicing = pair.exact(step, 12, 4)
-    assert list(slicing.sliced) == ["encoder"]
-    assert "batched gradients" in slicing.objections["field"]
-    with pytest.raises(SlicingError, match="is_grads_batched"):
-        Pair(encoder=block, field=block).sliced(step, 12, 4, can_restart=bool)
+    with suppress(Restart):  # the layer with the hook has its turn too
+        pair.sliced(step, 12, 4)
+    pair.model.zero_grad()
+    assert "body.1" in pair.exact(step, 12, 4).rows
+
+
+def test_a_submodule_that_edits_a_dictionary_among_its_arguments_runs_whole():
+    class Editing(nn.Sequential):
+        def forward(self, features):
+            features["x"] = super().forward(features["x"])
+            return features["x"]
+
+    def step(m):
+        features = {"x": rows(12)}
+        return coupled(m.body(features) * features["x"])
+
+    assert list(Pair(body=lambda: Editing(block())).exact(step, 12, 4).rows) == ["body.0"]
+
+
+def test_a_penalty_on_the_weights_that_a_submodule_keeps_gets_its_gradient():
+    class Bayesian(nn.Linear):
+        def forward(self, x):
+            spread = self.bias.exp()
+            self.penalty = spread.square().sum()
+            return super().forward(x) * spread
+
+    def step(m):
+        return body(m) + m.body[3].penalty
+
+    assert "has a graph" in Pair(body=lambda: block(Bayesian(8, 8))).exact(step, 12, 4).objections["body"].detail
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("keep_last", [False, True])
+@pytest.mark.parametrize(
+    "norm",
+    [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm, nn.utils.parametrizations.weight_norm],
+    ids=["spectral norm by hooks", "spectral norm", "weight norm"],
+)
+def test_normalised_weights_are_sliced_and_change_once_a_call(norm, keep_last):
+    def step(m):
+        return coupled(m.body(rows(12)) * m.body(-rows(12))) + m.body[3].weight.square().sum()
+
+    pair = Pair(body=lambda: block(norm(nn.Linear(8, 8))))
+    for _ in range(2):
+        assert pair.exact(step, 12, 4, keep_last=keep_last).rows == {"body": [4] * 6}
+
+
+class LayerDrop(nn.Sequential):
+    def __init__(self, coin):
+        super().__init__(*(block() for _ in range(6)))
+        self.coin = coin
+
+    def forward(self, x):
+        for layer in self:
+            x = x if self.coin() < 0.5 else x + layer(x)
+        return x
+
+
+@pytest.mark.parametrize("keep_last", [False, True])
+def test_all_slices_drop_the_same_layers(keep_last):
+    pair = Pair(body=partial(LayerDrop, lambda: torch.rand([])))
+    for _ in range(3):
+        assert pair.exact(body, 12, 4, keep_last=keep_last).rows == {"body": [4] * 3}
+
+
+def test_a_global_that_the_step_sets_for_a_while_keeps_only_its_reader_whole():
+    def step(m):
+        gain[0] = 2.0
+        loss = body(m)
+        gain[0] = 1.0
+        return loss
+
+    gain, pair = [1.0], Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: gain[0] * x)))
+    with pytest.raises(Restart):
+        pair.sliced(step, 12, 4)
+    assert list(pair.exact(step, 12, 4).rows) == ["body.0"]
+
+
+def test_a_forward_that_the_step_replaces_for_good_stays():
+    def step(m):
+        m.body[0].forward = torch.sin
+        return body(m)
+
+    pair = Pair(body=lambda: nn.Sequential(block(), block()))
+    assert list(pair.exact(step, 12, 4).rows) == ["body.1"]
+    assert pair.model.body[0].forward is torch.sin
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_submodule_runs_compiled_after_its_first_slice_and_replays_its_draws(in_place):
+    def backend(graph, inputs):
+        def run(*args):
+            compiled.append(torch.rand(()))  # as Inductor does, it draws otherwise than the plain code
+            return graph(*args)
+
+        return run
+
+    class Dropping(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    torch.compiler.reset()
+    compiled, model = [], Dropping(nn.Linear(4, 4, bias=False), nn.Dropout(0.5)).double()
+    model.compile(backend=backend) if in_place else (model := torch.compile(model, backend=backend))
+    slicing = Slicing(12, 4, torch.device("cpu"), [])
+    with Submodules(nn.ModuleList([model]), None, BatchNorms(model, None), (), ()).sliced(slicing):
+        out = model(rows(12))
+        out.sum().backward()
+    assert (slicing.rows, len(compiled)) == ({"0": [4] * 3}, 4)
+    torch.testing.assert_close(next(model.parameters()).grad, 2 * (out != 0).double().T @ rows(12))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_weights_of_a_scripted_layer_get_their_gradients():
+    assert Pair(body=lambda: block(torch.jit.script(nn.Linear(8, 8)))).exact(body, 12, 4).rows == {"body": [4] * 3}
+
+
+SMALL = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+T5 = {"vocab_size": 9, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
+TRANSFORMERS = {
+    "BERT": lambda: transformers.BertModel(transformers.BertConfig(**SMALL)).eval(),
+    "Llama": lambda: transformers.LlamaModel(transformers.LlamaConfig(**SMALL, use_cache=False)),
+    "Llama with a cache": lambda: transformers.LlamaModel(transformers.LlamaConfig(**SMALL)),
+    "T5": lambda: transformers.T5EncoderModel(transformers.T5Config(**T5)).eval(),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_hugging_face_models_are_sliced_with_padding_in_some_slices(name):
+    def step(m):
+        mask = torch.arange(5) < torch.tensor(lengths)[:, None]
+        out = m.model(input_ids=ids, attention_mask=mask.long(), output_hidden_states=True)
+        return coupled(out.last_hidden_state[:, 0] + sum(out.hidden_states)[:, 1])
+
+    pair, ids = Pair(model=TRANSFORMERS[name]), torch.randint(9, (9, 5))
+    for lengths in ([5] * 4 + [3] + [5] * 4, [5] * 9):  # noqa: B007
+        assert pair.sliced(step, 9, 3).rows == {"model": [3] * 3}
+        step(pair.stock).backward()
+        assert distance(gradient(pair.model), gradient(pair.stock)) < 1e-6  # their norms compute in float32
+
+
+@pytest.mark.parametrize("middle", [nn.Identity, partial(Apply, lambda x: x - x.mean(0))], ids=["sliced", "whole"])
+def test_no_tensor_of_a_call_waits_for_the_garbage_collector(middle):
+    def step(m):
+        x = rows(12)
+        out = m.body(x)
+        held.extend(weakref.ref(tensor.untyped_storage()) for tensor in (x, out))
+        return coupled(out)
+
+    held, pair = [], Pair(body=lambda: nn.Sequential(block(), middle()))
+    gc.disable()
+    try:
+        for _ in range(2):
+            pair.sliced(step, 12, 4, keep_last=True)
+        assert [reference() is None for reference in held] == [True] * 4
+    finally:
+        gc.enable()

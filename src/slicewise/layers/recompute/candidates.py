@@ -12,7 +12,7 @@ from slicewise.errors import SlicingError
 from slicewise.state.methods import Replacement
 
 # They keep nothing for backward but their input, which a sliced call would keep as well.
-_NOTHING_TO_SAVE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.PReLU)
+_NOTHING_TO_SAVE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.PReLU, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def automatic(module: nn.Module) -> dict[str, nn.Module]:
@@ -42,7 +42,10 @@ def by_name(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
 
 def saves_nothing(layer: nn.Module) -> bool:
     """Whether slicing this layer by itself would cost a forward pass and save no memory."""
-    altered = layer._forward_pre_hooks or layer._forward_hooks or "forward" in vars(layer)
+    forward = vars(layer).get("forward")
+    while isinstance(forward, Replacement):
+        forward = forward.earlier
+    altered = layer._forward_pre_hooks or layer._forward_hooks or forward is not None
     return type(layer) in _NOTHING_TO_SAVE and not altered
 
 

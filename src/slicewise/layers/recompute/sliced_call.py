@@ -165,7 +165,7 @@ class SlicedCall:
             raise Again from None
         finally:
             for run in proof.runs:
-                run.without_tensors()
+                run.without_tensors().leaves.clear()
 
     def _before_slice(self, index: int) -> None:
         if index == 1:
@@ -197,7 +197,7 @@ class SlicedCall:
             raise Rejected(Cause.CHANGES_STATE, "it edits its arguments")
         run.without_graph()
         run.leaves.update({path: None for path, leaf in run.leaves.items() if isinstance(leaf, Tensor)})
-        run.report = {"state": run.report["state"]}
+        run.report = {"state": tree.map_tensors(run.report["state"], lambda _: None, objects=True)}
         return outputs.pop()
 
     def _arguments(self, index: int, part: Arguments) -> Arguments:
@@ -237,6 +237,10 @@ class SlicedCall:
                 raise Rejected(Cause.MIXES_SAMPLES, "it returns a sum over the samples, such as a loss")
         if any(isinstance(leaf, DeferredLogits) for leaf in run.leaves.values()):
             raise Rejected(Cause.OUTPUTS_DIFFER, "it returns deferred logits")
+        if any(
+            callable(leaf) or isinstance(leaf, Iterator) for path, leaf in run.leaves.items() if path[0] == "output"
+        ):
+            raise Rejected(Cause.OUTPUTS_DIFFER, "it returns a function or an iterator, which may hide one slice")
         if len(self._slicing.logs) != self._logged or self._before.appended():
             raise Rejected(Cause.CHANGES_STATE, "it logs, or appends to a list")
         if run.has_hooks:
