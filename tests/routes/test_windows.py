@@ -244,6 +244,30 @@ def test_a_step_that_shifts_its_own_targets_needs_an_overlap():
         fit(Recurrent(shifting), series(), TruncatedBPTT(4))
 
 
+@pytest.mark.parametrize("size", ["auto", 3])
+def test_a_checkpointed_block_runs_again_from_the_carried_state(size):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(3, 6, batch_first=True)
+
+        def forward(self, x):
+            return self.rnn(witness(x))[0].tanh()
+
+    def build():
+        return Recurrent(lambda m, b: F.mse_loss(m.head(m.block(b["x"])), b["y"]), block=Block)
+
+    callbacks = TruncatedBPTT(STEPS, gradient="full"), MicroBatch(size, checkpoint_activations=["block"])
+    fit_both(build, series(6), *callbacks, route="windows")
+
+
+def test_a_batch_whose_sequences_all_end_early_is_not_taken_for_one_that_scores_the_end():
+    data = series(5, 5)
+    data[0]["mask"][:, 4:] = False
+    data = [{key: b[key] for key in ("x", "y", "mask")} for b in data]
+    fit_both(lambda: Recurrent(masked), data, TruncatedBPTT(STEPS, gradient="full"), route="windows")
+
+
 def test_a_replay_draws_the_same_dropout_masks():
     def noisy(m, b):
         return F.mse_loss(m.head(F.dropout(m.run(b["x"]).contiguous(), 0.5)), b["y"])

@@ -121,6 +121,11 @@ class Timeline:
             self._lengths[source] = self._read_lengths(self._columns[source])
         return self._lengths[source]
 
+    def longest(self, source: Path | None) -> int:
+        """The real steps of the longest sequence."""
+        lengths = self.lengths(source)
+        return self.length if lengths is None else int(lengths.max())
+
     def _giving(self, source: Path) -> list[Path]:
         """The leaves that give the same lengths as one, such as a mask beside the numbers."""
         own = self.lengths(source)
@@ -189,14 +194,15 @@ class Timeline:
     ) -> "Timeline":
         """A short batch for checks: steps from all along the sequences, which keep the pattern of their padding.
 
-        If `source` gives unequal lengths, the shortest sequence ends after `early` steps. With `in_range` no
-        length grows past the greatest, in case they are really classes.
+        If `source` gives unequal lengths, the shortest sequence ends after `early` steps, and the longest at the
+        end. With `in_range` no length grows past the greatest, in case they are really classes.
         """
         lengths = self.lengths(source)
-        shortest = self.length if lengths is None else int(lengths[list(rows)].min())
-        spans = [(0, self.length - 1, size)]
+        own = np.array([self.length]) if lengths is None else lengths[list(rows)]
+        shortest, spans = int(own.min()), [(0, self.length - 1, size)]
         if shortest < self.length:
-            spans = [(0, shortest - 1, early), (shortest, self.length - 1, size - early)]
+            end = self.length if in_range or own.max() == shortest else int(own.max())
+            spans = [(0, shortest - 1, early), (shortest, end - 1, size - early)]
         positions = np.concatenate([np.linspace(*span) for span in spans]).round().astype(int)
         kept = None if lengths is None else (positions < lengths[list(rows), None]).sum(1)
         if in_range and kept is not None and lengths is not None:

@@ -147,7 +147,8 @@ class WindowCheck:
         source, rows = treatment.lengths, self._spread(treatment, self.rows)
         size = min(self.timeline.length, max(self.settings.steps, 3) + self.settings.overlap)
         short = self._condensed(treatment, rows, size)
-        windows = short.windows(range(len(rows)), self._first_of_two(size), self.settings.overlap, treatment)
+        steps = self._first_of_two(short.longest(source) if treatment.last or treatment.drop else size)
+        windows = short.windows(range(len(rows)), max(steps, 1), self.settings.overlap, treatment)
         with checking(self.step, autocast, self.limit) as running:
             bound, whole = tolerance(self.step.module, self.step.device), self._whole(running, short)
             if isinstance(self.carrier, Hiddens):

@@ -14,8 +14,12 @@ from slicewise.batch import tree
 from slicewise.batch.samples import Indices
 from slicewise.errors import SlicingError
 from slicewise.state.methods import replaced
+from slicewise.state.patch import patched
 
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+
+# A layer has this attribute until its first call in a window. A checkpoint brings attributes back for its replay.
+_IS_FIRST = "_slicewise_awaits_state"
 
 
 @dataclass(frozen=True)
@@ -129,13 +133,15 @@ class Layers:
     def call(self, step: Callable[..., Any], state: State) -> tuple[Any, State]:
         """What the step returns, and the state after it."""
         finals: dict[str, Any] = {}
+        takers = [finals]
         with ExitStack() as stack:
+            stack.callback(takers.clear)  # a checkpoint keeps the patch, which must not keep that checkpoint's graph
             for name, layer in self.layers.items():
-                stack.enter_context(replaced(layer, "forward", partial(self._forward, name, state, finals)))
+                stack.enter_context(patched(layer, _IS_FIRST, True))
+                stack.enter_context(replaced(layer, "forward", partial(self._forward, name, state, takers)))
             output = step()
-        nest = {
-            name: found[name] for name in self.layers for found in [{**(state.nest or {}), **finals}] if name in found
-        }
+        found = {**(state.nest or {}), **finals}
+        nest = {name: found[name] for name in self.layers if name in found}
         return output, State(np.ones_like(state.has), nest, self.axes(nest))
 
     def axes(self, nest: Any) -> tuple[int | None, ...]:
@@ -149,7 +155,7 @@ class Layers:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(
-        self, name: str, state: State, finals: dict[str, Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, name: str, state: State, takers: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         layer = self.layers[name]
         if getattr(layer, "bidirectional", False):
@@ -157,7 +163,7 @@ class Layers:
                 f"`{name}` is bidirectional: each step depends on all later ones, which a window does not hold. "
                 "Make it unidirectional, or remove TruncatedBPTT."
             )
-        if name not in finals and state.nest and name in state.nest:
+        if vars(layer).pop(_IS_FIRST, False) and state.nest and name in state.nest:
             given = kwargs.pop("hx", args[1] if len(args) > 1 else None)
             carried = state.nest[name]
             if given is not None and not state.has.all():  # samples that start here get the step's own state
@@ -165,7 +171,8 @@ class Layers:
                 carried = tree.map_tensors(carried, lambda t: t.where(_mask(state.has, t, next(axes) or 0), next(own)))
             args = (args[0] if args else kwargs.pop("input"), carried, *args[2:])
         output = forward(*args, **kwargs)
-        finals[name] = output[1] if isinstance(layer, nn.RNNBase) else output
+        for finals in takers:
+            finals[name] = output[1] if isinstance(layer, nn.RNNBase) else output
         return output
 
 

@@ -51,9 +51,12 @@ class WindowChecks:
         # Without a gradient to go by, an evaluation shows more as the model learns.
         if self._is_first_padded(timeline) or not self._longest or (step.source.starts_epoch and not step.trains):
             self.check(step, timeline)
-        elif timeline.length > self._longest:
-            self._check_of(step, timeline).check_length(self.treatment)
-            self._longest = timeline.length
+        elif (longest := timeline.longest(self.treatment.lengths)) > self._longest:
+            try:
+                self._check_of(step, timeline).check_length(self.treatment)
+                self._longest = longest
+            except SlicingError:  # another treatment may do
+                self.check(step, timeline)
 
     def check(self, step: Step, timeline: Timeline) -> None:
         """Find the treatment under which windows give what one call gives, or raise `SlicingError`."""
@@ -65,7 +68,7 @@ class WindowChecks:
         if (treatment, check.repeated) != (self.treatment, self.repeated):
             self._seen.clear()
         self.treatment, self.repeated, self.example = treatment, check.repeated, check.example
-        self._longest, self.is_fresh = max(self._longest, timeline.length), True
+        self._longest, self.is_fresh = max(self._longest, timeline.longest(treatment.lengths)), True
 
     def has_news(self, runs: Sequence[Run], generators: set[str]) -> bool:
         """Whether a batch must be checked and run again, after it has made these calls and drawn from these."""

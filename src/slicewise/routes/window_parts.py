@@ -41,7 +41,7 @@ class _Start(NamedTuple):
     state: State
     generators: RandomState
     run: Run | None = None
-    index: int = -1
+    position: int = -1
 
 
 @dataclass
@@ -177,7 +177,7 @@ class WindowParts:
                     sweep.backward(run, len(proof.runs) - 1) if last or not replay else run.without_graph()
                 walk.fill_ended_rows(window, run.leaves)
                 if replay:
-                    starts[-1] = starts[-1]._replace(run=run, index=len(proof.runs) - 1)
+                    starts[-1] = starts[-1]._replace(run=run, position=len(proof.runs) - 1)
             walk.state = walk.state.detached()
             if scored:
                 proof.certify()
@@ -224,7 +224,7 @@ class WindowParts:
                 run, _ = None, walk.call(window, _arrived(sweep.step, part))
             pairs = zip(tree.tensors(walk.state.nest, True), tree.tensors(later.nest, True), strict=True)
             flowing = [(made, used.grad) for made, used in pairs if made.requires_grad and used.grad is not None]
-            sweep.backward(run, start.index, flowing)
+            sweep.backward(run, start.position, flowing)
         walk.state = entering
         return entering
 
