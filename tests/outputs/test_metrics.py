@@ -146,7 +146,5 @@ def test_a_warning_about_a_slice_alone_is_not_given():
             train(scoring(USES["forward"]), batches, *callbacks, metric=classes.MulticlassAUROC(6))
         return [str(one.message) for one in caught if "samples in targets" in str(one.message)]
 
-    batches = [
-        (x, torch.arange(12) % classes_seen) for (x, _), classes_seen in zip(points(12, 12), (6, 5), strict=True)
-    ]
+    batches = [(x, torch.arange(12) % count) for (x, _), count in zip(points(12, 12), (6, 5), strict=True)]
     assert warned(MicroBatch(3)) == warned() != []

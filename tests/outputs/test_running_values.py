@@ -9,6 +9,7 @@ from torchmetrics import MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from slicewise import MicroBatch
+from slicewise.proof.declared import following
 from tests.support import Net, assert_same_logs, classify, distance, fit, fit_both, points
 
 
@@ -79,12 +80,16 @@ def test_outputs_and_gradients_survive_a_graph_that_reuses_its_buffers(monkeypat
         def backward(ctx, gradient):
             return reused("gradient", gradient)
 
+    class Graphed(torch.nn.Sequential):
+        def forward(self, out):  # what is traced runs uncompiled
+            return 2 * out.detach() if following() else reused("out", 2 * out.detach())
+
     def step(module, batch):
         out = module.body(batch[0]) + Replayed.apply(module.shift)
-        return {"loss": F.cross_entropy(out, batch[1]), "out": reused("out", out.detach())}
+        return {"loss": F.cross_entropy(out, batch[1]), "out": module.graphed(out)}
 
     def build():
-        return Net(step, shift=torch.nn.Parameter(torch.zeros(6)))
+        return Net(step, shift=torch.nn.Parameter(torch.zeros(6)), graphed=Graphed(torch.nn.Identity()))
 
     got = fit(build(), points(20), MicroBatch(5, reduction="mean"), route="slices")
     want = fit(build(), points(20))

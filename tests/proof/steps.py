@@ -50,7 +50,7 @@ def train(step, batches, *callbacks, middle=(), **attributes):
 
 
 def like_stock(step, route, batches=None, size=5, rows=None, middle=(), options=None, **attributes):
-    """Require stock's update, logs, outputs and state, by a route. The default batches have unequal and equal slices."""
+    """Require stock's update, logs, outputs and state, by a route. By default one batch has equal slices."""
     batches = batches or points(13, 12)
     want = train(step, batches, middle=middle, **attributes)
     got = train(step, batches, MicroBatch(size, **(options or {})), middle=middle, **attributes)

@@ -130,6 +130,14 @@ def test_a_slice_does_not_stop_the_trainer_for_its_own_loss():
     like_stock(step, SLICES, points(6, 6, 6), 2)
 
 
+def test_a_slice_does_not_freeze_a_weight_for_its_own_loss():
+    def step(m, x, y):
+        m.body[1].weight.requires_grad_(bool((loss := mean(m, x, y)) > 1.8))
+        return loss
+
+    assert set(like_stock(step, None, points(15, 15)).routes) <= {SLICES, ONE_CALL}
+
+
 def in_slices_only(step):
     return Net(lambda m, batch: out_of_memory() if len(batch[0]) > 5 else step(m, *batch), scores=torch.zeros(6))
 

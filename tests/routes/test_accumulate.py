@@ -69,9 +69,9 @@ COUNTED = {
     "two masks": lambda m, out, y: out[y > 1].pow(2).mean() + out[y < 2].abs().mean() + 0.01 * decay(m),
     "mean and sum": lambda m, out, y: tokens(out, y) + 0.003 * out.pow(2).sum(),
     "dice": lambda m, out, y: 1 - (out[..., 0].sigmoid() * (y > 2)).sum() / (out[..., 0].sigmoid() + (y > 2)).sum(),
-    "variance": lambda m, out, y: tokens(out, y) + (1 - out[:, 0].std(0)).relu().mean(),
 }
 COUPLED = {
+    "variance": lambda m, out, y: tokens(out, y) + (1 - out[:, 0].std(0)).relu().mean(),
     "info nce": lambda m, out, y: contrast(out),
     "loop over samples": lambda m, out, y: torch.stack(
         [F.cross_entropy(o, t) for o, t in zip(out, y, strict=True)]
@@ -100,13 +100,15 @@ def test_the_gradient_is_that_of_the_whole_batch(loss, route):
     assert max(got.module.gate.seen()) <= 5
 
 
-@pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
-    ("loss", "route"),
+    ("loss", "size", "route"),
     [
-        (ONE_PASS["token mean"], "slices"),
-        (COUNTED["tokens and samples"], "counted slices"),
-        (COUPLED["info nce"], "recompute"),
+        (ONE_PASS["token mean"], 1, "slices"),
+        (ONE_PASS["token mean"], 2, "slices"),
+        (COUNTED["tokens and samples"], 1, "recompute"),  # single samples do not show that its 2 is a constant
+        (COUNTED["tokens and samples"], 2, "counted slices"),
+        (COUPLED["info nce"], 1, "recompute"),
+        (COUPLED["info nce"], 2, "recompute"),
     ],
 )
 def test_the_proof_fits_wherever_training_does(loss, route, size):
@@ -320,11 +322,10 @@ def test_any_composition_gives_the_whole_gradient_or_a_refusal(terms, size, seed
         assert_route(got, got.routes)
 
 
-@pytest.mark.parametrize("name", ["token mean", "python count", "mean times count", "binary"])
-def test_slices_that_shrink_to_single_samples(name):
+@pytest.mark.parametrize("name", ["python count", "mean times count"])
+def test_a_number_in_the_loss_is_not_guessed_where_only_single_samples_can_run(name):
     def step(m, batch):
-        labels = m.limit(batch[1]) if m.global_step else batch[1]
-        return ONE_PASS[name](m, m.body(batch[0]), labels)
+        return ONE_PASS[name](m, m.body(batch[0]), m.limit(batch[1]))
 
-    got = fit(Net(step, gate=Gate(4), limit=Gate(1)), sequences(9, 9, 9), MicroBatch(), route="slices")
-    assert distance(got.moved, fit(Net(step, limit=Gate()), sequences(9, 9, 9)).moved) < ROUNDING
+    with pytest.raises(SlicingError, match="no other number of samples can run"):
+        fit(Net(step, limit=Gate(1)), sequences(9, 9), MicroBatch())

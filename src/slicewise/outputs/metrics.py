@@ -118,7 +118,7 @@ class MetricCalls:
         if trace.paused:  # by the call of a metric that holds this one
             return original(*args, **kwargs)
         name, scorer = self._scorers[index]
-        key, call = f"{name}#{index}#{method}#{len(calls)}", partial(original, *args, **kwargs)
+        key = f"{name}#{index}#{method}#{len(calls)}"
         trace.events += 1
         family = [part for part in scorer.modules() if id(part) in self._left]
         for part in family:
@@ -126,8 +126,8 @@ class MetricCalls:
         with torch._C.DisableTorchFunction():
             is_summarised = self._is_summarised(trace, key, scorer, (args, kwargs))
         tensors = tree.tensors((args, kwargs))
-        if method == "update" and tensors and not any(tensor.numel() for tensor in tensors):
-            call = _nothing  # many metrics fail on an empty selection
+        is_empty = method == "update" and tensors and not any(tensor.numel() for tensor in tensors)
+        call = partial(_nothing if is_empty else original, *args, **kwargs)  # many metrics fail on an empty selection
         if not is_summarised:
             calls[key] = tree.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
         with trace.pausing(), _rehearsal():
@@ -178,7 +178,7 @@ class MetricCalls:
 def _adds_up(metric: Metric, in_order: bool) -> bool:
     """Whether updates with the parts of a batch are one with the whole. They are `in_order` if they are its rows."""
     home = type(metric).update.__module__
-    if not home.startswith("torchmetrics.") or any(isinstance(part, Metric) for part in metric.children()):
+    if not home.startswith("torchmetrics.") or sum(isinstance(part, Metric) for part in metric.modules()) > 1:
         return False
     if any(reduction not in _MERGING for reduction in metric._reductions.values()):
         return False

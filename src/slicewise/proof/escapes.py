@@ -75,7 +75,8 @@ def _size(name: str, original: Callable[..., Any], dims: Callable[..., Any] = la
         if trace is not None and not trace.paused and _may_compute_with_sizes(frame):
             with trace.pausing(), torch._C.DisableTorchFunction():
                 role, dim, rank = trace.marks.role(tensor), dims(*args, **kwargs), tensor.ndim
-            if isinstance(role, Split) and role.selected and (dim is None or dim % rank == role.dim):
+            is_other_axis = isinstance(role, Split) and dim is not None and dim % rank != role.dim
+            if getattr(role, "selected", False) and not is_other_axis:
                 trace.object(Mixed("gives Python the size of a selection of samples", name, caller(frame).place))
         return original(tensor, *args, **kwargs)
 

@@ -66,7 +66,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             trace.object(Mixed("changes a Python object", function.__name__, by.place), Cause.CHANGES_STATE)
         if reason:
             layer = running_layer()
-            trace.object(Mixed(reason, function.__name__, by.place, layer and type(layer).__name__))
+            trace.object(Mixed(reason, function.__name__, by.place, None if layer is None else type(layer).__name__))
     return apply(*args, **kwargs)
 
 
