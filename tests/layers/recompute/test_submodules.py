@@ -728,11 +728,17 @@ def test_all_slices_drop_the_same_layers(keep_last):
         assert pair.exact(body, 12, 4, keep_last=keep_last).rows == {"body": [4] * 3}
 
 
-def test_a_global_that_the_step_sets_for_a_while_keeps_only_its_reader_whole():
+def test_a_submodule_that_runs_whole_draws_what_it_would_have_drawn_at_first():
+    pair = Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: x + x[torch.rand(len(x)).argsort()])))
+    assert list(pair.exact(body, 12, 4).rows) == ["body.0"]
+
+
+@pytest.mark.parametrize("afterwards", [1.0, None])
+def test_a_global_that_the_step_sets_for_a_while_keeps_only_its_reader_whole(afterwards):
     def step(m):
         gain[0] = 2.0
         loss = body(m)
-        gain[0] = 1.0
+        gain[0] = afterwards
         return loss
 
     gain, pair = [1.0], Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: gain[0] * x)))

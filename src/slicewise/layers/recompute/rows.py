@@ -84,7 +84,8 @@ def taken(rows: Samples, count: int) -> Arguments:
 def copied(rows: Samples, part: Arguments) -> Arguments:
     """A slice's arguments, with copies of the dense tensors that were cut."""
     dense = (c for c in rows.columns if isinstance(c.value, Tensor) and c.value.layout == torch.strided)
-    return tree.replace(part, {column.path: tree.at(part, column.path).clone() for column in dense})
+    copies = {column.path: tree.at(part, column.path).clone() for column in dense}
+    return tree.replace(part, copies) if copies else part
 
 
 def laid_out(rows: Samples, part: Arguments) -> Arguments:

@@ -20,7 +20,7 @@ from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.layers.recompute.replay import ReachesOutside, Replay, Work
 from slicewise.layers.recompute.rows import Arguments, copied, find_rows, laid_out, split, taken
 from slicewise.layers.recompute.slicing import Slicing
-from slicewise.memory.failures import users_code
+from slicewise.memory.failures import is_users, summary, users_code
 from slicewise.proof.arguments import give
 from slicewise.proof.proof import Again, Function, Proof, Prover, survive
 from slicewise.proof.roles import Split
@@ -32,6 +32,7 @@ from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed
 from slicewise.state.gradients import backward_into
 from slicewise.state.hooks import ForwardHooks
+from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
 
@@ -96,6 +97,7 @@ class SlicedCall:
         self._cut = replace(cut, limit=max(map(len, self.slices)))  # a replay that runs out of memory makes it finer
         self._before, self._given = Snapshot(callee.module), Snapshot(None, cut.rows.batch, strict=True)
         self._forward_hooks, self._logged = ForwardHooks(callee.module), len(slicing.logs)
+        self._generators = RandomState(slicing.device)
         self._made: list[weakref.ref[Any]] = []  # the memory of the first slice's tensors
         self._untraced: set[int] = set()  # the slices in which the proof stepped aside for the whole call
         self._present: Snapshot | None = None  # the state that backward has found, if a replay needs another
@@ -118,6 +120,7 @@ class SlicedCall:
         """After a failure, restore the state that the call found."""
         self._rewind()
         self._given.restore()
+        self._generators.restore()
         del self._slicing.logs[self._logged :]
         self._slicing.is_typical = False
 
@@ -298,6 +301,14 @@ class SlicedCall:
                         present.remove_new_hooks()
 
     def _again(self, index: int, part: Arguments) -> Any:
+        try:
+            return self._repeat(index, part)
+        except Exception as error:
+            if isinstance(error, Rejected) or is_users(error):
+                self._callee.refuse(f"failed when it ran again in backward ({summary(error)})")
+            raise
+
+    def _repeat(self, index: int, part: Arguments) -> Any:
         """Compiled code draws other random numbers, so a slice runs compiled just where it did at first."""
         if self._present is not None:
             self._before.restore()
