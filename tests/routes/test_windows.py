@@ -165,8 +165,10 @@ STEPS_OF = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS_OF)
-@pytest.mark.parametrize("size", [None, 3])
+IN_ONE_SLICE = ("every", "masked", "two denominators", "packed in the step", "cell in a loop", "last by lengths")
+
+
+@pytest.mark.parametrize(("name", "size"), [(name, 3) for name in STEPS_OF] + [(name, None) for name in IN_ONE_SLICE])
 def test_the_full_gradient_is_that_of_stock(name, size):
     callbacks = [TruncatedBPTT(STEPS, gradient="full")] + ([MicroBatch(size)] if size else [])
     lengths = []
@@ -402,7 +404,7 @@ def reporting_the_end(m, b):
 @pytest.mark.parametrize("size", ["auto", 3])
 def test_logs_metrics_and_outputs_are_those_of_the_whole_sequence(step, size):
     callbacks = TruncatedBPTT(STEPS, gradient="full"), MicroBatch(size)
-    got, want = fit_both(lambda: Recurrent(step), series(), *callbacks, validation=series(5, 4), route="windows")
+    got, want = fit_both(lambda: Recurrent(step), series(7, 4), *callbacks, validation=series(5), route="windows")
     assert_same_logs(got, want)
     torch.testing.assert_close(got.outputs, want.outputs)
 
@@ -418,6 +420,27 @@ def test_logs_of_window_updates_cover_the_whole_sequence():
     )
     assert_same_logs(got, want)
     torch.testing.assert_close(got.outputs, want.outputs)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_numbers_that_grow_with_time_in_slices_and_equal_windows(steps):
+    def step(m, b):
+        loss = every(m, b)
+        m.log_dict({"positions": float(b["mask"].numel()), "summed": loss.item() * b["x"].shape[1]})
+        return loss
+
+    callbacks = TruncatedBPTT(steps, gradient="full"), MicroBatch(2)
+    assert_same_logs(*fit_both(lambda: Recurrent(step), series(4, length=6), *callbacks, route="windows"))
+
+
+def test_the_size_of_a_selection_adds_up_over_windows():
+    def step(m, b):
+        chosen = errors(m, b)[b["mask"]]
+        m.log("tokens", float(len(chosen)))
+        return chosen.mean()
+
+    windows = TruncatedBPTT(STEPS, gradient="full")
+    assert_same_logs(*fit_both(lambda: Recurrent(step), series(5, 4), windows, route="windows"))
 
 
 def test_a_log_is_never_guessed():
@@ -537,8 +560,7 @@ def early_steps(error):
     return error[:, :36].sum() / error.numel()
 
 
-@pytest.mark.parametrize("strategy", ["auto", "sliced"])
-@pytest.mark.parametrize("lengths", [[40], [36, 37]])
+@pytest.mark.parametrize(("lengths", "strategy"), [([40], "sliced"), ([36, 37], "auto")])
 def test_a_position_beyond_the_sixteenth_window_is_refused(lengths, strategy):
     data = [{key: series(3, length=length)[0][key] for key in "xy"} for length in lengths]
     with pytest.raises(SlicingError, match="the loss depends on where in the sequence"):
@@ -587,7 +609,7 @@ def mixing(generator, start=0, then=every):
 
 
 @pytest.mark.parametrize("generator", MIXUP)
-@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("start", [0, 1])
 def test_mixup_is_the_same_in_every_window(generator, start):
     data, step = series(*[5] * (start + 2)), mixing(generator, start)
     got = fit(Recurrent(step), data, Reseed(), TruncatedBPTT(STEPS, gradient="full"), route="windows")

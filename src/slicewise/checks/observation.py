@@ -59,7 +59,7 @@ class Observation:
 def observe(step: Step, running: Trial, call: Callable[[], StepResult], backward: bool = True) -> Observation:
     """Make a call from the state at the start of a trial, and go back there. It may run `backward` by itself."""
     running.rewind()
-    before, sketch = step.snapshot(), Sketch()
+    before, sketch = running.snapshot, Sketch()
     lengths = {name: len(found) for name, found in before.lists().items()}
     gradients.take(step.gradients.leaves)
     with gradients.consumed(step.gradients.leaves, sketch.add):

@@ -41,8 +41,11 @@ _packings = WeakKeyDictionary[Trace, list[_Packing]]()
 
 
 @contextmanager
-def packing_followed(lengths_vary: bool = False) -> Iterator[None]:
+def packing_followed(lengths_vary: bool = False, only_if_off: bool = False) -> Iterator[None]:
     """A block in which traces have these rules. If `lengths_vary`, a check has shown that padding has no effect."""
+    if only_if_off and pack_padded_sequence.__code__ is _stub.__code__:
+        yield
+        return
     with ExitStack() as stack:
         stack.enter_context(_diverted(pack_padded_sequence, _pack))
         stack.enter_context(_diverted(pad_packed_sequence, partial(_pad, lengths_vary)))

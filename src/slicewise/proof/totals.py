@@ -146,6 +146,7 @@ class TimeRules:
         reads_in_loop: Those at which Python reads a total for each time step. It must be given its own window's.
         laws: How each Python number grows.
         multiples: For a Python number that is in proportion to what has been read at one place, that place.
+        counts: The Python numbers that add up over the windows, as the size of a selection does.
         axes: The time axis of each returned tensor that has one.
     """
 
@@ -156,8 +157,8 @@ class TimeRules:
     reads_in_loop: set[Hashable] = field(default_factory=set)
     laws: dict[Hashable, Law] = field(default_factory=dict)
     multiples: dict[Hashable, Hashable] = field(default_factory=dict)
+    counts: set[Hashable] = field(default_factory=set)
     axes: dict[Hashable, int | None] = field(default_factory=dict)
-    repeated: set[str] = field(default_factory=set)
 
 
 class Windows(Slices):
@@ -291,7 +292,9 @@ class _Fold:
         if any(part.shape != parts[0].shape for part in parts):
             raise Differs("a sum over the samples has another shape in each part of the batch")
         stacked = torch.stack(parts)
-        return stacked.sum(0) if self.kind == "sum" else stacked.amax(0) if self.kind == "max" else stacked.amin(0)
+        if self.kind == "sum":
+            return stacked.sum(0, dtype=stacked.dtype)
+        return stacked.amax(0) if self.kind == "max" else stacked.amin(0)
 
 
 def _fold(kind: str, parts: list[Node]) -> Node:
@@ -313,5 +316,5 @@ def _first_source(node: Node) -> Source:
 
 def _weighted(parts: list[Tensor], steps: Sequence[float]) -> Tensor:
     """The mean over the steps. That of a count which all windows share is exact."""
-    total = _Fold("sum")([part * own for part, own in zip(parts, steps, strict=True)])
-    return total / sum(steps) if total.is_floating_point() else total // sum(steps)
+    total: Tensor = _Fold("sum")([part * own for part, own in zip(parts, steps, strict=True)])
+    return total.div(sum(steps), rounding_mode=None if total.is_floating_point() else "floor")

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from slicewise.batch.join import Joiner
 from slicewise.batch.tree import Array, Path
 from slicewise.memory.cuda_graphs import keep
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.run import Entry, Run
+from slicewise.proof.run import Entry, Pull, Run
 from slicewise.proof.tape import Key, Node, Source
-from slicewise.proof.totals import Differs, Measures, Slices, TimeRules, Values, Windows, is_number
+from slicewise.proof.totals import Differs, Measures, Slices, TimeRules, Values, Windows, is_number, laws, scaled
 from slicewise.proof.trace import Trace
 from slicewise.state.compare import close
+from slicewise.state.containers import equal
 
 LOSS: Path = ("loss",)
 
@@ -36,19 +38,20 @@ class Each:
 def read(trace: Trace, report: Any) -> None:
     """Keep what a call gave, with the role of each leaf."""
     run = trace.run
-
+    if not all(equal(column.before, column.value, values=False) for column in trace.columns):
+        trace.object(Mixed("the step edits a list or an array of its batch"))
     _read(trace, report, (), ())
     with trace.pausing():
         run.report = rebuilt(report, run.leaves)
-    shapes = [
-        tuple(leaf.shape) for path, leaf in run.leaves.items() if isinstance(leaf, Tensor) and path not in run.roles
-    ]
-    run.signature.append(Entry("the result", None, (*run.roles, *shapes)))
+    kinds = [(path, role.dim if isinstance(role, Split) else None) for path, role in run.roles.items()]
+    shared = {path: leaf for path, leaf in run.leaves.items() if path not in run.roles}
+    shapes = [tuple(leaf.shape) for leaf in shared.values() if isinstance(leaf, Tensor)]
+    run.signature.append(Entry("the result", None, (*kinds, *shapes, *(one for one in shared if one[0] == "state"))))
     run.places.append(run.places[-1] if run.places else None)  # type: ignore[arg-type]
 
 
 def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...]) -> None:
-    axis = next((axis for column, axis in trace.columns if column is node), None)
+    axis = next((column.axis for column in trace.columns if column.value is node), None)
     members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
     for key, member in (members or {}).items():
         _read(trace, member, (*path, str(key)), (*above, id(node)))
@@ -94,12 +97,13 @@ class Whole:
 
     Attributes:
         given: The value of each source that comes from elsewhere.
+        needs_whole: Some Python value has come out right only from a probe of the whole batch.
     """
 
     def __init__(
         self, runs: Sequence[Run], witnesses: Mapping[int, Run], time: TimeRules, times: int = 1, scale: float = 1
     ) -> None:
-        self.runs, self.given = runs, dict[Key, Tensor]()
+        self.runs, self.given, self.needs_whole = runs, dict[Key, Tensor](), False
         grouped = defaultdict(list)
         for run in [*runs] * times:
             grouped[run.extent.window].append(run)
@@ -143,7 +147,9 @@ class Whole:
         """The gradient of the whole's loss with respect to each part's sums."""
         return self._values.coefficients(self.node(LOSS)) if any(LOSS in run.roles for run in self.runs) else {}
 
-    def joined(self, name: str, informed: Sequence[Run], joiner: Joiner, weights: Sequence[float] | None) -> Any:
+    def joined(
+        self, name: str, informed: Sequence[Run], joiner: Joiner, weights: Sequence[float] | None, wary: bool = False
+    ) -> Any:
         """One part of the report.
 
         Args:
@@ -151,6 +157,7 @@ class Whole:
             informed: Traces in which Python has had the whole's totals, so that its own values can be believed.
             joiner: Joins the slices' rows.
             weights: On the user's word, a number that cannot be followed is the parts' with these weights.
+            wary: Believe a Python value only if all parts bear it out, and not just the informed ones.
         """
         last = self.runs[-1]
         paths = [path for path in last.leaves if path[0] == name]
@@ -160,7 +167,7 @@ class Whole:
         leaves = {}
         for path in paths:
             try:
-                leaves[path] = self._leaf(path, informed, joiner)
+                leaves[path] = self._leaf(path, informed, joiner, wary)
             except Differs as error:
                 leaves[path] = self._averaged(path, weights, error)
         return rebuilt(last.report[name], leaves, (name,))
@@ -196,7 +203,19 @@ class Whole:
                     return round(factor * total) if isinstance(runs[0].leaves[path], int) else factor * total
         return None
 
-    def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner) -> Any:
+    def _count(self, path: Path) -> Any:
+        """The sum of the windows' numbers, if a reference has shown that to be the whole's; else None."""
+        values: list[Any] = [run.leaves.get(path) for run in self.runs]
+        if not all(map(is_number, values)):
+            return None
+        for reference in self._references:
+            if sum(values) != reference.leaves.get(path):
+                self._time.counts.discard(path)
+            elif all(values):
+                self._time.counts.add(path)
+        return sum(values) if path in self._time.counts else None
+
+    def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner, wary: bool) -> Any:
         last = self.runs[-1]
         value, role = last.leaves[path], last.roles.get(path)
         if last.node(path) is not None:
@@ -207,11 +226,52 @@ class Whole:
             return self._rows(path, role if isinstance(role, Split) else None, joiner)
         if isinstance(value, Tensor):
             return value
+        calls = list(dict.fromkeys([*self.runs, *informed]))
+        if len(self._windows) == 1:
+            if whole := next((run for run in informed if measures(run) == self._slices[0].whole), None):
+                return self._read_from(whole, path)
+            if is_number(value) and (number := self._explained(path, calls)) is not None:
+                return number
+            if wary and (is_number(value) or (value is not None and len({run.extent.size for run in calls}) < 2)):
+                raise Differs(f"the parts do not show how {described(path)} grows")
         if is_number(value):
             return self._number(path, informed)
-        if not all(close(run.leaves[path], value, 0) for run in informed):
+        if not all(close(run.leaves.get(path), value, 0) for run in (calls if wary else informed)):
             raise Differs(f"{described(path)} is another in each part of the batch")
         return value
+
+    def _read_from(self, whole: Run, path: Path) -> Any:
+        """A call on the whole batch has given the value. The caller is told if the parts alone would not have."""
+        value, last = whole.leaves[path], self.runs[-1]
+        if whole is not last and is_number(value):
+            self.needs_whole |= self._explained(path, [*self.runs, whole]) is None
+        elif whole is not last:
+            self.needs_whole |= not all(close(run.leaves.get(path), value, 0) for run in self.runs)
+        return value
+
+    def _explained(self, path: Path, calls: Sequence[Run]) -> Any:
+        """The whole's number, if in all calls it is a power of their size, perhaps times a total that Python has read.
+
+        That may be added to the value that an attribute had. Returns None if there is no such law.
+        """
+        last = self.runs[-1]
+        values: list[Any] = [run.leaves.get(path) for run in calls]
+        if not all(map(is_number, values)):
+            return None
+        before = last.leaves.get(("before", *path[1:]), 0) if path[0] == "state" else 0
+        for start, key in product(dict.fromkeys((0, before)), (None, *last.pulls)):
+            factors = [1 if key is None else _scalar(run.pulls.get(key)) for run in calls]
+            rows = list(zip(calls, values, factors, strict=True))
+            if any(factor is None or (not factor and value != start) for _, value, factor in rows):
+                continue
+            shown = [(measures(run), (value - start) / factor) for run, value, factor in rows if factor]
+            is_copy = key is not None and any(own[0] > 1 for own, _ in shown) and all(one == 1 for _, one in shown)
+            if len({own[0] for own, _ in shown}) < 2 and not is_copy:
+                continue
+            if found := laws([one for _, one in shown], [own for own, _ in shown]):
+                own = last.leaves[path]
+                return start + scaled(own - start, found[0], measures(last), self._slices[0].whole) if found[0][1] else own
+        return None
 
     def _rows(self, path: Path, role: Split | None, joiner: Joiner) -> Any:
         if any(path not in run.roles for run in self.runs) or not getattr(self.runs[-1].leaves[path], "ndim", 1):
@@ -234,13 +294,20 @@ class Whole:
     def _number(self, path: Path, informed: Sequence[Run]) -> Any:
         """It is what Python was given for a total, or else it grows with the batch by one of the laws."""
         last = self.runs[-1]
-        if len(self.runs) == len(self._windows) > 1 and (multiple := self._multiple(path)) is not None:
-            return multiple
-        for key in last.pulls:
+        for rule in (self._multiple, self._count) if len(self.runs) == len(self._windows) > 1 else ():
+            if (number := rule(path)) is not None:
+                with suppress(Differs):  # slices will need its law, which a reference shows
+                    self._by_law(path, informed)
+                return number
+        is_multiple = self._time.laws.get((path,), (0, 0))[1]
+        for key in () if is_multiple or len(self._windows) == 1 else last.pulls:
             pulled = [(run.pulls.get(key), run.leaves.get(path)) for run in self.runs]
             is_copy = all(pull and not pull.given.ndim and pull.given.item() == value for pull, value in pulled)
             if is_copy and len({value for _, value in pulled}) > 1:
                 return type(last.leaves[path])(self.value(key, last.pulls[key].given).item())
+        return self._by_law(path, informed)
+
+    def _by_law(self, path: Path, informed: Sequence[Run]) -> Any:
         numbers, lengths = [], []
         for own, slices, length in zip(self._windows, self._slices, self._lengths, strict=False):
             heard = [run for run in informed if run.extent.window == own[0].extent.window]
@@ -260,6 +327,10 @@ class Whole:
         if weights is None or not all(is_number(one) or getattr(one, "shape", None) == () for one in values):
             raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+
+
+def _scalar(pull: Pull | None) -> Any:
+    return pull.given.item() if pull is not None and not pull.given.ndim else None
 
 
 def _value_of(given: Mapping[Key, Tensor], scale: float, source: Source) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from slicewise.batch import tree
@@ -21,9 +22,11 @@ from slicewise.proof import packed
 from slicewise.proof.proof import Again
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
-from slicewise.proof.totals import TimeRules
+from slicewise.proof.totals import TimeRules, Values
 from slicewise.proof.trace import Trace
+from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
+from slicewise.routes.accumulator import common_factor
 from slicewise.routes.passes import Part, Sweep
 from slicewise.settings import WindowSettings
 from slicewise.state.randomness import RandomState
@@ -215,18 +218,36 @@ class WindowParts:
 
     def _replay(self, sweep: Sweep, walk: Walk, window: Window, part: Any, start: _Start, later: State) -> State:
         """Run a window again, and backward from its loss and from the gradient of the state that followed it."""
+        seed = _seed_of_loss(sweep, start.run, start.position) if start.run and len(self.slices) == 1 else None
+        traced = start.run if seed is None else None
         entering = walk.state = start.state.detached(differentiable=True)
         start.generators.restore()
-        with sweep.step.norms.silent(len(window.rows)), nullcontext() if start.run else sweep.unrecorded():
-            if start.run:
-                run = sweep.replay(self._scored(walk, window, part), start.run)
+        with sweep.step.norms.silent(len(window.rows)), nullcontext() if traced else sweep.unrecorded():
+            run, roots = None, []
+            if traced:
+                run = sweep.replay(self._scored(walk, window, part), traced)
             else:
-                run, _ = None, walk.call(window, _arrived(sweep.step, part))
+                loss = walk.call(window, _arrived(sweep.step, part)).loss
+                roots = [] if seed is None or loss is None else [(loss, seed.to(loss).reshape(loss.shape))]
             pairs = zip(tree.tensors(walk.state.nest, True), tree.tensors(later.nest, True), strict=True)
-            flowing = [(made, used.grad) for made, used in pairs if made.requires_grad and used.grad is not None]
-            sweep.backward(run, start.position, flowing)
+            roots += [(made, used.grad) for made, used in pairs if made.requires_grad and used.grad is not None]
+            sweep.backward(run, start.position, roots)
         walk.state = entering
         return entering
+
+
+def _seed_of_loss(sweep: Sweep, run: Run, position: int) -> Tensor | None:
+    """Where backward starts from a window's own loss, if its sums have their coefficients in the whole's proportions.
+
+    Then its replay needs no trace, which would take most of the time in a loop over the steps. One that reads totals
+    needs it for their values, and one that draws may draw otherwise in compiled code. This is a host-device sync.
+    """
+    accumulator, loss = sweep.accumulator, run.node(LOSS)
+    if not accumulator or accumulator.truth is None or accumulator.seed is None or not loss or run.pulls or run.draws:
+        return None
+    own = {(position, source.key): found for source, found in Values().coefficients(loss).items()}
+    factor = common_factor({at: found for at, found in accumulator.truth.items() if at[0] == position}, own, 1e-12)
+    return factor * accumulator.seed if factor is not None and run.leaves[LOSS].isfinite() else None
 
 
 def _arrived(step: Step, part: Any) -> Any:
