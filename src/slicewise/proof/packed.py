@@ -110,13 +110,14 @@ def _pad(
 ) -> Any:
     if (packing := _packing_of(trace, sequence)) is None:
         return original(sequence, batch_first, padding_value, total_length)
-    place = _sign(trace, "pad_packed_sequence", padding_value, None if lengths_vary else total_length)
-    if total_length is None and not lengths_vary:
-        if trace.run.extent.steps > 1:  # padding has been dropped
-            trace.object(Mixed("has no `total_length`, so it pads to the longest sample", "pad_packed_sequence", place))
-        total_length = _longest(trace, sequence, packing.steps)
+    longest = _longest(trace, sequence, packing.steps) if total_length is None and not lengths_vary else None
+    _sign(trace, "pad_packed_sequence", padding_value, None if lengths_vary else longest or total_length)
     with trace.pausing():
-        padded, lengths = original(sequence, batch_first, padding_value, total_length)
+        if longest is None:
+            padded, lengths = original(sequence, batch_first, padding_value, total_length)
+        else:  # a probe is told the length of a slice, which its own samples may exceed
+            padded, lengths = original(sequence, batch_first, padding_value, max(longest, len(sequence.batch_sizes)))
+            padded, lengths = padded.narrow(1 if batch_first else 0, 0, longest), lengths.clamp(max=longest)
     trace.assign(padded, Split(0 if batch_first else 1))
     trace.assign(lengths, Split(0))
     return padded, lengths
@@ -124,14 +125,16 @@ def _pad(
 
 def _longest(trace: Trace, packed: PackedSequence, steps: int | None) -> int:
     """The whole batch's greatest length. The answer to a test is guessed, and so mostly saves a second pass."""
+    by = caller(sys._getframe(1))._replace(is_bookkeeping=False)
+    if trace.run.extent.steps > 1:  # padding has been dropped
+        trace.object(Mixed("has no `total_length`, so it pads to the longest sample", "pad_packed_sequence", by.place))
     with trace.pausing():
         lengths = packed_lengths(packed)
     trace.assign(lengths, Split(0))
-    by = caller(sys._getframe(1))._replace(is_bookkeeping=False)
     longest = lengths.max()
     if steps is not None and trace.pull(longest == steps, "pad_packed_sequence", by):
         return steps
-    return max(int(trace.pull(longest, "pad_packed_sequence", by)), len(packed.batch_sizes))
+    return int(trace.pull(longest, "pad_packed_sequence", by))
 
 
 def _packing_of(trace: Trace, packed: Any) -> _Packing | None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints
@@ -18,7 +17,6 @@ from slicewise.batch.samples import Indices
 from slicewise.batch.timeline import Timeline, Treatment, Window
 from slicewise.layers.recurrent import Carrier, State
 from slicewise.memory.failures import users_code
-from slicewise.proof import packed
 from slicewise.proof.proof import Again
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
@@ -194,9 +192,6 @@ class WindowParts:
 
     def _scored(self, walk: Walk, window: Window, batch: Any) -> Part:
         def call(trace: Trace, arrived: Any) -> StepResult:
-            for column in self.timeline.samples.columns:
-                if isinstance(leaf := tree.at(arrived, column.path), PackedSequence):
-                    packed.declare(trace, leaf)
             result = walk.call(window, arrived, trace)
             if len(self.extents) == 1 and torch.is_tensor(result.loss) and isinstance(trace.role(result.loss), Mixed):
                 trace.assign(result.loss, None)  # the only loss need not be put together from sums
