@@ -1,7 +1,7 @@
 """What a rule is given, and what it may answer."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -133,16 +133,17 @@ class Call:
 Answer = Split | Reduced | list[Split | Reduced | None]
 """The role of all results that have the rows, or of each result. None is one that only backward has a use for."""
 Rule = Callable[[Call], Answer]
+R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 TAKES_INDICES: set[str] = set()
 """The operators whose rules know what to do with an index. For others it is the position of a sample."""
 
 
-def rule(names: str, takes_indices: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str, takes_indices: bool = False) -> Callable[[R], R]:
     """Make a function the rule of some operators, and of their in-place forms."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         for name in names.split():
             RULES[name] = RULES[f"{name}_"] = function
             if takes_indices:

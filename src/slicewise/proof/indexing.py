@@ -88,7 +88,7 @@ def _gather(call: Call) -> Answer:
 @rule("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce", takes_indices=True)
 def _scatter(call: Call) -> Answer:
     target, index = call[0], call["index"]
-    values = next((call[name] for name in ("src", "source") if call[name] is not None), None)
+    values = call["source"] if call["src"] is None else call["src"]
     call.no_index(target, values, call["value"])
     dim, rows = call["dim"] % max(target.ndim, 1), call.split(target)
     role, by_element = _points_at(call, index, target, dim), call.operation.name.startswith("scatter")

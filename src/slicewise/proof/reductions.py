@@ -113,7 +113,7 @@ def _spread(call: Call, over: list[int]) -> Answer:
 
 def _variance(squares: Tensor, summed: Tensor, count: Tensor, correction: float, power: float) -> Tensor:
     variance = (squares - summed**2 / count).clamp(min=0) / (count - correction).clamp(min=0)
-    result: Tensor = _NotInTheLoss.apply(variance**power)
+    result: Tensor = _NotInTheLoss.apply(variance**power)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -19,7 +19,7 @@ def rule_for(operation: Operation) -> Rule | None:
 
 
 @rule(
-    """where masked_fill copy fill zero complex polar floor_divide rsub __and__ __or__ __xor__ __iand__ __ior__ __ixor__
+    """where masked_fill copy fill zero complex polar floor_divide rsub
     hardtanh hardswish hardsigmoid softplus elu celu gelu leaky_relu mish threshold softshrink hardshrink _prelu_kernel
     log_sigmoid_forward rrelu_with_noise _conj_physical native_dropout bernoulli uniform normal random exponential
     log_normal cauchy geometric poisson binomial _standard_gamma
@@ -279,7 +279,7 @@ def _undo_view(call: Call) -> Answer:
     return role
 
 
-@rule("convolution_backward native_group_norm_backward native_layer_norm_backward native_batch_norm_backward")
+@rule("convolution_backward native_group_norm_backward native_layer_norm_backward")
 def _layer_backward(call: Call) -> Answer:
     """The input's gradient has the rows. Those of the weight and the bias are sums over them."""
     by_sample = call[0], call[1], call["mean"], call["rstd"]
@@ -287,7 +287,7 @@ def _layer_backward(call: Call) -> Answer:
     _, role = call.first_split()
     call.agreed((tensor, role.dim) for tensor in by_sample)
     normalized = call["normalized_shape"]
-    if call["train"] or role.dim >= (call[1].ndim - len(normalized) if normalized else 1):
+    if role.dim >= (call[1].ndim - len(normalized) if normalized else 1):
         raise Mixes("runs along the samples")
     roles: list[Split | Reduced | None] = [role, Reduced("sum"), Reduced("sum")]
     count = [*call["output_mask"], False].index(False)  # a kernel may or may not leave out what is not asked for

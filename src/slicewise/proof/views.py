@@ -65,7 +65,17 @@ def through(operation: Operation, given: Argument, shape: Sequence[int], role: S
         return role if given("dim") % rank != role.dim else _cut(name, given, shape[role.dim], role, out)
     if name == "as_strided" and out.shape == tuple(shape) and _keeps_places(given("self"), out):
         return role
+    if operation.name == "as_strided" and role.dim == 0 and _stays_in_rows(given("self"), out):
+        return role
     raise CannotFollow("has no rule")
+
+
+def without_lengths(operation: Operation, args: Any, kwargs: Any, rank: int, role: Split) -> Any:
+    """The arguments of a cut that all slices must share. Of one along the rows, only a stride and its start are."""
+    if operation.argument("dim", args, kwargs) % rank != role.dim:
+        return args
+    step = operation.argument("step", args, kwargs) or 1
+    return (operation.argument("start", args, kwargs), step) if step > 1 else ()
 
 
 def _keeps_places(source: Tensor, out: Tensor) -> bool:
@@ -74,6 +84,15 @@ def _keeps_places(source: Tensor, out: Tensor) -> bool:
         return out.ndim > 3 and math.prod(out.shape[2:]) == 1 and out.stride()[:2] == (out.shape[1], 1)
     strides = zip(out.shape, source.stride(), out.stride(), strict=True)
     return source.storage_offset() == out.storage_offset() and all(n == 1 or old == new for n, old, new in strides)
+
+
+def _stays_in_rows(source: Tensor, out: Tensor) -> bool:
+    """Whether each row looks only at its own memory, as with sliding windows."""
+    if not source.is_contiguous() or (out.shape[:1], out.stride()[:1]) != (source.shape[:1], source.stride()[:1]):
+        return False
+    start = int(out.storage_offset() - source.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(out.shape[1:], out.stride()[1:], strict=True))
+    return 0 <= start < math.prod(source.shape[1:]) - reach
 
 
 def _cut(name: str, given: Argument, length: int, role: Split, out: Tensor) -> Split:
