@@ -26,7 +26,7 @@ from benchmarks.page import Row, Section, mib, table
 from benchmarks.timing import now
 from slicewise import MicroBatch, SlicingError
 
-_STEPS = 7  # slicewise audits the first five batches of a route, so one of the last two has no audit
+_STEPS = 7  # most of the measuring is in the first five batches
 _TOLERANCE = 1e-3  # of the gradient's norm, in float32
 _COLUMNS = (
     *("recipe", "samples", "route", "gradient error"),
@@ -150,8 +150,6 @@ def _route(callback: MicroBatch) -> str:
         words.append("offloaded")
     if report.deferred:
         words.append("deferred logits")
-    if report.split_norms:
-        words.append("batch norm in slices")
     return ", ".join(words)
 
 

@@ -83,7 +83,7 @@ class Gate(nn.Module):
         if len(x) > (len(x) if self.limit()[0] is None else self.limit()[0]):
             if self.phase == "forward":
                 out_of_memory()
-            if x.requires_grad:
+            if x.requires_grad and not saves_nothing():
                 x = x.view_as(x)
                 x.register_hook(out_of_memory)
         return x

@@ -49,7 +49,8 @@ REPORTED = {
 
 @pytest.mark.parametrize("name", REPORTED)
 def test_the_number_of_samples_in_an_output(name):
-    like_stock(lambda m, x, y: {"loss": mean(m, x, y), "size": REPORTED[name](len(x))}, ONE_CALL, points(15, 15))
+    route = ONE_CALL if name == "words" else SLICES  # a probe of the whole batch gives the others
+    like_stock(lambda m, x, y: {"loss": mean(m, x, y), "size": REPORTED[name](len(x))}, route, points(15, 15))
 
 
 def attends(m, x, y):

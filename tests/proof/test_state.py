@@ -22,8 +22,8 @@ ASSIGNED = {
     "a moving average": (torch.zeros(()), lambda old, e: 0.9 * old + 0.1 * e.mean(), SLICES),
     "rows": (None, lambda old, e: {"each": e, "mean": e.mean()}, SLICES),
     "a bank of rows": (torch.zeros(1), lambda old, e: torch.cat([e, old.to(e)])[:8], ONE_CALL),
-    "an array that counts samples": (np.zeros(2), lambda old, e: old + len(e), ONE_CALL),
-    "a pointer into a ring": (0, lambda old, e: (old + len(e)) % 4, ONE_CALL),
+    "an array that counts samples": (np.zeros(2), lambda old, e: old + len(e), SLICES),
+    "a pointer into a ring": (0, lambda old, e: (old + len(e)) % 4, SLICES),
 }
 EDITED = {
     "a counter": (torch.zeros(()), lambda own, e: own.add_(1), SLICES),
@@ -34,7 +34,7 @@ EDITED = {
     "a list": ([], lambda own, e: own.append((e, e.mean(), e.sum().item())), SLICES),
     "a list of words": ([], lambda own, e: own.extend(["seen"] * len(e)), ONE_CALL),
     "recent numbers": (deque(maxlen=2), lambda own, e: own.append(e.mean().item()), SLICES),
-    "recent tensors": (deque(maxlen=2), lambda own, e: own.append(e.mean()), ONE_CALL),
+    "recent tensors": (deque(maxlen=2), lambda own, e: own.append(e.mean()), SLICES),
     "a set of sizes": (set(), lambda own, e: own.add(len(e)), ONE_CALL),
 }
 

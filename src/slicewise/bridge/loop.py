@@ -1,8 +1,8 @@
 """What Lightning's loops will do around a step, asked of a Trainer from either of its two packages."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -136,9 +136,16 @@ def before_each_training_batch(trainer: Trainer, call: Callable[[], None]) -> Ab
     return wrapped(trainer.fit_loop.epoch_loop, "advance", after_call)
 
 
-def muted(trainer: Trainer) -> AbstractContextManager[None]:
-    """A block in which `self.logger` accepts anything and writes nothing."""
-    return patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers])
+@contextmanager
+def muted(trainer: Trainer) -> Iterator[None]:
+    """A block in which `self.logger` accepts anything and writes nothing, and that cannot end the run."""
+    with patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]), stop_held(trainer):
+        yield
+
+
+def stop_held(trainer: Trainer) -> AbstractContextManager[None]:
+    """A block after which `should_stop` is as it was."""
+    return patched(trainer, "should_stop", trainer.should_stop)
 
 
 def models_of_callbacks(trainer: Trainer) -> list[torch.nn.Module]:

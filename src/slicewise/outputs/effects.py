@@ -6,13 +6,14 @@ In the end the reports are joined, and take effect once.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from slicewise.batch import tree
+from slicewise.bridge.loop import stop_held
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Run
@@ -54,7 +55,7 @@ class Effects:
         self._module, self._snapshot, self._restore = module, snapshot, restore
         self._metrics, self._guards_state = metrics, guards_state
         self._logs: dict[str, Log] = {}
-        self._is_dirty, self.refuses_graphs = False, True
+        self._is_dirty, self._stops, self.refuses_graphs = False, False, True
 
     def call(self, trace: Trace, step: Callable[[], StepResult], is_probe: bool = False) -> dict[str, Any]:
         """Make a call, and give its report."""
@@ -62,8 +63,10 @@ class Effects:
         with trace.pausing():
             self.undo(keep=is_probe)
             lengths = {name: len(found) for name, found in self._snapshot.lists().items()}
-        with self._metrics.watching(trace) as calls:
+        trainer = getattr(self._module, "_trainer", None)
+        with self._metrics.watching(trace) as calls, stop_held(trainer) if trainer else nullcontext():
             result = step()
+            stops = trainer is not None and trainer.should_stop
         appended = {}
         with trace.pausing():
             for name, found in self._snapshot.lists().items():
@@ -71,6 +74,7 @@ class Effects:
                     appended[name] = new
                     del found[-len(new) :]
             changed = self._snapshot.changes()
+            rebound = self._snapshot.rebound() if any(map(is_number, changed.values())) else {}
         for name, value in changed.items() if self.refuses_graphs else ():
             if any(
                 tensor.requires_grad and (tensor.is_leaf or trace.role(tensor)) for tensor in tree.tensors(value, True)
@@ -81,7 +85,8 @@ class Effects:
             logs[f"{log.name}#{repeats[log.name]}"] = log
             repeats[log.name] += 1
         if not is_probe:
-            self.changed, self._is_dirty = changed, bool(changed) or trace.run.has_written
+            self.changed, self._stops = changed, stops
+            self._is_dirty = bool(changed) or trace.run.has_written or self._snapshot.has_generators()
             self._logs = {key: replace(log, value=None, options={**log.options}) for key, log in logs.items()}
         return {
             "loss": result.loss,
@@ -90,6 +95,7 @@ class Effects:
             "metrics": calls,
             "appended": appended,
             "state": changed if self._guards_state else {},
+            "before": {name: old for name, (_, _, old) in rebound.items() if is_number(old)},
         }
 
     def undo(self, keep: bool = False) -> None:
@@ -114,9 +120,6 @@ class Effects:
     def finish(self, join: Join, given: dict[Any, Tensor]) -> StepResult:
         """Have the whole's report take effect, and give what is left for the training loop."""
         given.update(self._metrics.finish(join("metrics")))
-        lists = self._snapshot.lists()
-        for name, entries in join("appended").items():
-            lists[name].extend(entries)
         logs = []
         for key, found in join("logs").items():
             log = self._logs[key]
@@ -124,28 +127,27 @@ class Effects:
                 log.options if found["size"] is None else {**log.options, "batch_size": round(float(found["size"]))}
             )
             logs.append(replace(log, value=found["value"], options=options))
-        return StepResult(join("loss"), join("output"), logs)
+        result, lists = StepResult(join("loss"), join("output"), logs), self._snapshot.lists()
+        for name, entries in join("appended").items():
+            lists[name].extend(entries)
+        if self._stops:
+            self._module.trainer.should_stop = True  # type: ignore[union-attr]
+        return result
 
     def assign(self, join: Join, last: Run) -> None:
         """The module has the last part's new attributes. Give it the whole's where those differ."""
         for name, value in join("state").items():
-            if not any(path[:2] == ("state", name) for path in last.roles) and close(
-                _numbers(last.report["state"][name]), _numbers(value), 0
-            ):
+            is_shared = not any(path[:2] == ("state", name) for path in last.roles)
+            if is_shared and close(_without_tensors(last.report["state"][name]), _without_tensors(value), 0):
                 continue
-            prefix, _, key = name.rpartition(".")
-            owner = _attribute(self._module, prefix)
-            if getattr(owner, key, None) is not self.changed.get(name, self) or not self._snapshot.is_rebound(name):
+            if (entry := self._snapshot.rebound().get(name)) is not None:
+                entry[0][entry[1]] = value
+            elif (queue := self._snapshot.queues().get(name)) is not None:
+                queue.clear()
+                queue.extend(value)
+            else:
                 raise Differs(f"the step changes `{name}` by what it has of the batch")
-            setattr(owner, key, value)
 
 
-def _numbers(nest: Any) -> list[Any]:
-    return [leaf for _, leaf in tree.leaves(nest, objects=True) if is_number(leaf)]
-
-
-def _attribute(module: nn.Module, path: str) -> Any:
-    try:
-        return module.get_submodule(path)
-    except AttributeError:
-        return None
+def _without_tensors(nest: Any) -> list[Any]:
+    return [leaf for _, leaf in tree.leaves(nest, objects=True) if not isinstance(leaf, Tensor)]

@@ -1,15 +1,18 @@
 """The roles of the tensors in a slice of a batch."""
 
+import copy
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from slicewise.batch import tree
 from slicewise.batch.samples import Column, Samples
 from slicewise.batch.splitters import is_graphs, splitter_for
 from slicewise.batch.tree import Path
+from slicewise.proof import packed
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.trace import Trace
+from slicewise.proof.trace import PythonColumn, Trace
 
 
 def give(trace: Trace, part: Any, samples: Samples, writable: bool = True) -> None:
@@ -33,6 +36,8 @@ def _column(trace: Trace, value: Any, column: Column, writable: bool) -> None:
     name = tree.dotted(column.path) or "batch"
     if isinstance(value, Tensor):
         trace.give(value, Split(column.axis), writable)
+    elif isinstance(value, PackedSequence):
+        packed.declare(trace, value)
     elif is_graphs(value):
         _graphs(trace, value, name)
     elif splitter := splitter_for(value):
@@ -44,7 +49,7 @@ def _column(trace: Trace, value: Any, column: Column, writable: bool) -> None:
                 unknown = Mixed(f"`{name}` has a tensor without one row for each sample")
                 trace.give(leaf, unknown if dim is None else Split(dim), writable)
     else:
-        trace.columns.append((value, column.axis))
+        trace.columns.append(PythonColumn(value, column.axis, copy.copy(value)))
         for leaf in tree.tensors(value, objects=True):
             trace.give(leaf, Mixed(f"`{name}` has tensors of its own for each sample"), writable)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from slicewise.proof.declared import vouched
 from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split, Visit
 from slicewise.proof.run import Draw, Entry
+from slicewise.proof.totals import is_number
 from slicewise.proof.trace import Trace, running
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.methods import Replacement, replaced
@@ -101,7 +103,7 @@ class Calls:
         with torch._C.DisableTorchFunction():
             given = tuple(_described(trace, leaf) for _, leaf in tree.coarse_leaves((args, kwargs)))
         key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
-        if isinstance(known, dict) and key in known and may_step_aside():
+        if isinstance(known, dict) and key in known and may_step_aside() and not _has_python_numbers(trace):
             return _untraced(trace, call, known[key])
         if layer in self._vouched:
             call = partial(vouched, trace, type(layer).__name__, call, (args, kwargs))
@@ -148,6 +150,15 @@ def _untraced(trace: Trace, call: Callable[[], Any], summary: _Summary) -> Any:
             else:
                 marks.view(tensor, role)
     return output
+
+
+def _has_python_numbers(trace: Trace) -> bool:
+    """Those of the batch can reach a submodule by other ways than its arguments."""
+    return any(is_number(next(tree.leaves(_first(column.value)), (0, None))[1]) for column in trace.columns)
+
+
+def _first(column: Any) -> Any:
+    return next(iter(column.flat if isinstance(column, np.ndarray) else column), None)
 
 
 def _repeats(role: Any) -> bool:

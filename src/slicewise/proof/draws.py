@@ -4,7 +4,7 @@ What is drawn for each sample may be drawn in any order. What is drawn for the w
 be the same in every slice, so its generator starts each of them from the same state.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -65,15 +65,10 @@ class Draws:
 
 
 class Generators:
-    """Gives each part of a batch the generators that the whole would have found.
+    """Gives each part of a batch the generators that the whole would have found."""
 
-    Args:
-        device: Where the parts run.
-        repeated: The generators that each window of time starts anew.
-    """
-
-    def __init__(self, device: torch.device, repeated: Collection[str]) -> None:
-        self._device, self._repeated = device, repeated
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._shared = {"python", "numpy"}  # their draws cannot be told apart, so slices must come out the same
         self._starts: dict[int, RandomState] = {}
 
@@ -84,11 +79,9 @@ class Generators:
     def before(self, window: int) -> None:
         """A slice of some window is about to run."""
         if window in self._starts:
-            self._starts[window].restore({*self._shared, *self._repeated})
+            self._starts[window].restore(self._shared)
             return
         earlier = next(iter(self._starts.values()), None)
-        if earlier:
-            earlier.restore(self._repeated)
         self._starts[window] = RandomState(self._device, earlier)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slicewise.batch import tree
 from slicewise.proof.places import caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace, running
 from slicewise.state.patch import never_compiled, overridden, patched
 
 _BASE: Any = torch._C.TensorBase
+_PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 
 
 @contextmanager
@@ -30,6 +32,7 @@ def escapes_watched(trace: Trace) -> Iterator[None]:
 
         for name, reader in _VALUES.items():
             stack.enter_context(overridden(Tensor, name, reader))
+        stack.enter_context(patched(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks))
         trace.on_selection = watch_sizes
         yield
 
@@ -68,6 +71,58 @@ def _as_subclass(tensor: Tensor, /, cls: type) -> Any:
     return result
 
 
+@never_compiled
+def _get_item(tensor: Tensor, index: Any, /) -> Any:
+    if type(index) is tuple:
+        _check_bounds(tensor, index)
+    return _BASE.__getitem__(tensor, index)
+
+
+@never_compiled
+def _set_item(tensor: Tensor, index: Any, value: Any, /) -> None:
+    indices = index if type(index) is tuple else (index,)
+    _check_bounds(tensor, indices)
+    is_lone = running.trace is not None and type(value) is Tensor and _BASE.size(value) == (1,)
+    if is_lone and all(type(one) is Tensor and one.ndim for one in indices):  # torch would drop the axis of its row
+        tensor.index_put_(indices, value)
+    else:
+        _BASE.__setitem__(tensor, index, value)
+
+
+def _check_bounds(tensor: Tensor, index: tuple[Any, ...]) -> None:
+    """Among several indices, torch drops a `:n` that reaches past the end. The whole batch may be longer."""
+    trace = running.trace
+    if trace is None or trace.paused or not any(type(one) is slice and type(one.stop) is int for one in index):
+        return
+    with trace.pausing(), torch._C.DisableTorchFunction():
+        role, shape = trace.marks.role(tensor), tensor.shape
+    if isinstance(role, Split):
+        taken = [one for one in index if one is not None for _ in range(_axes_taken(one))]
+        gap = next((at for at, one in enumerate(taken) if one is Ellipsis), len(taken))
+        rows = [*taken[:gap], *[None] * (len(shape) - len(taken) + 1), *taken[gap + 1 :]][role.dim]
+        if type(rows) is slice and type(rows.stop) is int and shape[role.dim] < rows.stop < sys.maxsize:
+            trace.object(Mixed("takes samples by their position", "slice", caller(sys._getframe(2)).place))
+
+
+def _axes_taken(index: Any) -> int:
+    return index.ndim if isinstance(index, Tensor) and index.dtype is torch.bool else 1
+
+
+def _push_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    """What the step's own hook saves for backward must follow from the slice too."""
+
+    def checked(tensor: Tensor) -> Any:
+        packed, trace = pack(tensor), running.trace
+        if trace is not None and not trace.paused and not isinstance(trace.marks.role(tensor), Mixed):
+            for role in map(trace.marks.role, tree.tensors(packed, objects=True)):
+                if isinstance(role, Mixed):
+                    trace.object(role)
+        return packed
+
+    is_users = not getattr(pack, "__module__", "").startswith(("torch.", "slicewise."))
+    _PUSH_HOOKS(checked if is_users else pack, unpack)
+
+
 def _size(name: str, original: Callable[..., Any], dims: Callable[..., Any] = lambda *_, **__: None) -> Any:
     @never_compiled
     def read(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +150,8 @@ _VALUES = {
     "data_ptr": _values("data_ptr", _BASE.data_ptr, by_value=False),
     "__dlpack__": _values("__dlpack__", Tensor.__dlpack__, by_value=False),
     "as_subclass": _as_subclass,
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
 }
 _SIZES = {
     "shape": property(_size("shape", _BASE.shape.__get__)),

@@ -8,8 +8,9 @@ Each slice is traced. That shows all that the function does with tensors, and le
 """
 
 import gc
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ from slicewise.proof.calls import Calls
 from slicewise.proof.draws import Generators
 from slicewise.proof.escapes import escapes_watched
 from slicewise.proof.functions import functions_proved
+from slicewise.proof.packed import packing_followed
 from slicewise.proof.run import Extent, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Key, Node
@@ -42,6 +44,7 @@ Probe = Callable[[int], AbstractContextManager[Function]]
 """Given a number of samples: a block that is undone, and the function on so many."""
 
 _MOST_PASSES, _MOST_WITNESSES = 8, 512
+_MAY_BE_A_WRONG_SIZE = Cause.MIXES_SAMPLES, Cause.UNREADABLE_LOSS, Cause.CHANGES_STATE
 
 
 class Again(Exception):
@@ -60,7 +63,8 @@ class Prover:
         time: What is known of its windows.
         guesses: What its tests of totals gave in the last batch.
         witnesses: By what a slice did: the probe that did the same, or None if none could run.
-        structures: The forms of it that have been compared with a whole batch's.
+        structures: The forms of it that have been compared with a whole batch's, and the size of the largest.
+        needs_whole: It gives Python values that follow no law, so each batch is probed whole for them.
     """
 
     module: nn.Module
@@ -70,7 +74,8 @@ class Prover:
     time: TimeRules = field(default_factory=TimeRules)
     guesses: dict[Key, Tensor] = field(default_factory=dict)
     witnesses: dict[int, Run | None] = field(default_factory=dict)
-    structures: set[int] = field(default_factory=set)
+    structures: dict[int, int] = field(default_factory=dict)
+    needs_whole: bool = False
 
     def prove(self, begin: Callable[[], "Proof"], attempt: Callable[["Proof"], T], undo: Callable[[], object]) -> T:
         """Make passes over the parts of a batch until one holds.
@@ -79,23 +84,27 @@ class Prover:
             Rejected: Slices would not give the result of the whole, or that cannot be shown.
         """
         known: dict[Key, Tensor] = {}
+        branches = False
         for _ in range(_MOST_PASSES):
             proof, failure = begin(), None
-            proof.known = known
-            try:
-                return attempt(proof)
-            except Again:
-                known = proof.known
-            except Differs as error:
-                failure = Rejection(Cause.OUTPUTS_DIFFER, str(error))
-            except Rejected as error:
-                if error.rejection.cause not in (Cause.MIXES_SAMPLES, Cause.UNREADABLE_LOSS, Cause.CHANGES_STATE):
-                    raise
-                failure = error.rejection
-            undo()
-            if failure and not proof.learn_sizes():
-                self.guesses.clear()
-                raise Rejected(failure.cause, failure.detail, unfollowed=failure.unfollowed)
+            proof.known, proof.branches = known, branches
+            with closing(proof):
+                try:
+                    result = attempt(proof)
+                    proof.remember()
+                    return result
+                except Again:
+                    known, branches = proof.known, proof.branches
+                except Differs as error:
+                    failure = Rejection(Cause.OUTPUTS_DIFFER, str(error))
+                except Rejected as error:
+                    if error.rejection.cause not in _MAY_BE_A_WRONG_SIZE:
+                        raise
+                    failure = error.rejection
+                undo()
+                if failure and not proof.learn_sizes():
+                    self.guesses.clear()
+                    raise Rejected(failure.cause, failure.detail, unfollowed=failure.unfollowed)
         raise Rejected(Cause.UNREADABLE_LOSS, "the sums of the step change whenever its slices are run again")
 
 
@@ -116,6 +125,7 @@ class Proof:
         witnesses: By window, the probe that shows how the numbers among its totals grow.
         known: The whole's values of the totals that go to Python, from an earlier pass.
         is_spoilt: A part has had a wrong one of those, and it has made a difference. The pass will be made again.
+        branches: Python has branched on a number that it has read. It may have compared that with a size.
         informs: Python is given the whole's totals. If not, each part gets its own.
         parts: Their number.
         may_probe_all: A probe may take the whole batch, if that fits.
@@ -132,15 +142,19 @@ class Proof:
     ) -> None:
         self.runs: list[Run] = []
         self.known: dict[Key, Tensor] = {}
-        self.is_spoilt, self.may_probe_all, self.informs = False, False, True
+        self.is_spoilt = self.branches = self.may_probe_all = False
+        self.informs = True
         self.parts = len(extents)
-        self.generators = Generators(device, prover.time.repeated)
+        self.generators = Generators(device)
         self._prover, self._device, self._extents, self.strict = prover, device, extents, strict
         self._constraints = constraints
         self._calls = calls or Calls(prover.module.modules(), prover.independent, by_position=strict)
         self._first: dict[int, Run] = {}
         self.witnesses: dict[int, Run] = {}
         self._fresh: list[Run] = []
+        self._new_witnesses: dict[int, Run | None] = {}
+        self._new_structures: dict[int, int] = {}
+        self._too_large: set[int] = set()
         self._latest: tuple[Run, Probe] | None = None
         self._whole: Whole | None = None
         self._truths: dict[Key, Tensor] = {}
@@ -150,6 +164,21 @@ class Proof:
     def is_complete(self) -> bool:
         """Whether all parts have been traced."""
         return len(self.runs) == len(self._extents)
+
+    def close(self) -> None:
+        """Let go of the batch. No more probes can be made."""
+        self._latest = None
+
+    def remember(self) -> None:
+        """The batch has held, so what its probes have shown holds for others like it."""
+        prover = self._prover
+        prover.structures.update(self._new_structures)
+        for key, witness in self._new_witnesses.items():
+            if len(prover.witnesses) >= _MOST_WITNESSES:
+                del prover.witnesses[next(iter(prover.witnesses))]
+            prover.witnesses[key] = witness
+            if witness is not None:
+                witness.signature, witness.places, witness.sizes = [], [], {}
 
     def share_of(self, run: Run) -> float:
         """How much of the batch a part is."""
@@ -181,6 +210,7 @@ class Proof:
         why = signatures.difference(first, run) if self.strict else None
         if not _had_the_same(run, first):
             self.is_spoilt |= why is not None or (run.extent == first.extent and run.numbers != first.numbers)
+            self.branches |= why is not None and any(one.given.dtype is not torch.bool for one in run.pulls.values())
         elif why:
             raise rejected(why, Cause.USES_PADDING if run.extent.steps != first.extent.steps else None)
         return run
@@ -204,9 +234,14 @@ class Proof:
             return
         signature = tuple(run.signature) if self.strict else tuple(run.tape.sources)
         key = hash((signature, run.extent.size, repr(run.numbers) if alike else None))
-        if key not in self._prover.witnesses:
-            witness = self._compare_sizes(run, probe, sum(sizes))
-            self._remember(key, witness)
+        structure, total = hash(signatures.structure(run)), sum(sizes)
+        is_new = self.branches or self._prover.structures.get(structure, 0) < total
+        takes_all = self.strict and self.may_probe_all and is_new
+        is_ambiguous = alike and 1 < run.extent.size and run.extent.size in run.numbers  # a size, or now a constant
+        if takes_all or is_ambiguous or key not in self._prover.witnesses:
+            witness = self._compare_sizes(run, probe, [total] * takes_all)
+            self._new_witnesses[key] = witness
+            self._new_structures.update({structure: total} if takes_all else {})
         else:
             witness = self._prover.witnesses[key] if alike else None
         if witness is not None:
@@ -227,6 +262,7 @@ class Proof:
             misled = [run for run in self.runs if not self._is_informed(run)]
             if misled and (self.is_spoilt or last in misled or not self._made_no_difference(misled, whole)):
                 self.known = self._truths
+                self.branches |= any(_chooses_numbers(run, last) for run in misled)
                 raise Again
             if self.strict and len(self._first) == 1 and (self.is_spoilt or last.pulls.keys() - self._truths.keys()):
                 raise Differs("the step gives Python a sum that does not follow from those of its slices")
@@ -239,18 +275,25 @@ class Proof:
 
     def joined(self, name: str, joiner: Joiner, weights: Sequence[float] | None = None) -> Any:
         """What the whole would have given under one key of the report."""
-        whole = self.settle()
-        with suppress(Differs):
-            return whole.joined(name, self.informed(), joiner, None)
-        return whole.joined(name, self.informed(with_witness=True), joiner, weights)
+        whole, prover = self.settle(), self._prover
+        may_probe_all = self.may_probe_all and len(self._first) == 1 and not weights
+        try:
+            for with_witness in () if prover.needs_whole and may_probe_all else (False, True):
+                with suppress(Differs):
+                    return whole.joined(name, self.informed(with_witness), joiner, None, wary=True)
+            if may_probe_all:
+                self._probe_all()
+            return whole.joined(name, self.informed(with_witness=True), joiner, weights)
+        finally:
+            prover.needs_whole |= whole.needs_whole
 
     def informed(self, with_witness: bool = False) -> list[Run]:
         """The traces in which Python has had the whole's totals, perhaps with a probe so that there are two sizes."""
         last = self.runs[-1]
         informed = [run for run in (*self.runs, *self._fresh) if self._is_informed(run)]
         sizes = {run.extent.size for run in informed if run.extent.window == last.extent.window}
-        has_numbers = any(map(is_number, last.leaves.values()))
-        if with_witness and has_numbers and len(sizes) == 1 and len(self._first) < len(self.runs):
+        has_values = any(leaf is not None for leaf in _python_values(last).values())
+        if with_witness and has_values and len(sizes) == 1 and len(self._first) < len(self.runs):
             if witness := self._witness_of_numbers(last):
                 self._fresh += [witness] * (witness not in self._fresh)
                 informed.append(witness)
@@ -293,6 +336,7 @@ class Proof:
             stack.enter_context(new_hooks(hooks))
             stack.enter_context(escapes_watched(trace))
             stack.enter_context(functions_proved())
+            stack.enter_context(packing_followed(only_if_off=True))
             stack.enter_context(self._calls.followed(trace, run.extent.window if strict else None, may_step_aside))
             stack.enter_context(trace.active())
             read(trace, function(trace))
@@ -332,11 +376,9 @@ class Proof:
             return False
         return True
 
-    def _compare_sizes(self, run: Run, probe: Probe, total: int) -> Run | None:
-        """The probe that does what a slice did. The first for each form of the function takes the whole batch."""
-        structure, sizes = hash(signatures.structure(run)), self._other_sizes(run.extent.size)
-        if self.strict and self.may_probe_all and structure not in self._prover.structures:
-            sizes = [total, *sizes]
+    def _compare_sizes(self, run: Run, probe: Probe, preferred: list[int]) -> Run | None:
+        """The probe that does what a slice did."""
+        sizes = [*preferred, *self._other_sizes(run.extent.size)]
         made: list[Any] = []
         witness = self._probed(run, probe, sizes, made=made)
         if not self.strict:
@@ -348,27 +390,24 @@ class Proof:
             raise rejected(differs)
         if survive(made):
             raise Rejected(Cause.CHANGES_STATE, "a hook or a global keeps a tensor, and would keep that of one slice")
-        self._prover.structures.add(structure)
         return witness
 
     def _witness_of_numbers(self, last: Run) -> Run | None:
         """An informed probe that has given Python numbers as the last slice did."""
         assert self._latest is not None
-        key = hash(repr((last.extent, [(path, one) for path, one in last.leaves.items() if path not in last.roles])))
-        if last.pulls or key not in self._prover.witnesses:
-            witness = self._probed(last, self._latest[1], self._other_sizes(last.extent.size))
-            if last.pulls:
-                return witness
-            self._remember(key, witness)
-        return self._prover.witnesses[key]
+        key, known = hash(repr((last.extent, _python_values(last)))), {**self._prover.witnesses, **self._new_witnesses}
+        if key in known and not last.pulls:
+            return known[key]
+        witness = self._probed(last, self._latest[1], self._other_sizes(last.extent.size))
+        self._new_witnesses.update({} if last.pulls else {key: witness})
+        return witness
 
-    def _remember(self, key: int, witness: Run | None) -> None:
-        witnesses = self._prover.witnesses
-        if len(witnesses) >= _MOST_WITNESSES:
-            del witnesses[next(iter(witnesses))]
-        witnesses[key] = witness
-        if witness is not None:
-            witness.signature, witness.places, witness.sizes = [], [], {}
+    def _probe_all(self) -> None:
+        """Have Python compute its values from the whole's totals and the whole's size, if such a probe fits."""
+        assert self._latest is not None
+        total = sum(extent.size for extent in self._extents)
+        if total not in self._too_large and all(run.extent.size != total for run in self.informed()):
+            self._probed(self.runs[-1], self._latest[1], [total])
 
     def _probed(
         self, like: Run, probe: Probe, sizes: Sequence[int], strict: bool = True, made: list[Any] | None = None
@@ -388,6 +427,7 @@ class Proof:
                     repeatable_errors(attempt)
                 except Exception as error:
                     if is_out_of_memory(error):
+                        self._too_large.add(size)
                         break
                     if not isinstance(error, Rejected) or error.rejection.cause is not Cause.STEP_ERROR:
                         raise
@@ -420,6 +460,10 @@ def survive(made: list[Any]) -> bool:
     return any(ref() for ref in made)
 
 
+def _python_values(run: Run) -> dict[Any, Any]:
+    return {path: leaf for path, leaf in run.leaves.items() if path not in run.roles and not isinstance(leaf, Tensor)}
+
+
 def _as_in(run: Run) -> Callable[[Key, Node, Tensor], Tensor]:
     """Gives Python the totals that it had in an earlier trace."""
 
@@ -433,6 +477,14 @@ def _as_in(run: Run) -> Callable[[Key, Node, Tensor], Tensor]:
 def _had_the_same(run: Run, first: Run) -> bool:
     """Whether Python has so far had the same totals in two traces."""
     return all(key in first.pulls and _same(pull.given, first.pulls[key].given) for key, pull in run.pulls.items())
+
+
+def _chooses_numbers(run: Run, last: Run) -> bool:
+    """Whether two traces differ in a number among their totals that is neither what Python has read nor a size."""
+    read = [one.given.item() for own in (run, last) for one in own.pulls.values() if is_number(one.given.tolist())]
+    explained = *read, run.extent.size, last.extent.size
+    differing = {*filter(is_number, run.numbers)} ^ {*filter(is_number, last.numbers)}
+    return bool(read) and not all(any(math.isclose(one, own, rel_tol=1e-3) for own in explained) for one in differing)
 
 
 def _after_pulls(run: Run) -> set[Hashable]:

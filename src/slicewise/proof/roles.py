@@ -67,6 +67,7 @@ class Mixed:
         place: Where it is.
         layer: The class of the submodule that hides it, if it may well treat samples independently.
         is_size: It only counts a slice's rows, as `batch.max() + 1` does for graphs, so Python may have its value.
+        selected: Its shape depends on values.
     """
 
     reason: str
@@ -74,6 +75,7 @@ class Mixed:
     place: Place | None = None
     layer: str | None = None
     is_size: bool = False
+    selected: bool = False
 
     def __str__(self) -> str:
         where = f" at {self.place}" if self.place else ""
@@ -102,12 +104,11 @@ class Mark:
     Attributes:
         serial: That of the trace.
         role: That of the tensor that it was made for.
-        layout: The shape and strides of that tensor, if it is split.
-        views: The role of each tensor that looks at it, where those can differ.
+        views: Where they can differ: for each layout in which it is looked at, the role of each such tensor.
         visit: The call that made it; None if it is older than the trace, and so may not be written to.
     """
 
-    __slots__ = ("__weakref__", "layout", "role", "serial", "views", "visit")
+    __slots__ = ("__weakref__", "role", "serial", "views", "visit")
 
     def __init__(self, serial: int, tensor: Tensor, role: Role, visit: Visit | None) -> None:
         self.serial, self.visit = serial, visit
@@ -116,8 +117,7 @@ class Mark:
     def reset(self, tensor: Tensor, role: Role) -> None:
         """The storage holds this tensor now."""
         self.role = role
-        self.layout = _layout(tensor) if type(role) is Split else None
-        self.views: dict[int, Role] = {tensor._cdata: role} if type(role) is Split else {}
+        self.views: dict[object, dict[int, Role]] = {_layout(tensor): {tensor._cdata: role}} if type(role) is Split else {}
 
 
 class Marks:
@@ -151,9 +151,15 @@ class Marks:
         visit = mark.visit if uses else None
         while visit is not None and visit.closed:
             visit.leaks, visit = True, visit.parent
-        if mark.views and (key := tensor._cdata) in mark.views:
-            return mark.views[key]
-        return _ALIAS if mark.layout is not None and mark.layout != _layout(tensor) else mark.role
+        if not mark.views:
+            return mark.role
+        alike = mark.views.get(_layout(tensor))
+        if alike is None:
+            return _ALIAS if type(mark.role) is Split else mark.role
+        if (key := tensor._cdata) in alike:
+            return alike[key]
+        roles = set(alike.values())  # no operation has made it, as with `as_subclass`
+        return roles.pop() if len(roles) == 1 else _ALIAS
 
     def new(self, tensor: Tensor, role: Role) -> None:
         """A tensor has been made, in memory of its own."""
@@ -169,7 +175,7 @@ class Marks:
             mark = Mark(self._serial, tensor, None, None)
             setattr(_holder(tensor), _ATTRIBUTE, mark)
         if mark is not None and (role is not mark.role or mark.views):
-            mark.views[tensor._cdata] = role
+            mark.views.setdefault(_layout(tensor), {})[tensor._cdata] = role
 
     def given(self, tensor: Tensor, role: Split | Mixed | None, writable: bool) -> None:
         """A tensor is an argument of the function. Its storage gets its earlier mark back at `release`."""

@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     name: str
     role: Hashable
     arguments: tuple[Hashable, ...]
-    sizes: tuple[int, ...] = ()
+    sizes: tuple[float, ...] = ()
 
 
 class Pull(NamedTuple):

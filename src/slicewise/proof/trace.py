@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from slicewise.proof import views
 from slicewise.proof.call import TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
 from slicewise.proof.draws import Draws
 from slicewise.proof.places import Caller, Place, caller, dispatching, running_layer
+from slicewise.proof.reductions import REDUCES, is_reduction, reduction_of
 from slicewise.proof.roles import Marks, Mixed, Role, Split, Total, covers
-from slicewise.proof.rules import REDUCES, is_reduction, reduction_of, rule_for
+from slicewise.proof.rules import rule_for
 from slicewise.proof.run import Entry, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Functional, Key, Node, Step
@@ -29,12 +30,20 @@ _FILLED = "zeros ones full empty empty_strided rand randn randint"
 _FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty new_empty_strided".split())
 _LIKE = frozenset(f"{name}_like" for name in _FILLED.split())
 _PULLS = frozenset({"_local_scalar_dense", "equal", "allclose"})
-_UNSIGNED = frozenset({"clone", "detach", "alias", "t", "transpose", "_cudnn_init_dropout_state", "record_stream"})
-_SIZED = frozenset({"size", "stride", "repeats", "N", "input_sizes"})
+_UNSIGNED = frozenset({"clone", "detach", "alias", "_cudnn_init_dropout_state", "record_stream"})
+_SIZED = frozenset({"size", "stride", "repeats", "N", "input_size", "input_sizes"})
 _MOST_COMPARED = 64  # elements of a tensor that is made in Python; of more, a hash is compared
 
 Answer = Callable[[Key, Node, Tensor], Tensor]
 """Given a pull's key, its total and the slice's own value, gives the value that Python is to see."""
+
+
+class PythonColumn(NamedTuple):
+    """A list or an array with one entry for each sample: the thing itself, the axis of the samples, and a copy."""
+
+    value: Any
+    axis: int
+    before: Any
 
 
 class _Running(threading.local):
@@ -59,9 +68,10 @@ class Trace(Interceptor):
     Attributes:
         events: Counts all that a later slice has to be traced for as well.
         lengths: For each number of rows that a split tensor has had, their order.
-        columns: The parts of the batch that are Python's or NumPy's, with their sample axes.
+        columns: The parts of the batch that are Python's or NumPy's.
         trusted: The user vouches for the code that is running.
         has_graphs: The batch has graphs, whose libraries read the sizes of all their selections.
+        has_selections: Some tensor's size has depended on values.
         hides_gradients: The code that is running without gradients will run again with them.
         on_selection: Is called when a tensor's size first depends on values.
         may_write: Whether a change to a tensor that is older than the call can be taken back.
@@ -79,8 +89,8 @@ class Trace(Interceptor):
         self.run, self.device, self.strict, self.marks = run, device, strict, Marks(closes_over)
         self.events = 0
         self.lengths: dict[int, Hashable] = {}
-        self.columns: list[tuple[Any, int]] = []
-        self.trusted = self.has_graphs = self.hides_gradients = False
+        self.columns: list[PythonColumn] = []
+        self.trusted = self.has_graphs = self.has_selections = self.hides_gradients = False
         self.on_selection: Callable[[], None] = lambda: None
         self.may_write: Callable[[Tensor], bool] = lambda _: False
         self.objection: Rejected | None = None
@@ -102,7 +112,7 @@ class Trace(Interceptor):
             if self.objection is None:
                 raise
         finally:
-            running.trace = outer
+            running.trace, self.on_selection = outer, lambda: None
             self.marks.release()
         if self.objection:  # the user's code may have caught it, or raised another error for it
             try:
@@ -147,9 +157,10 @@ class Trace(Interceptor):
         self.marks.new(tensor, role)
         if type(role) is Split:
             self.lengths[tensor.shape[role.dim]] = role.order
-            if role.selected and not self.has_graphs:
-                self.events += 1
-                self.on_selection()
+        if getattr(role, "selected", False) and not self.has_graphs:
+            self.events += 1
+            self.has_selections = True
+            self.on_selection()
 
     def role(self, tensor: Tensor) -> Split | Node | Mixed | None:
         """The role of a tensor that is about to be used, with the node in place of a total."""
@@ -199,6 +210,8 @@ class Trace(Interceptor):
         result = run(operation, args, kwargs)
         if type(role) is Total:
             return result
+        if operation.is_inplace_view and any(map(self.marks.role, _tensors(args[1:]))):
+            self.object(Mixed("gives a tensor the memory or the size of another", name, by.place))
         found: Split | Mixed | None = role  # type: ignore[assignment]
         for out in _tensors((result,)):
             if type(role) is Split:
@@ -213,11 +226,12 @@ class Trace(Interceptor):
                 self.marks.view(out, found)
             else:
                 self.marks.new(out, found)
-        if name not in _UNSIGNED and isinstance(result, Tensor | list):
-            cuts_rows = type(role) is Split and name in views.CUTS and type(found) is Split and found.dim == role.dim
-            cuts_rows = cuts_rows and operation.argument("dim", args, kwargs) % len(shape) == role.dim  # type: ignore[union-attr, arg-type]
-            sized = isinstance(result, Tensor) and (name in views.RESHAPES or name == "expand")
-            self._sign(operation, () if cuts_rows else args, {}, found, result if sized else None, by)
+        is_signed = name not in _UNSIGNED and (by.inside is None or name not in ("t", "transpose"))
+        if is_signed and isinstance(result, Tensor | list):
+            if name in views.CUTS and type(role) is Split and type(found) is Split and shape is not None:
+                args = views.without_lengths(operation, args, kwargs, len(shape), role)
+            is_sized = isinstance(result, Tensor) and "size" in operation.arguments
+            self._sign(operation, args, {}, found, result if is_sized else None, by, is_new=role is None)
         return result
 
     def _through(
@@ -284,17 +298,21 @@ class Trace(Interceptor):
             found = self._made(call, by)
         if type(found) is Mixed and not self.strict and not results[0].ndim and is_reduction(call):
             found = REDUCES
-        if type(found) is Reduced:
-            found = self._reduced(call, results, found, by)
+        if type(found) is Mixed and torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
+            found = replace(found, selected=True)
+        if type(found) in (Reduced, list):
+            pairs = zip(found if type(found) is list else [found], results, strict=False)
+            found = [self._reduced(call, results, out, one, by) if type(one) is Reduced else one for one, out in pairs]
         for position, out in enumerate(results):
             overwritten = bool(written) and any(out is tensor for tensor in written)
-            self._store(out, _of_result(found, position, out, results[0]), overwritten, name, by)
+            own = _of_result(found, position, out, results[0]) or _beside(found, name, by)
+            self._store(out, own, overwritten, name, by)
         first = found[0] if type(found) is list else found
         if name not in _UNSIGNED:
-            is_sized = name in _FACTORIES or name == "repeat"
+            is_sized = name in _FACTORIES or name == "repeat" or "size" in operation.arguments
             if has_totals or (name == "arange" and first):  # these numbers may grow with the slice
-                args, kwargs = (), {}
-            self._sign(operation, args, kwargs, first, results[0] if is_sized else None, by)
+                args, kwargs = (), {} if has_totals else {"step": call["step"]}
+            self._sign(operation, args, kwargs, first, results[0] if is_sized else None, by, is_new=not splits)
         return result, first
 
     def _write_to_state(self, tensor: Tensor, is_shared: bool, name: str, by: Caller) -> None:
@@ -323,17 +341,18 @@ class Trace(Interceptor):
         role = self._new_rows(name, by, sizes, single=name == "arange" or call.operation.draws)
         if role is None or name != "arange":
             return role
-        if call["start"] or call["step"] not in (None, 1) or call.out.is_floating_point() or role.order != 1:
+        is_regular = not call["start"] and call["end"] == shape[0] * (call["step"] or 1)
+        if not is_regular or call.out.is_floating_point() or role.order != 1:
             return Mixed("uses the position of a sample in the batch", name, by.place)
-        return role._replace(target=shape[0])
+        return role._replace(target=call["end"])
 
-    def _reduced(self, call: Call, results: list[Tensor], how: Reduced, by: Caller) -> Any:
+    def _reduced(self, call: Call, results: list[Tensor], out: Tensor, how: Reduced, by: Caller) -> Any:
         if self.trusted:
             return Mixed("reduces the samples", call.operation.name, by.place)
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
         with self.through_outer():  # a meter counts what is kept
             how = reduction_of(call, results) if how is REDUCES else how
-            return [self.run.tape.reduced(how, by.place, results[0], differentiable)]
+            return self.run.tape.reduced(how, by.place, out, differentiable)
 
     def _on_totals(self, operation: Operation, args: Any, kwargs: Any, by: Caller, with_rows: bool) -> Step | Mixed:
         """The node of an operation that has yet to run, and may overwrite its inputs."""
@@ -341,25 +360,26 @@ class Trace(Interceptor):
             return Mixed("applies a statistic of the batch to its samples", operation.name, by.place)
         if operation.draws or "out" in kwargs or not operation.is_aten or len(operation.written) > 1 or self.trusted:
             return Mixed("cannot be followed on a sum over the samples", operation.name, by.place)
-        tape, found = self.run.tape, list[Node | Mixed]()
-
-        def taped(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return list(map(taped, value))
-            if not isinstance(value, Tensor):
-                self.run.numbers.append(value)
-                return value
-            role = self.role(value)
-            found.append(tape.shared(value, by.place) if role is None else role)  # type: ignore[arg-type]
-            return found[-1]
-
-        arguments = taped([*args, *kwargs.values()])
+        found: list[Node | Mixed] = []
+        arguments = self._taped([*args, *kwargs.values()], found, by.place)
         if mixed := next((node for node in found if isinstance(node, Mixed)), None):
             return mixed
         if not torch.is_grad_enabled():
             return Step(torch.detach, [Step(Functional(operation), arguments, by.place, tuple(kwargs))], by.place)
         differentiable = any(node.differentiable for node in found)  # type: ignore[union-attr]
         return Step(Functional(operation), arguments, by.place, tuple(kwargs), differentiable)
+
+    def _taped(self, value: Any, found: list[Node | Mixed], place: Place) -> Any:
+        """An argument with nodes in place of its tensors, which are also added to `found`."""
+        if isinstance(value, list | tuple):
+            return [self._taped(member, found, place) for member in value]
+        if not isinstance(value, Tensor):
+            self.run.numbers.append(value)
+            return value
+        role = self.role(value)
+        assert not isinstance(role, Split)
+        found.append(self.run.tape.shared(value, place) if role is None else role)
+        return found[-1]
 
     def _store(self, out: Tensor, role: Any, overwritten: bool, name: str, by: Caller) -> None:
         """Give a result its role. One that is `overwritten` may be a view, and may have views."""
@@ -368,7 +388,7 @@ class Trace(Interceptor):
         self.events += is_total
         if not overwritten:
             self.assign(out, tape.total(role, out) if is_total else role)
-        elif mark is None or (not is_total and role == self.marks.role(out)):
+        elif mark is None or role is mark.role or (type(role) is Split and role == self.marks.role(out)):
             return
         elif is_total and type(old := mark.role) is Total and (out.shape, out.stride()) != old[1:]:
             mark.role = old._replace(node=tape.total(tape.written(tape.nodes[old.node], old, out, role), out).node)
@@ -390,8 +410,13 @@ class Trace(Interceptor):
         layer = running_layer() if isinstance(error, CannotFollow) else None
         return Mixed(str(error), name, by.place, layer and type(layer).__name__, isinstance(error, CountsRows))
 
-    def _sign(self, operation: Operation, args: Any, kwargs: Any, role: Any, sized: Tensor | None, by: Caller) -> None:
-        """Add an operation to the signature. The sizes of a result count where the operation was told them."""
+    def _sign(
+        self, operation: Operation, args: Any, kwargs: Any, role: Any, sized: Tensor | None, by: Caller, is_new: bool
+    ) -> None:
+        """Add an operation to the signature.
+
+        The sizes of a result count where the operation was told them. Rows that are `new` count for each sample.
+        """
         if by.is_bookkeeping or self.trusted:
             return
         arguments = []
@@ -403,9 +428,10 @@ class Trace(Interceptor):
         if kwargs:
             arguments += [_comparable(value) for value in kwargs.values() if not isinstance(value, Tensor)]
         kind = (role.dim, role.order if type(role.order) is int else 0) if type(role) is Split else type(role).__name__
-        sizes = () if sized is None else tuple(sized.shape)
+        sizes: tuple[float, ...] = () if sized is None else tuple(sized.shape)
         if sizes and type(role) is Split:
-            sizes = sizes[: role.dim] + sizes[role.dim + 1 :]
+            counts = is_new and not (self.has_selections or self.has_graphs)
+            sizes = (*sizes[: role.dim], counts and sizes[role.dim] / self.run.extent.size, *sizes[role.dim + 1 :])
         elif type(role) is Mixed:
             arguments, sizes = [], ()
         name = "view" if operation.name in views.RESHAPES else operation.name
@@ -437,7 +463,7 @@ class Trace(Interceptor):
             with torch._C._DisableTorchDispatch():
                 values = tensor.cpu().float() if tensor.dtype is torch.bfloat16 else tensor.cpu()
                 array = torch._C.TensorBase.numpy(values)
-            role = next((Split(axis) for column, axis in self.columns if _holds(array, column)), None)
+            role = next((Split(column.axis) for column in self.columns if _holds(array, column.before)), None)
             content = array.tobytes() if array.size <= _MOST_COMPARED else hash(array.tobytes())
             self.run.signature.append(Entry("tensor", role, () if role else (array.shape, content)))
             self.run.places.append(by.place)
@@ -478,15 +504,22 @@ def rejected(why: Mixed, cause: Cause | None = None) -> Rejected:
     return Rejected(cause, str(why), unfollowed=why.layer)
 
 
-_BESIDE = Mixed("the step uses a result of an operation that is meant for its backward pass")
+def _is_selection(call: Call) -> bool:
+    """torch tags all indexing as of a size that depends on values. That is true of masks alone."""
+    return call.operation.name != "index" or any(tensor.dtype is torch.bool for tensor in call.tensors[1:])
+
+
+def _beside(found: Any, name: str, by: Caller) -> Mixed | None:
+    """The role of a result that a rule has given none."""
+    return None if found is None else Mixed("has a result that does not follow from those of slices", name, by.place)
 
 
 def _of_result(found: Any, position: int, out: Tensor, first: Tensor) -> Any:
     """The role of one of several results."""
     if type(found) is list:
-        return (found[position] if position < len(found) else None) or _BESIDE
+        return found[position] if position < len(found) else None
     if position and type(found) is Split:
-        return found if out.ndim > found.dim and out.shape[found.dim] == first.shape[found.dim] else _BESIDE
+        return found if out.ndim > found.dim and out.shape[found.dim] == first.shape[found.dim] else None
     if position and type(found) is Step:
         inner = found.arguments[0] if found.function is torch.detach else found
         inner = replace(inner, result=position)

@@ -76,7 +76,7 @@ class Accumulator:
         self.truth = {positions[source]: found for source, found in proof.settle().coefficients().items()}
         if self._added:
             earlier = {at: found for at, found in self.truth.items() if at[0] in self._added}
-            ratio = _common_factor(earlier, self._used, self._bound if self._known is None else _REPEATED)
+            ratio = common_factor(earlier, self._used, self._bound if self._known is None else _REPEATED)
             if ratio and self._known is None:
                 self.scale *= ratio
             if not ratio or (self._step.gradients.scaled and abs(math.log(abs(ratio), _SAFE_UNDER_SCALER)) > 1):
@@ -93,7 +93,7 @@ class Accumulator:
             if (c := self._guess(s)) is not None
         }
         truth = {at: found for at, found in (self.truth or {}).items() if at[0] in parts}
-        ratio = _common_factor(truth, guessed, self._bound)
+        ratio = common_factor(truth, guessed, self._bound)
         self.scale *= ratio or 1
         return bool(ratio)
 
@@ -101,7 +101,7 @@ class Accumulator:
         """Run backward for a part, which may be the `only` one, and from other tensors with it."""
         roots: list[tuple[Any, Tensor]] = list(also)
         for source in run.tape.sources.values() if run else ():
-            if source.root is not None and (coefficient := self._coefficient(index, source)) is not None:
+            if (coefficient := self._coefficient(index, source)) is not None and source.root is not None:
                 assert source.like is not None
                 assert self.seed is not None
                 gradient = coefficient * source.factor * self.seed.reshape(()).to(coefficient.device)
@@ -151,7 +151,7 @@ def _denominators(coefficients: list[Tensor]) -> list[float]:
     return [1 / one for one in largest if one]
 
 
-def _common_factor(truth: Coefficients, used: Coefficients, bound: float) -> float | None:
+def common_factor(truth: Coefficients, used: Coefficients, bound: float) -> float | None:
     """The one factor that turns some coefficients into the true ones, if there is one. It is a host-device sync."""
     pairs = [(truth.get(at), used.get(at)) for at in {**truth, **used}]
     filled = [

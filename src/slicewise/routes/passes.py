@@ -276,10 +276,10 @@ def result_of(done: Done, joiner: Joiner) -> StepResult:
 
 
 def shares(sweep: Sweep) -> list[float] | None:
-    """The weight of each part's value of a number that cannot be followed, if the user's word or a check allows one."""
+    """The weight of each part's value of a number that cannot be followed, if the user's word allows one."""
     if sweep.declared and sweep.declared.is_sum:
         return [1.0] * len(sweep.weights)
-    if sweep.declared or len({run.extent.window for run in sweep.proof.runs}) == len(sweep.weights):
+    if sweep.declared:
         return [weight / (sum(sweep.weights) or 1) for weight in sweep.weights]
     return None
 

@@ -1,7 +1,7 @@
 """Finds what the loss of a whole batch is a mean over, so that ranks can be weighed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -50,10 +50,12 @@ class Weighing:
         run.without_graph()
 
         def denominators() -> list[float] | None:
-            if run.node(LOSS) is None:
-                self._calls = None  # a submodule may have come to compute a part of the loss
-                return None
-            proof.certify(force=True)
-            return ranks.denominators(proof)
+            with closing(proof):
+                if run.node(LOSS) is None:
+                    self._calls = None  # a submodule may have come to compute a part of the loss
+                    return None
+                proof.certify(force=True)
+                proof.remember()
+                return ranks.denominators(proof)
 
         return results.pop(), denominators

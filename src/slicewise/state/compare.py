@@ -1,11 +1,14 @@
 """Tells a real difference between two runs from rounding."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +43,9 @@ def _close(first: Any, second: Any, bound: float) -> bool:
         # Masked scores are huge and would hide everything else.
         a, b = (t if t.is_complex() else t.asinh() for t in (a, b))
         return bool((a - b).norm() <= bound * a.norm())
-    if isinstance(first, str | bytes | int | None):
+    if isinstance(first, deque) and isinstance(second, deque):
+        return close(list(first), list(second), bound)
+    if isinstance(first, str | bytes | int | np.generic | set | frozenset | range | Enum | PurePath | None):
         return bool(first == second)
     return type(first) is type(second)
 

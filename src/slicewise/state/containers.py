@@ -159,7 +159,7 @@ class SavedList(Saved):
 
     @override
     def changes(self, values: bool, appended_tensors: bool) -> Iterator[Change]:
-        kept = self.only_grown() or equal(self.before, list(self.live), values)
+        kept = (isinstance(self.live, list) and self.only_grown()) or equal(self.before, list(self.live), values)
         if not kept or (appended_tensors and tree.tensors(list(self.live)[self.length :])):
             yield self.name, list(self.live)
 

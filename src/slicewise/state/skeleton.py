@@ -125,9 +125,9 @@ class Skeleton:
             if not saved.quiet:
                 yield from saved.changes(values, appended_tensors)
 
-    def rebound(self, before: list[Any]) -> list[Change]:
+    def rebound(self, before: list[Any]) -> list[tuple[Entry, Any]]:
         """The entries that hold other objects than when `read` gave `before`, with those of that time."""
-        return [(entry.name, old) for entry, old in self._differences(before, self.read())]
+        return self._differences(before, self.read())
 
     def restore(self, before: list[Any], redo: Redo | None) -> None:
         """Give each entry the value that it had when `read` gave `before`, and remove new ones."""

@@ -9,7 +9,7 @@ A snapshot is taken for every batch, so it saves three kinds of things in three 
 """
 
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
-from slicewise.state.containers import Change, Saved, SavedList
+from slicewise.state.containers import MISSING, Change, Saved, SavedDict, SavedList
 from slicewise.state.hooks import remove_module_hooks
 from slicewise.state.operations import Observer, Operation
 from slicewise.state.redo import Redo
@@ -222,9 +222,23 @@ class Snapshot:
         """Whether all of a tensor's memory has been copied."""
         return any(tensors.has_copy_of(tensor) for tensors in self._tensors())
 
-    def is_rebound(self, name: str) -> bool:
-        """Whether a change is that of an attribute which has got another object."""
-        return self.skeleton is not None and any(own == name for own, _ in self.skeleton.rebound(self._values))
+    def rebound(self) -> dict[str, tuple[Any, Any, Any]]:
+        """For each attribute or entry that has got another object: its dictionary, its key there, and the old object."""
+        entries = self.skeleton.rebound(self._values) if self.skeleton else []
+        found = {entry.name: (entry.owner, entry.key, old) for entry, old in entries}
+        for saved in (*(self.skeleton.settled.touched() if self.skeleton else ()), *self._saved()):
+            for key, new in saved.live.items() if isinstance(saved, SavedDict) and not saved.quiet else ():
+                if (old := saved.before.get(key, MISSING)) is not new:
+                    found[f"{saved.name}.{key}".lstrip(".")] = saved.live, key, old
+        return found
+
+    def queues(self) -> dict[str, deque[Any]]:
+        """The deques of the module by name."""
+        return {saved.name: saved.live for saved in self._saved() if isinstance(saved.live, deque)}
+
+    def has_generators(self) -> bool:
+        """Whether the module has random generators of its own."""
+        return any(part.generators for part in self._parts())
 
     def metrics(self) -> dict[str, Metric]:
         """Every metric by name, also those in plain containers and those inside other metrics."""
