@@ -29,6 +29,7 @@ UNCHECKED = {"nn.functional.embedding_bag", "nn.functional.ctc_loss", "_segment_
 # These are safe only with the samples on the first axis.
 BATCH_FIRST = {"_batch_norm_with_update", "native_batch_norm", "_native_batch_norm_legit"}
 BATCH_FIRST |= {f"nn.functional.{name}" for name in ("max_pool2d", "max_pool3d", "scaled_dot_product_attention")}
+BATCH_FIRST |= {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 MOST_ELEMENTS = 20_000
 
 

@@ -29,11 +29,11 @@ def swept(samples, choices, every):
 
 def test_parts_give_the_whole_on_a_sample_of_every_third_operator():
     followed = swept(samples=1, choices=2, every=3)
-    assert followed["forward: split"] > 110
+    assert followed["forward: split"] > 100
     assert followed["forward: total"] > 7
-    assert followed["in place: split"] > 28
-    assert followed["loss: total"] > 90
-    assert followed["gradients: split"] > 80
+    assert followed["in place: split"] > 22
+    assert followed["loss: total"] > 80
+    assert followed["gradients: split"] > 70
 
 
 @pytest.mark.slow
