@@ -210,6 +210,16 @@ def test_a_step_that_checkpoints_its_submodules(reentrant):
     assert distance(got.moved, fit(Net(step), points()).moved) < ROUNDING
 
 
+def test_a_checkpointed_run_of_layers_is_not_taken_for_a_hook_that_keeps_a_slice(monkeypatch):
+    def build():
+        torch.manual_seed(1)
+        return Net(coupled, nn.Sequential(nn.Linear(12, 12), nn.Tanh()), nn.BatchNorm1d(12))
+
+    monkeypatch.setattr("slicewise.activations.manager.all_blocks", lambda _: (("body.3", "body.4"),))
+    got, _ = fit_both(build, points(), MicroBatch(size=5, checkpoint_activations=True), route="recompute")
+    assert got.reports[-1].submodules == ("body.1", "body.3")
+
+
 def test_features_that_a_hook_collects():
     def build():
         features = []

@@ -91,6 +91,11 @@ class Activations:
                 stack.enter_context(self._checkpointing(savings.blocks, offloader))
             yield
 
+    def end_block(self) -> None:
+        """Close the checkpointed block that has begun, if any. It holds its inputs until then."""
+        if self._checkpointer is not None:
+            self._checkpointer.finish()
+
     def offload_capacity(self) -> float:
         """The most bytes that the host or the disk could take now."""
         return self._open_offloader().store.capacity()

@@ -83,7 +83,7 @@ class RecomputeRoute(Route):
     def _sizer_for(self, plan: Plan) -> RecomputeSizer:
         key = plan.options.saving
         if key not in self._sizers:
-            self._sizers[key] = RecomputeSizer(self._sizer, self._submodules)
+            self._sizers[key] = RecomputeSizer(self._sizer, self._submodules, self._remedies.activations.end_block)
         return self._sizers[key]
 
 

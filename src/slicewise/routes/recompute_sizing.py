@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -51,10 +52,10 @@ class RecomputeSizer:
         unmeasured: The step's error, if it cannot be measured at all.
     """
 
-    def __init__(self, sizer: SliceSizer, submodules: Submodules) -> None:
+    def __init__(self, sizer: SliceSizer, submodules: Submodules, end_block: Callable[[], None]) -> None:
         self.last: Slicing | None = None
         self.unmeasured: str | None = None
-        self._sizer, self._submodules = sizer, submodules
+        self._sizer, self._submodules, self._end_block = sizer, submodules, end_block
         self._outside, self._inside = Sizer(sizer.room.budget.device), Sizer(sizer.room.budget.device)
         self._held: dict[int, Curve] = {}  # for each of the outside's curves, what is held while a slice runs
         self._searches: list[_Search] = []
@@ -70,7 +71,7 @@ class RecomputeSizer:
     def slicing(self, step: Step, count: int, size: float) -> Slicing:
         """The instructions for one call of the step."""
         self._note_rows()
-        self.last = Slicing(count, size, step.device, step.function.logs)
+        self.last = Slicing(count, size, step.device, step.function.logs, self._end_block)
         return self.last
 
     def limiting(self, step: Step) -> AbstractContextManager[object]:

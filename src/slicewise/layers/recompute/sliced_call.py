@@ -126,6 +126,7 @@ class SlicedCall:
 
     def has_leaked(self) -> bool:
         """Whether a tensor of the first slice is still held, by a hook or a global."""
+        self._slicing.end_block()
         return survive(self._made)
 
     # The forward pass

@@ -27,6 +27,7 @@ class Slicing:
         size: The most samples in a slice. It may be a fraction, even below 1, where a sample has many rows.
         device: Where the step runs.
         logs: What the step has logged so far.
+        end_block: Makes activation checkpointing let go of the inputs of a block that has begun.
         keep_last: Keep the graph of the very last slice.
         can_restart: Whether the step can still be run again.
         is_measured: The step runs only for its memory to be measured, perhaps on a few of the samples.
@@ -44,6 +45,7 @@ class Slicing:
     size: float
     device: torch.device
     logs: list[Any]
+    end_block: Callable[[], None] = lambda: None
     keep_last: bool = False
     can_restart: Callable[[], bool] = lambda: True
     is_measured: bool = False
