@@ -144,6 +144,8 @@ def _assembled(parts, at, whole, like):
     if mixed := next((role for role in roles if isinstance(role, Mixed)), None):
         return f"refused: {mixed}", []
     role = roles[0]
+    if any(isinstance(own, Split) and not isinstance(own.order, int) for own in roles):
+        return "split in an order of its own", []
     if len({own[:2] if isinstance(own, Split) else own is None for own in roles}) > 1:
         return "refused: its role is another in each part", []
     if role is None:
@@ -153,8 +155,6 @@ def _assembled(parts, at, whole, like):
             return "total", [whole.value(("result", str(at)), like)]
         except Differs as error:
             return f"refused: {error}", []
-    if not isinstance(role.order, int):
-        return "split in an order of its own", []
     if role.target is not None:
         starts = accumulate((own.target for own in roles), initial=0)
         results = [result + start for result, start in zip(results, starts, strict=False)]
