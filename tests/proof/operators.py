@@ -14,6 +14,7 @@ import traceback
 import warnings
 from collections import defaultdict
 from itertools import combinations, islice, product
+from operator import getitem
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -63,7 +64,8 @@ def forms(op, sample):
     if not tensors or any(t.layout is not torch.strided or t.numel() > MOST_ELEMENTS for t in tensors):
         return
 
-    def call(given, variant=op.op):
+    # The database holds the method itself, which would pass by the trace's watch on indexing.
+    def call(given, variant=getitem if op.name == "__getitem__" else op.op):
         by_place = dict(zip(places, given, strict=True))
         first, args, kwargs = tree_unflatten([by_place.get(at, leaf) for at, leaf in enumerate(leaves)], spec)
         return variant(first, *args, **kwargs)
