@@ -200,5 +200,5 @@ def _is_ours(error):
     last = error.__traceback__
     while last.tb_next:
         last = last.tb_next
-    frame = last.tb_frame
-    return frame.f_globals["__name__"].startswith("slicewise.") and frame.f_code.co_name not in ("proceed", "read")
+    module = last.tb_frame.f_globals["__name__"]
+    return module.startswith("slicewise.proof.") and module != "slicewise.proof.escapes"

@@ -93,6 +93,11 @@ class Tape:
     def reduced(self, how: Reduced, place: Place, result: Tensor, differentiable: bool) -> Node:
         """The node of a reduction over the samples."""
         root = result if differentiable and result.is_floating_point() else None
+        if (formula := how.formula) is not None:
+            sums = [self.source("sum", place, one, None if at else root) for at, one in enumerate(formula.sums)]
+            sums[0].factor = formula.slope
+            others = [self.source("once", place, one) if isinstance(one, Tensor) else one for one in formula.constants]
+            return Step(formula.function, [*sums, *others], place, differentiable=root is not None)
         if how.kind != "mean":
             return self.source(how.kind, place, result, root)
         summed = self.source("sum", place, result, root)
