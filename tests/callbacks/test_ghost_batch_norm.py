@@ -42,7 +42,8 @@ def test_every_route_gives_the_weights_of_groups_run_by_hand(name, size, most):
         return kind(lambda m, b: loss(lambda x: run(m, x), *b), *layers, automatic_optimization=kind is Net)
 
     callbacks = [GhostBatchNorm(4)] + ([MicroBatch(size)] if size else [])
-    got = fit(build(lambda m, x: m.body(x), Gate(most, "backward")), DATA, *callbacks)
+    gate = Gate(most, "forward" if name == "checkpoint" else "backward")
+    got = fit(build(lambda m, x: m.body(x), gate), DATA, *callbacks)
     assert distance(got.moved, fit(build(by_groups), DATA).moved) < ROUNDING
     route = "whole" if size is None else "recompute" if name in ("recompute", "manual") else "slices"
     assert_route(got, [route] * 3 + ["whole"], rows={1: 7, 9: 9, "auto": 8}.get(size))  # the last group takes the rest

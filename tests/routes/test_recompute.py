@@ -93,7 +93,6 @@ STATEFUL = {
     "spectral norm": lambda: Net(classify, nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12))),
     "spectral norm by hooks": lambda: Net(classify, nn.utils.spectral_norm(nn.Linear(12, 12))),
 }
-NEED_ALL_SAMPLES = ("edit through data", "deque")
 
 
 @pytest.mark.parametrize("name", STATEFUL)
@@ -105,7 +104,7 @@ def test_state_changes_once_a_batch(name, phase, recompute):
     module = build()
     module.body.insert(3, Gate(5 if phase else None, phase))
     got = fit(module, points(), MicroBatch("auto" if phase else 5, recompute=recompute))
-    assert_route(got, "recompute" if recompute is True or name in NEED_ALL_SAMPLES else "slices")
+    assert_route(got, "recompute" if recompute is True or name == "edit through data" else "slices")
     assert distance(got.moved, fit(build(), points()).moved) < ROUNDING
     assert max(got.sizes) <= 5
 

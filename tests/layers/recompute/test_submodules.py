@@ -211,7 +211,7 @@ def test_a_rare_branch_of_views_is_taken_by_all_slices(branch, norm, row):
     assert list(pair.exact(lambda m: coupled(m.rare(x)), 23, 4).rows) == ["rare"]
 
 
-def test_a_packed_sequence_is_sliced_on_the_word_of_the_user():
+def test_a_packed_sequence_is_sliced():
     class Packed(nn.GRU):
         def forward(self, x, lengths):
             return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths, True))[1][0]
@@ -219,8 +219,7 @@ def test_a_packed_sequence_is_sliced_on_the_word_of_the_user():
     def step(m):
         return coupled(m.rnn(rows(8, 9), torch.tensor([9, 8, 7, 6, 6, 5, 4, 3])))
 
-    assert not Pair(rnn=partial(Packed, 4, 4)).exact(step, 8, 2).rows
-    assert Pair(independent=["rnn"], rnn=partial(Packed, 4, 4)).exact(step, 8, 2).rows == {"rnn": [2] * 4}
+    assert Pair(rnn=partial(Packed, 4, 4)).exact(step, 8, 2).rows == {"rnn": [2] * 4}
 
 
 def test_a_layer_that_the_user_vouches_for_lets_the_submodule_around_it_be_sliced():

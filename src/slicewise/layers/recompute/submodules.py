@@ -176,20 +176,18 @@ class Submodules:
         constraints = SliceConstraints((self._norms.ghost or 1) * (per_sample or 1), 2)
         return RowCut(rows, axis, max(limit, int(slicing.size * rows.count / slicing.samples)), constraints, per_sample)
 
-    def _prover(self, slicing: Slicing, sub: _Submodule, kind: Hashable, rows: int) -> Prover:
-        """A prover compares slices with the whole call just once, so calls of very different sizes share none."""
-        key = kind, None if slicing.is_measured else rows.bit_length()
-        if key not in self._provers:
+    def _prover(self, sub: _Submodule, kind: Hashable) -> Prover:
+        if kind not in self._provers:
             independent = [layer for layer in self._independent if layer in sub.inside]
-            self._provers[key] = Prover(sub.module, independent, closes_over=True)
-        return self._provers[key]
+            self._provers[kind] = Prover(sub.module, independent, closes_over=True)
+        return self._provers[kind]
 
     def _try(self, slicing: Slicing, sub: _Submodule, callee: Callee, cut: RowCut, kind: Hashable) -> Any:
         """The output of a call in slices, or the `Rejection` that holds for its kind from here on."""
         slicing.most_rows = max(slicing.most_rows, cut.rows.count)
         if slicing.last is not None:
             slicing.last.drop()
-        prover = self._prover(slicing, sub, kind, cut.rows.count)
+        prover = self._prover(sub, kind)
         call = SlicedCall(callee, cut, prover, slicing)
 
         def shrink(_: Exception) -> bool:
