@@ -79,7 +79,7 @@ def test_lengths_given_as_numbers_protect_a_leaf_without_a_pad_value(kind):
     assert kept(padding(leaf=torch.randn(4, LENGTH, 3), lengths=kind(TARGET))) == [16, 16, 11, 4]
 
 
-def test_labels_that_lose_their_padding_call_for_another_audit():
+def test_labels_that_lose_their_padding_call_for_another_check():
     usual, other, full = (padding(labels=tokens(lengths, -100)).pad_values for lengths in (SOURCE, TARGET, [16] * 4))
     assert usual == other != full
 
@@ -94,7 +94,7 @@ def translations(*targets):
     return [{"x": torch.randn(4, LENGTH, 4).double(), "mask": under(SOURCE), "labels": y} for y in labels]
 
 
-def test_targets_that_outgrow_their_source_between_audits_are_all_scored():
+def test_targets_that_outgrow_their_source_between_checks_are_all_scored():
     data = translations(*[SOURCE] * 5, [7, 16, 11, 3])
     got, _ = fit_both(lambda: Net(translate), data, MicroBatch(size=2, trim_padding="mask"), route="slices")
     assert [shape[1] for shape in got.calls[-1][-2:]] == [16, 11]
