@@ -7,7 +7,6 @@ TOPICS = (
     "microbatch",
     "budget",
     "losses",
-    "audits",
     "host",
     "fullsize",
     "recompute",

@@ -55,7 +55,7 @@ def run(setup: Setup) -> Section:
         ),
     ]
     method = f"""
-        `MicroBatch(memory=...)` trains for two steps with AdamW, sizing and audits included. {models.DESCRIPTION} The
+        `MicroBatch(memory=...)` trains for two steps with AdamW, sizing and probes included. {models.DESCRIPTION} The
         perceptron has 16 layers of width 256. The largest size that fits is found by bisection, on the measured peak
         of a hand-written loop. slicewise's size is the `slice_size` that it logs: slices are balanced, so that can
         be a little under its limit. Halving starts from the batch and stops at the first size that fits, so it reaches

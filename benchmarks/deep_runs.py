@@ -46,7 +46,7 @@ def rows(setup: Setup, case: Case, steps: int, kind: str) -> list[Row]:
         times.row(f"{kind} step of a batch that fits, {case.name}", "fits", "stock", 1.03),
         times.row(f"{kind} step in slices, {case.name}", "sliced", _HAND, 1.12),
         Row(
-            f"{kind} run of {steps} steps in slices, with audits, {case.name}",
+            f"{kind} run of {steps} steps in slices, {case.name}",
             f"{_HAND}: {duration(hand)}",
             f"**{ours / hand:.2f}x**: {duration(ours)}, of which the first step {duration(times.total('sliced', 1))}",
             "at most 1.4x",

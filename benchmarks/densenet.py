@@ -27,7 +27,7 @@ def run(setup: Setup) -> Section:
     variants = {
         _WHOLE: build,
         f"slices of {_SUMMED}, losses summed before one backward": partial(build, kind=_Summed),
-        '`MicroBatch(memory="64MiB")`': partial(build, "64MiB"),
+        '`MicroBatch(memory="100MiB")`': partial(build, "100MiB"),
         f'`MicroBatch(memory="64MiB")`, `GhostBatchNorm({_GROUP})`': partial(build, "64MiB", _GROUP),
         f'`MicroBatch(memory="40MiB")`, `GhostBatchNorm({_GROUP})`': partial(build, "40MiB", _GROUP),
     }

@@ -13,7 +13,7 @@ from benchmarks.models import Accumulating, Supervised
 from benchmarks.page import Row, Section, table
 from slicewise import MicroBatch
 
-_SAMPLES, _SIZE, _LENGTH, _CLASSES, _STEPS = 30, 8, 12, 5, 6  # the sixth step is the first without an audit
+_SAMPLES, _SIZE, _LENGTH, _CLASSES, _STEPS = 30, 8, 12, 5, 6
 _ROUNDING = 1e-9
 _IGNORED = -100
 _FROZEN = partial(torch.optim.SGD, lr=0.0)
@@ -155,8 +155,8 @@ def run(setup: Setup) -> Section:
         A small network scores {_SAMPLES} padded sequences of 2 to {_LENGTH} tokens, in float64, in slices of at most
         {_SIZE}. `MicroBatch(size={_SIZE})` is told nothing about the loss. The hand-written loop weighs each slice by
         its share of the samples. An error is the distance from stock Lightning's gradient on the whole batch, over
-        that gradient's norm, at the worst of {_STEPS} steps. Forward passes are counted by a hook, on a step without an
-        audit. The first {len(passes)} losses are the separable ones: one sum or one mean.
+        that gradient's norm, at the worst of {_STEPS} steps. Forward passes are counted by a hook, on the last
+        step. The first {len(passes)} losses are the separable ones: one sum or one mean.
     """
     lines = [[name, _error(theirs), _error(mine), f"{count:.3g}"] for name, (mine, theirs, count) in found.items()]
     return Section(rows, method, [table(["loss", "sample-weighted accumulation", "slicewise", "its passes"], lines)])

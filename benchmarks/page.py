@@ -34,9 +34,9 @@ _METHOD = """\
   quartiles in brackets; the times beside it are medians. Targets are for steps of 100 ms or more, and a row says so
   if its steps were shorter. glibc has its default settings. Whether it trims the heap between steps then differs from
   one process to the next, and the page faults that follow can move a ratio by several percent either way.
-- **Audits.** A ratio in bold leaves out the first step and those that slicewise audits (1, 2, 3, 4, 8 and so on). The
-  ratio "over the first N steps" beside it has them all, with sizing and audits. Where a baseline made fewer steps, its
-  median stands in for the rest. [A run of 1,000 steps](#audits) has its own rows. Peak memory includes audits.
+- **First steps.** A ratio in bold leaves out the first step and those that slicewise may measure or check again (1, 2,
+  3, 4, 8 and so on). The ratio "over the first N steps" beside it has them all. Where a baseline made fewer steps, its
+  median stands in for the rest. Peak memory includes sizing, probes and checks.
 - **Memory** is measured in separate runs, never by slicewise's own meter. On a CPU it is the growth of the resident
   set's high-water mark in a child process, after a run that warms up the libraries. glibc's mmap threshold is fixed
   at 64 KiB, as by `MALLOC_MMAP_THRESHOLD_=65536`, so that the resident set follows live tensors, and the libraries'

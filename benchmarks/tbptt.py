@@ -61,7 +61,7 @@ def run(setup: Setup) -> Section:
     method = f"""
         An LSTM of width {_WIDTH} predicts each next symbol of {count} sequences, in windows of {_WINDOW} steps, with
         one update a batch. Sequences have {short} steps, or {long:,} at ten times the length. The table
-        gives the activation memory of one step, with its audit and the stored states.
+        gives the activation memory of one step, with its check and the stored states.
     """
     lines = [[way, *map(mib, sizes)] for way, sizes in memory.items()]
     picture = [f"![Measured memory against sequence length]({_PICTURE})"] * plotted

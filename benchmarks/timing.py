@@ -23,8 +23,8 @@ _ENDLESS = 10**6
 _ALL_STEPS = "all steps"  # asks a variant for the time of each step so far
 
 
-def is_audited(step: int) -> bool:
-    """Whether slicewise audits this step, of the first 1,000."""
+def is_checked(step: int) -> bool:
+    """Whether slicewise measures or checks this step again, of the first 1,000."""
     return step & (step - 1) == 0 or step in (3, 210)
 
 
@@ -40,7 +40,7 @@ class Times:
 
     Attributes:
         rounds: The steady step of each round.
-        runs: Every step from the first, with sizing and audits.
+        runs: Every step from the first, with sizing and checks.
     """
 
     rounds: Mapping[str, np.ndarray]
@@ -53,7 +53,7 @@ class Times:
         return float(np.median(self.rounds[name] / self.rounds[baseline]))
 
     def total(self, name: str, steps: int) -> float:
-        """The time of the first steps. A variant without audits has made fewer, and its median stands in for those."""
+        """The time of the first steps. A variant without checks has made fewer, and its median stands in for those."""
         made = self.runs[name][:steps]
         return float(made.sum()) + (steps - len(made)) * self.median(name)
 
@@ -138,8 +138,8 @@ def rank_environments(ranks: int) -> list[dict[str, str]]:
 class _Turns(Callback):
     """Holds the loop until it is given a turn, then lets it run until a step that counts has been timed."""
 
-    def __init__(self, connection: Connection, audits: bool, every_step: bool = False) -> None:
-        self._connection, self._audits, self._every_step = connection, audits, every_step
+    def __init__(self, connection: Connection, checks: bool, every_step: bool = False) -> None:
+        self._connection, self._checks, self._every_step = connection, checks, every_step
         self._start, self._lead = 0.0, 0
         self._steps: list[float] = []
 
@@ -151,7 +151,7 @@ class _Turns(Callback):
             self._wait(None)
         elif self._lead:
             self._lead -= 1
-        elif self._every_step or (last > 0 and not (self._audits and is_audited(last))):
+        elif self._every_step or (last > 0 and not (self._checks and is_checked(last))):
             self._wait(elapsed)
         self._start = now(module.device)
 
@@ -165,5 +165,5 @@ class _Turns(Callback):
 def _train(connection: Connection, setup: Setup, build: Build, environment: dict[str, str], every_step: bool) -> None:
     os.environ.update(environment)
     run = seeded(build)
-    audits = any(type(callback).__name__ in ("MicroBatch", "TruncatedBPTT") for callback in run.callbacks)
-    run.fit(setup, _ENDLESS, _Turns(connection, audits, every_step))
+    checks = any(type(callback).__name__ in ("MicroBatch", "TruncatedBPTT") for callback in run.callbacks)
+    run.fit(setup, _ENDLESS, _Turns(connection, checks, every_step))

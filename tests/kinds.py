@@ -46,9 +46,7 @@ class Kind:
     uses_padding = False
     needs_targets = False  # it fails on nothing but padding
     norms = False
-    logs = False  # numbers for which an audit must find the way to merge them
     evaluates = False  # the validation step does it too
-    unmergeable = ()  # the logs that may differ, after a warning that names them
 
     def __init_subclass__(cls):
         KINDS.append(cls)
@@ -87,7 +85,7 @@ class Sum(Kind):
 
 
 class SelectedMean(Kind):
-    one_call = evaluates = True  # a slice may select nothing
+    evaluates = True
 
     def after(self, m, call):
         chosen = call.batch["y"] > 2
@@ -145,7 +143,7 @@ class Centred(Kind):
 
 
 class RootOfMean(Kind):
-    one_call = evaluates = True
+    whole_time = evaluates = True
 
     def after(self, m, call):
         call.loss = call.loss + call.hidden[call.batch["mask"]].pow(2).mean().sqrt()
@@ -230,7 +228,7 @@ class ReversedGradient(Kind):
 
 
 class Counter(Kind):
-    one_call = True
+    whole_time = True
 
     def build(self, m):
         m.calls = 0
@@ -320,7 +318,7 @@ class StatisticSetOnce(Kind):
 
 
 class AppendedLoss(Kind):
-    logs = evaluates = True
+    evaluates = True
 
     def build(self, m):
         m.history = []
@@ -333,7 +331,7 @@ class AppendedLoss(Kind):
 
 
 class Logs(Kind):
-    needs_targets = logs = evaluates = True
+    one_call = needs_targets = evaluates = True
 
     def after(self, m, call):
         logits, y = call.scored
@@ -346,7 +344,7 @@ class Logs(Kind):
 class LoggedRareEvent(Kind):
     """A count that is 0 on most batches, where it looks like a constant, a mean and a maximum."""
 
-    logs = evaluates = True
+    evaluates = True
 
     def extend(self, batch, chance, active):
         batch["rare"] = batch["mask"] & (torch.rand(batch["mask"].shape, generator=chance) < 0.02)
@@ -356,8 +354,7 @@ class LoggedRareEvent(Kind):
 
 
 class LoggedMedian(Kind):
-    evaluates = True
-    unmergeable = ("median",)
+    one_call = evaluates = True
 
     def after(self, m, call):
         m.note("median", call.scored[0].median())

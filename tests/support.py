@@ -92,7 +92,7 @@ class Gate(nn.Module):
 def saves_nothing():
     """Whether this is a probe of the proof that keeps no activations, and so may take the whole batch."""
     hooks = not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return bool(hooks) and isinstance(getattr(hooks[0], "__self__", None), graph._Dropping)
+    return bool(hooks) and getattr(hooks[0], "__qualname__", "") == graph._Dropping.pack.__qualname__
 
 
 def in_trial():

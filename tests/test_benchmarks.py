@@ -73,12 +73,12 @@ def test_a_row_says_when_its_steps_are_too_short():
 
 
 @pytest.mark.parametrize(
-    ("audits", "lead", "timed"), [(False, 0, [1, 2, 3, 4]), (True, 0, [5, 6, 7, 9]), (True, 1, [5, 7, 9, 11])]
+    ("checks", "lead", "timed"), [(False, 0, [1, 2, 3, 4]), (True, 0, [5, 6, 7, 9]), (True, 1, [5, 7, 9, 11])]
 )
-def test_only_steady_steps_are_timed(monkeypatch, audits, lead, timed):
+def test_only_steady_steps_are_timed(monkeypatch, checks, lead, timed):
     sent, clock = [], SimpleNamespace(now=0)
     monkeypatch.setattr(timing, "now", lambda _: clock.now)
-    turns = timing._Turns(SimpleNamespace(send=sent.append, recv=lambda: lead), audits)
+    turns = timing._Turns(SimpleNamespace(send=sent.append, recv=lambda: lead), checks)
     for step in range(13):
         turns.on_train_batch_start(SimpleNamespace(global_step=step), SimpleNamespace(device=None))
         clock.now += step  # so a step's time is its number

@@ -5,7 +5,6 @@
 
 import os
 import random
-import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -25,9 +24,7 @@ from tests.support import ROUNDING, Gate, Witness, distance, fit, sequences
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:30").split(":")))
 
-NO_TARGETS = "tensor of 0 elements|non-zero size|numel\\(\\) == 0"
-
-# The batches on which a part of the step is active. Batches 5 and 6 are the first without an audit.
+# The batches on which a part of the step is active.
 SCHEDULES = {"always": range(7), "every third": (2, 5), "late": (5, 6), "early": (0, 1)}
 
 
@@ -44,15 +41,9 @@ class Case:
     phase: str
     accumulate: int
     validates: bool
-    short_card: bool = False
 
     def any_kind(self, quality):
         return any(getattr(kind, quality) for kind in self.kinds)
-
-    @property
-    def has_narrow_audits(self):
-        """Whether something keeps an audit from calling the step on the whole batch."""
-        return self.asks("memory") or self.short_card or bool({"host", "windows"} & set(self.others))
 
     def asks(self, argument):
         return (self.micro_batch or {}).get(argument)
@@ -213,42 +204,22 @@ def train(case, stock, *more, **options):
 
 def may_refuse(case, error):
     """Whether the case has something that the manual says is refused."""
-    one_call = case.any_kind("one_call")
-    if "windows" in case.others and case.any_kind("needs_targets") and re.search(NO_TARGETS, str(error)):
-        return True  # the step's own error, on a window that holds nothing but padding
+    one_call = case.any_kind("one_call") or (case.any_kind("norms") and "ghost" not in case.others)
     if not isinstance(error, SlicingError):
         return False
     if "windows" in case.others:
-        return one_call or case.any_kind("whole_time")
+        has_one_size = case.asks("multiple_of") and "no two slices of unequal size" in str(error)
+        return one_call or case.any_kind("whole_time") or case.any_kind("needs_targets") or has_one_size
     if isinstance(error, DoesNotFit):
         return bool(case.asks("memory")) and (one_call or case.asks("recompute") is True)
     return one_call and case.asks("recompute") is False
 
 
-def excused_by(message, case):
-    """What may differ after a warning: "all", a log, or nothing. A warning that does not fit the case fails."""
-    named = re.search(r"`(\w+)`", message)
-    if "normalises each slice" in message and case.any_kind("norms") and "ghost" not in case.others:
-        return {"all"}
-    if "once for each window" in message and case.any_kind("one_call"):
-        return {"all"}
-    if "one window at a time" in message and case.any_kind("norms"):
-        return {"norm.norm.running_var", "inner_norm.norm.running_var"}  # each window repeats the same rows
-    if "`trim_padding` is switched off" in message and case.any_kind("uses_padding"):
-        return set()
-    if "validation runs on whole sequences" in message and "windows" in case.others:
-        return set()
-    if named and "adds up over" in message and case.any_kind("logs") and case.has_narrow_audits:
-        return {named[1]}
-    if named and named[1] == "val_loss" and case.any_kind("evaluates"):  # without a graph, its terms cannot be read
-        return {named[1]}
-    if named and any(named[1].removeprefix("val_") in kind.unmergeable for kind in case.kinds):
-        return {named[1]}
-    pytest.fail(f"This warning does not fit the case: {message}")
-
-
-def without(names, values):
-    return {name: value for name, value in values.items() if name not in names}
+def fits(warning, case):
+    """No warning excuses another result. These two say that a saving is given up."""
+    if "`trim_padding` is switched off" in warning:
+        return case.any_kind("uses_padding")
+    return "validation runs on whole sequences" in warning and "windows" in case.others
 
 
 @cache
@@ -271,17 +242,15 @@ def compare(seed):
 def assert_same(case, got, want, caught):
     """Require stock's result of a run, which is None if it was refused, and say how it ran."""
     messages = [str(warning.message) for warning in caught if str(warning.message).startswith("slicewise")]
-    excused = set().union(*(excused_by(message, case) for message in messages))
-    if got is None or "all" in excused:
-        return "refused" if got is None else "warned"
+    assert [message for message in messages if not fits(message, case)] == []
+    if got is None:
+        return "refused"
     routes = [report.route for report in got.reports if report]
     print(routes)
     assert distance(got.moved, want.moved) < ROUNDING
     assert got.module.global_step == want.module.global_step
-    logs = [[without(excused, log) for log in run.logs] for run in (got, want)]
-    torch.testing.assert_close(*logs, rtol=1e-5, atol=1e-6)  # Lightning keeps logs in float32
-    states = [without(excused, run.module.state()) for run in (got, want)]
-    torch.testing.assert_close(*states, rtol=1e-6, atol=1e-9)
+    torch.testing.assert_close(got.logs, want.logs, rtol=1e-5, atol=1e-6)  # Lightning keeps logs in float32
+    torch.testing.assert_close(got.module.state(), want.module.state(), rtol=1e-6, atol=1e-9)
     cut = any(calls[-1][:2].numel() < shape[:2].numel() for calls, shape in zip(got.calls, got.shapes, strict=True))
     if not cut:
         return "whole"

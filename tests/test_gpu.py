@@ -117,7 +117,7 @@ class Dropping(nn.Module):
 
     def forward(self, x):
         y = self.layer(self.inner(x)) if self.attends else self.layer(self.inner(x))[0]
-        if not torch._C._len_torch_dispatch_stack():  # not an audit
+        if not torch._C._len_torch_dispatch_stack():  # not traced
             self.note(x, y)
         return y
 

@@ -80,7 +80,7 @@ def reading_back(module, batch):
     return loss
 
 
-@pytest.mark.parametrize(("size", "route"), [("auto", "whole"), (5, "recompute")])
+@pytest.mark.parametrize(("size", "route"), [("auto", "whole"), (5, "slices")])
 def test_a_step_reads_back_what_it_has_logged(size, route):
     assert_same_logs(*fit_both(lambda: Net(reading_back), points(), MicroBatch(size), route=route))
 

@@ -76,20 +76,6 @@ def test_a_running_trainer_can_be_copied_and_the_copy_is_stock(duplicate):
     assert strategy.training_step(SERIES[0].to(strategy.root_device), 0).grad_fn.name() == "MseLossBackward0"
 
 
-def test_validation_after_training_keeps_the_stored_coupling():
-    class Validated(Net):
-        def validation_step(self, batch, batch_idx):
-            classify(self, batch)
-
-    callback = MicroBatch(5)
-    trainer, module = make_trainer(callback), Validated(lambda m, b: classify(m, (b[0] - b[0].mean(0), b[1])))
-    trainer.fit(module, serve(points(19)))
-    stored = callback.state_dict()
-    trainer.validate(module, serve(points(19)), verbose=False)
-    assert stored["coupled"]
-    assert callback.state_dict() == stored
-
-
 def test_running_out_of_memory_in_the_update_is_explained():
     class Greedy(Net):
         def on_before_optimizer_step(self, optimizer):

@@ -193,7 +193,7 @@ def test_what_earlier_batches_changed_is_saved():
         m.body[1].calls = getattr(m.body[1], "calls", 0) + 1
         return classify(m, batch) / m.body[1].calls
 
-    got, _ = fail_in_backward(gated(step), 5, route="recompute")
+    got, _ = fail_in_backward(gated(step), 5)
     assert got.module.body[1].calls == 6
 
 

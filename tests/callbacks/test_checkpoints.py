@@ -47,7 +47,7 @@ class Regressor(Fixed):
         return F.mse_loss(out - centred * out.mean(0), batch[1])
 
     def training_step(self, batch, batch_idx):
-        return self.loss(batch, centred=self.global_step == 0)  # no audit after resuming can see the coupling
+        return self.loss(batch, centred=self.global_step == 0)
 
 
 class Forecaster(Fixed):
@@ -76,7 +76,7 @@ class Resumable:
         self.position = state["position"]
 
 
-def test_a_stored_coupling_sets_the_route_from_the_first_batch():
+def test_a_run_that_stored_a_coupling_resumes_and_each_batch_is_proved_anew():
     want = Regressor()
     optimizer = want.configure_optimizers()
     for index, batch in enumerate(BATCHES[:2] * 2):
@@ -84,16 +84,8 @@ def test_a_stored_coupling_sets_the_route_from_the_first_batch():
         optimizer.step(), optimizer.zero_grad()
 
     resumed = {"ckpt_path": FOLDER / "coupled.ckpt", "max_epochs": 2}
-    got = fit(Regressor(), BATCHES[:2], MicroBatch(size=2), route=["recompute"] * 2, **resumed)
+    got = fit(Regressor(), BATCHES[:2], MicroBatch(size=2), route=["recompute", "slices"], **resumed)
     assert distance(weights(got.module), weights(want)) < ROUNDING
-
-    class Forgetful(MicroBatch):
-        state_key = "MicroBatch"
-
-        def load_state_dict(self, state_dict):
-            pass
-
-    fit(Regressor(), BATCHES[:2], Forgetful(size=2), route="slices", **resumed)
 
 
 def test_a_stored_recurrent_state_starts_the_next_batch():

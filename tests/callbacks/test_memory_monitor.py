@@ -129,11 +129,9 @@ def test_a_leak_is_named_once_with_its_growth_and_the_steps_left(expected):
     assert re.search(r"about [\d.]+ (B|KiB) a step, .* steps left", message)
 
 
-@pytest.mark.parametrize("keep", [keep_loss, add_loss])
-@pytest.mark.filterwarnings("ignore:slicewise.*`total` was edited in place")
-def test_a_leak_is_named_when_batches_run_in_slices(keep):
-    (message,) = fit(Model(keep), [MemoryMonitor(), MicroBatch(4)], sizes=[8] * 12)
-    assert re.search(r"`self\.(kept|total)` keeps the autograd graph", message)
+def test_a_leak_is_named_when_batches_run_in_parts():
+    (message,) = fit(Model(add_loss), [MemoryMonitor(), MicroBatch(4)], sizes=[8] * 12)
+    assert re.search(r"`self\.total` keeps the autograd graph", message)
 
 
 @pytest.mark.parametrize("options", [{"sizes": range(2, 42)}, {"sizes": [8], "max_epochs": 12}])

@@ -68,7 +68,7 @@ def test_the_scaler_does_not_back_off_when_the_first_slice_scores_nothing():
     (got, scale), (want, stock_scale) = run(MicroBatch(size=5)), run()
     assert distance(got.moved, want.moved) < 0.01
     assert scale == stock_scale
-    assert_route(got, "counted slices")
+    assert_route(got, ["counted slices", "slices"])
 
 
 def test_lbfgs_and_schedulers():
@@ -126,7 +126,7 @@ def test_optimized_tensors_outside_the_module_and_sparse_gradients():
     assert distance(run(MicroBatch(size=5, recompute=True), route="recompute"), run()) < ROUNDING
 
 
-@pytest.mark.parametrize(("size", "route"), [(5, "slices"), ("auto", "whole")])
+@pytest.mark.parametrize(("size", "route"), [(5, "recompute"), ("auto", "whole")])
 def test_a_step_that_zeroes_gradients_or_runs_a_backward_pass_of_its_own(size, route):
     def adversarial(m, batch):
         m.zero_grad()
@@ -275,17 +275,12 @@ def test_the_slice_size_is_shown_and_logged(tmp_path, said):
     assert said == ["slicewise: training: a batch of 20 runs as 4 slices of up to 5."]
 
 
-def test_a_checkpoint_keeps_a_coupling_that_was_found(tmp_path):
-    def step(m, batch):
-        out = m.body(batch[0])
-        return (out - (m.global_step == 0) * out.mean(0)).pow(2).mean()
-
+def test_a_checkpoint_has_the_first_format_and_a_later_one_is_refused(tmp_path):
     first = make_trainer(MicroBatch(size=5))
-    first.fit(Net(step), serve(points()))
+    first.fit(Net(), serve(points()))
     first.save_checkpoint(tmp_path / "a.ckpt")
     state = torch.load(tmp_path / "a.ckpt", weights_only=True)["callbacks"]["MicroBatch"]
-    assert state == {"version": 1, "coupled": "the loss compares or mixes samples"}
-    fit(Net(step), points(), MicroBatch(size=5), route="recompute", max_epochs=2, ckpt_path=tmp_path / "a.ckpt")
+    assert state == {"version": 1, "coupled": None}
     with pytest.raises(SlicingError, match="Upgrade"):
         MicroBatch().load_state_dict({"version": 2})
 

@@ -61,7 +61,8 @@ def test_a_copy_uses_its_own_weights(kind, remedy):
     got, want = fit(Net(step, block()), batches, *CALLBACKS[remedy]()), fit(Net(step, block()), batches)
     assert distance(got.moved, want.moved) < ROUNDING
     report = got.reports[-1]
-    assert report.route == remedy or report.checkpointed or report.deferred
+    route = "recompute" if (kind, remedy) == ("pickled", "slices") else remedy  # it edits memory of unknown origin
+    assert report.route == route or report.checkpointed or report.deferred
 
 
 def test_a_shallow_copy_of_ghost_batch_norm_uses_its_own_weights():

@@ -42,7 +42,7 @@ def failures():
     ("fails", "how", "route"),
     [
         (lambda rows: rows != 24, needs_all, "whole"),
-        (lambda rows: rows % 2, needs_all, "whole"),
+        (lambda rows: rows % 2, needs_all, "slices"),
         (lambda rows: rows > 4, out_of_memory, "slices"),
     ],
     ids=["on any part", "on odd parts", "out of memory"],

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from slicewise import GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
+from slicewise import DoesNotFit, GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
 from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled
 from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points, weights
 
@@ -71,11 +71,13 @@ def test_batch_norm_sees_the_whole_batch():
     assert ("slices", "batch norm") in [(r.route, r.cause) for r in got.reports[-1].rejected]
 
 
-def test_batch_norm_gets_slices_of_its_own_only_when_nothing_else_fits():
-    with pytest.warns(UserWarning, match="own statistics"):
-        got = fit(deep(lambda: nn.BatchNorm1d(128))(), clips(64, 128), MicroBatch(memory="3.5MiB"))
-    assert got.reports[-1].split_norms
-    assert "whole, checkpointed" in {rejection.route for rejection in got.reports[-1].rejected}
+def test_batch_norm_that_does_not_fit_is_refused_with_a_ghost_size_that_does():
+    build, data = deep(lambda: nn.BatchNorm1d(128)), clips(64, 128)
+    with pytest.raises(DoesNotFit, match=r"add `GhostBatchNorm\(\d+\)`") as refusal:
+        fit(build(), data, MicroBatch(memory="3.5MiB"))
+    size = int(re.search(r"GhostBatchNorm\((\d+)", str(refusal.value))[1])
+    got = fit(build(), data, MicroBatch(memory="3.5MiB"), GhostBatchNorm(size), route="slices")
+    assert distance(got.moved, fit(build(), data, GhostBatchNorm(size)).moved) < ROUNDING
 
 
 def test_slices_of_one_sample_are_checkpointed():
@@ -89,8 +91,7 @@ def test_recompute_is_checkpointed():
         z = m.body(batch[0])[:, 0]
         return F.cross_entropy(z @ z.T, torch.arange(len(z)))
 
-    with pytest.warns(UserWarning, match="could not be checked"):  # two samples do not fit
-        got, _ = fit_capped(deep(step=contrast), clips(4, 1024), 0.2, route="recompute", recompute=True)
+    got, _ = fit_capped(deep(step=contrast), clips(4, 1024), 0.2, route="recompute", recompute=True)
     assert got.reports[-1].checkpointed
 
 
@@ -190,6 +191,7 @@ def test_checkpointing_ends_when_the_shortage_has_passed():
 def test_logits_are_deferred_before_a_language_model_is_refused(said, words):
     def step(m, batch):
         m.tokens += batch[0].numel()
+        m.median = batch[0].median()  # rules out slices
         return F.cross_entropy(m.head(m.embed(batch[0]).tanh()).flatten(0, 1), batch[0].flatten())
 
     def build():

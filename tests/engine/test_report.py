@@ -105,7 +105,7 @@ def test_evaluation_has_the_report_when_it_runs_alone():
 @pytest.mark.parametrize(
     ("broken", "arguments", "route"),
     [
-        ("slicewise.loss.tail.read", {"size": 5}, "recompute"),
+        ("slicewise.routes.accumulator.Accumulator.look", {"size": 5}, "recompute"),
         ("slicewise.memory.cost.Curve.add", {"memory": "1GiB", "size": 10}, "whole"),
     ],
 )

@@ -168,7 +168,7 @@ def test_a_submodule_that_reads_a_global_which_the_step_resets_runs_whole(recomp
             hidden = m.head(hidden)
         finally:
             SCALE[0] = 1.0
-        return F.cross_entropy(hidden, batch[1]).sqrt()
+        return F.cross_entropy(hidden - hidden.mean(0), batch[1])
 
     def make():
         torch.manual_seed(1)

@@ -156,8 +156,7 @@ def test_kept_predictions_that_pass_the_cap_are_warned_of():
         predict()
 
 
-@pytest.mark.parametrize("batches", [3, 4], ids=["audited", "not audited"])
-def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(batches, monkeypatch):
+def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(monkeypatch):
     def step(m, batch):
         with torch.no_grad():
             for average, weight in zip(m.average.parameters(), m.body.parameters(), strict=True):
@@ -172,10 +171,10 @@ def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(ba
         return module
 
     monkeypatch.setattr("slicewise.memory.budget._MOST_GROWTH", 0)
-    network, data = weights(build()).nbytes // 2, clips(32, 32, batches)
+    network, data = weights(build()).nbytes // 2, clips(32, 32, 4)
     lasting = 3 * network  # the weights, their average and their momentum
     cap = lasting + 2 * network + 4 * 2**20  # with the gradients and the copy
-    got = fit(build(), data, MicroBatch(memory=cap), peak := Peak(), route="recompute", accelerator="cpu")
+    got = fit(build(), data, MicroBatch(memory=cap), peak := Peak(), route="slices", accelerator="cpu")
     assert lasting + peak.bytes <= cap
     assert distance(got.moved, fit(build(), data, accelerator="cpu").moved) < ROUNDING
 

@@ -273,20 +273,6 @@ def test_a_measurement_with_other_operations_is_not_trusted_far():
     assert curve.limit(2000, 512) == 512
 
 
-@pytest.mark.parametrize("lifted", [False, True])
-def test_the_peak_of_an_audit_that_was_let_past_the_cap_takes_no_room_from_training(monkeypatch, lifted):
-    peaks, mebibyte = iter([0, 300 * 2**20, 300 * 2**20]), 2**20
-    monkeypatch.setattr(device, "peak", lambda _: next(peaks))
-    monkeypatch.setattr(device, "resident", lambda: 0)
-    monkeypatch.setattr(budgets, "_MOST_GROWTH", 0)
-    budget, nothing = Budget(Cap(100 * mebibyte, relative=False), CPU), Holdings(0, 0, 0, 0, 0, 0)
-    before = budget.room(nothing)
-    budget.lifted = lifted
-    budget.check_peak()
-    assert (budget.audit_peak, budget.peak) == ((300 * mebibyte, 0) if lifted else (0, 300 * mebibyte))
-    assert (budget.room(nothing) == before) is lifted
-
-
 def test_a_model_that_a_callback_keeps_counts_towards_the_cap():
     class Keeper(L.Callback):
         def setup(self, trainer, module, stage):

@@ -25,7 +25,7 @@ SHARES = (0.4, 0.6, 0.8, 0.95)
 
 @pytest.fixture(scope="module", autouse=True)
 def lasting_tables():
-    """Audits keep 128 KiB on the device, which is more than all the activations here."""
+    """The checks of windows and padding keep 128 KiB on the device, which is more than all the activations here."""
     sys.modules["tests.simulated_gpu.device"].card.caching = False
     fit(Net(), points(8), MicroBatch(4), accelerator="cuda")
 
@@ -35,7 +35,7 @@ def compare(card, seed):
     case, chance = draw(seed), random.Random(seed)
     arguments = {name: value for name, value in (case.micro_batch or {}).items() if name not in ("size", "memory")}
     sizes = [32 * size for size in case.sizes]
-    case = replace(case, micro_batch=arguments, sizes=sizes, limits=[None] * len(sizes), short_card=True)
+    case = replace(case, micro_batch=arguments, sizes=sizes, limits=[None] * len(sizes))
     share, from_batch = SHARES[seed % len(SHARES)], chance.choice([None, None, 1, len(sizes) - 2])
     print(case, share, from_batch)
     card.caching, failures = False, card.failures
@@ -50,7 +50,7 @@ def compare(card, seed):
             print(error)
             got = None
     result = assert_same(case, got, want, caught)
-    return "recovered" if result not in ("refused", "warned") and card.failures > failures else result
+    return "recovered" if result != "refused" and card.failures > failures else result
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,6 +1,6 @@
 """Chooses the number of samples among the lengths that the parts of a batch have.
 
-A wrong choice costs time but no exactness: slices of the wrong leaves fail their audit.
+A wrong choice costs time but no exactness: slices of the wrong leaves fail their proof.
 """
 
 import math

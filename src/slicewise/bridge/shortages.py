@@ -34,12 +34,6 @@ class CapWatch:
                 "was measured for it. Later batches leave room for the difference.",
                 key="peak",
             )
-        if budget.audit_peak:
-            self._notices.warn(
-                f"An audit took {readable(budget.audit_peak)}, which is more than `memory` ({readable(cap)}), and it "
-                "cannot run on fewer samples. Audits soon become rare. If the cap is a hard limit, lower it.",
-                key="audit peak",
-            )
         if budget.process:
             self._notices.info(
                 f"Tensors keep to `memory` ({readable(cap)}), but the process took {readable(budget.process)} for a "

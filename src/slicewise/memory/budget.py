@@ -32,9 +32,7 @@ class Budget:
         left: What it left then beside what was held and what the optimizer will add, with no margin.
         update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
-        lifted: An audit of the running batch was let past the cap, since it could take no fewer samples.
         new_shapes: The running batch has given the kernels shapes that they may not have met.
-        audit_peak: The real peak of the last such batch that went over the cap.
         process: What a CPU's process took at a peak above the cap, if that came from what its libraries keep.
         kept: The bytes of freed tensors that glibc was found to keep, if that was far more than the cap.
     """
@@ -43,8 +41,8 @@ class Budget:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.left = self.cap or math.inf
-        self.update = self.peak = self.audit_peak = self.process = self.kept = 0
-        self.lifted = self.new_shapes = False
+        self.update = self.peak = self.process = self.kept = 0
+        self.new_shapes = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._earlier_resident = 0
@@ -98,7 +96,6 @@ class Budget:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
         earlier, self._earlier_peak, self._has_run = self._earlier_peak, None, True
         resident, self._earlier_resident = self._earlier_resident, 0
-        lifted, self.lifted = self.lifted, False
         peak = None if earlier is None else devices.peak(self.device)
         tuned, self.new_shapes = self.new_shapes and devices.may_autotune(self.device), False
         if self.cap is None or earlier is None or peak is None or peak <= earlier or tuned:
@@ -115,9 +112,7 @@ class Budget:
             if not self.kept and (kept := devices.unused_heap()) > self.cap + _MOST_KEPT:
                 self.kept = kept
                 devices.stop_heap_growth()
-        if peak > tolerated and lifted:  # less room would not help the next audit, and might leave none for training
-            self.audit_peak = peak
-        elif peak > tolerated:
+        if peak > tolerated:
             self.peak = peak
             self._unseen += peak - self.cap
 

@@ -2,8 +2,10 @@
 
 import os
 import sys
+from collections.abc import Hashable
+from itertools import islice
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -14,14 +16,15 @@ _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
 _PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function", "_get_item", "_set_item"})
 _USERS, _TORCHS, _BOOKKEEPING = range(3)
 _owners: dict[str, int] = {}
+_places: dict[tuple[int, int], tuple["Place", CodeType]] = {}  # with the code, so that its id stays its own
 
 
 class Place(NamedTuple):
-    """An instruction in a file."""
+    """An expression in a file. Its `span` tells it from others on its line."""
 
     file: str
     line: int
-    instruction: int = 0
+    span: Hashable = 0
 
     def __str__(self) -> str:
         path = Path(self.file.rpartition(f"site-packages{os.sep}")[2])
@@ -33,12 +36,12 @@ class Caller(NamedTuple):
 
     Attributes:
         place: The innermost code that is neither torch's nor ours.
-        inside: The instruction of torch's own Python code that lies below it, or None if the user's code asked itself.
+        inside: The place in torch's own Python code that lies below it, or None if the user's code asked itself.
         is_bookkeeping: It was slicewise or FSDP, for their own ends.
     """
 
     place: Place
-    inside: int | None
+    inside: Place | None
     is_bookkeeping: bool
 
 
@@ -52,9 +55,9 @@ def caller(frame: FrameType | None) -> Caller:
             if owner is None:
                 owner = _owners[code.co_filename] = _owner(code.co_filename)
             if owner == _USERS:
-                return Caller(Place(code.co_filename, frame.f_lineno, frame.f_lasti), inside, bool(is_bookkeeping))
+                return Caller(_place(frame), inside, bool(is_bookkeeping))
             if inside is None:
-                inside = frame.f_lasti
+                inside = _place(frame)
             if is_bookkeeping is None and (owner == _BOOKKEEPING or code.co_name == "forward"):
                 is_bookkeeping = owner == _BOOKKEEPING
         frame = frame.f_back
@@ -77,6 +80,15 @@ def running_layer() -> nn.Module | None:
             return layer
         frame = frame.f_back
     return None
+
+
+def _place(frame: FrameType) -> Place:
+    """A call moves to another instruction once Python has specialised it, but keeps its columns."""
+    code, offset = frame.f_code, frame.f_lasti
+    if (known := _places.get((id(code), offset))) is None:
+        span = next(islice(code.co_positions(), offset // 2, None)) if sys.version_info >= (3, 11) else offset
+        known = _places[id(code), offset] = Place(code.co_filename, frame.f_lineno, span), code
+    return known[0]
 
 
 def _owner(file: str) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
+from slicewise.batch.tree import Path
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.proof import signatures
 from slicewise.proof.calls import Calls
@@ -64,6 +65,7 @@ class Prover:
         guesses: What its tests of totals gave in the last batch.
         witnesses: By what a slice did: the probe that did the same, or None if none could run.
         structures: The forms of it that have been compared with a whole batch's, and the size of the largest.
+        size_free: The Python numbers that have changed with its totals, and not with the number of samples.
         needs_whole: It gives Python values that follow no law, so each batch is probed whole for them.
     """
 
@@ -75,7 +77,12 @@ class Prover:
     guesses: dict[Key, Tensor] = field(default_factory=dict)
     witnesses: dict[int, Run | None] = field(default_factory=dict)
     structures: dict[int, int] = field(default_factory=dict)
+    size_free: set[Path] = field(default_factory=set)
     needs_whole: bool = False
+
+    def may_hide_size(self, path: Path) -> bool:
+        """Whether Python may have compared the whole's totals with a slice's size to get a value."""
+        return path not in self.size_free
 
     def prove(self, begin: Callable[[], "Proof"], attempt: Callable[["Proof"], T], undo: Callable[[], object]) -> T:
         """Make passes over the parts of a batch until one holds.
@@ -173,6 +180,9 @@ class Proof:
         """The batch has held, so what its probes have shown holds for others like it."""
         prover = self._prover
         prover.structures.update(self._new_structures)
+        last = self.runs[-1]
+        if not last.pulls and (others := [one for one in self._fresh if _is_other_size(one, last)]):
+            self._new_witnesses.setdefault(_key_of_values(last), others[0])
         for key, witness in self._new_witnesses.items():
             if len(prover.witnesses) >= _MOST_WITNESSES:
                 del prover.witnesses[next(iter(prover.witnesses))]
@@ -266,6 +276,7 @@ class Proof:
                 raise Again
             if self.strict and len(self._first) == 1 and (self.is_spoilt or last.pulls.keys() - self._truths.keys()):
                 raise Differs("the step gives Python a sum that does not follow from those of its slices")
+            self._find_size_free()
             self._whole = whole
         return self._whole
 
@@ -280,7 +291,7 @@ class Proof:
         try:
             for with_witness in () if prover.needs_whole and may_probe_all else (False, True):
                 with suppress(Differs):
-                    return whole.joined(name, self.informed(with_witness), joiner, None, wary=True)
+                    return whole.joined(name, self.informed(with_witness), joiner, None, prover.may_hide_size)
             if may_probe_all:
                 self._probe_all()
             return whole.joined(name, self.informed(with_witness=True), joiner, weights)
@@ -358,6 +369,14 @@ class Proof:
         except Differs:
             return None
 
+    def _find_size_free(self) -> None:
+        first, last = self.runs[0], self.runs[-1]
+        for probe in self._fresh if not self._is_informed(first) else ():
+            if _is_other_size(probe, first) and _had_the_same(probe, first):
+                numbers = {path: one for path, one in _python_values(first).items() if is_number(one)}
+                same = (path for path, one in numbers.items() if probe.leaves.get(path) == one != last.leaves.get(path))
+                self._prover.size_free.update(same)
+
     def _is_informed(self, run: Run) -> bool:
         return all(_same(pull.given, self._truths[key]) for key, pull in run.pulls.items() if key in self._truths)
 
@@ -395,7 +414,7 @@ class Proof:
     def _witness_of_numbers(self, last: Run) -> Run | None:
         """An informed probe that has given Python numbers as the last slice did."""
         assert self._latest is not None
-        key, known = hash(repr((last.extent, _python_values(last)))), {**self._prover.witnesses, **self._new_witnesses}
+        key, known = _key_of_values(last), {**self._prover.witnesses, **self._new_witnesses}
         if key in known and not last.pulls:
             return known[key]
         witness = self._probed(last, self._latest[1], self._other_sizes(last.extent.size))
@@ -421,7 +440,7 @@ class Proof:
                     vars(run).update(vars(Run(run.extent)))
                     with probe(size) as function, nullcontext() if saves else graph.nothing_saved():
                         self.generators.before(run.extent.window)
-                        self._trace(function, run, _as_in(like), None, strict, made)
+                        self._trace(function, run, _as_in(like), None, strict, made).without_graph()
 
                 try:
                     repeatable_errors(attempt)
@@ -462,6 +481,14 @@ def survive(made: list[Any]) -> bool:
 
 def _python_values(run: Run) -> dict[Any, Any]:
     return {path: leaf for path, leaf in run.leaves.items() if path not in run.roles and not isinstance(leaf, Tensor)}
+
+
+def _key_of_values(run: Run) -> int:
+    return hash(repr((run.extent, _python_values(run))))
+
+
+def _is_other_size(run: Run, other: Run) -> bool:
+    return run.extent[1:] == other.extent[1:] and run.extent.size != other.extent.size
 
 
 def _as_in(run: Run) -> Callable[[Key, Node, Tensor], Tensor]:

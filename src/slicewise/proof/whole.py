@@ -1,7 +1,7 @@
 """What a function would have given for the whole batch, from the traces of its parts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -148,7 +148,12 @@ class Whole:
         return self._values.coefficients(self.node(LOSS)) if any(LOSS in run.roles for run in self.runs) else {}
 
     def joined(
-        self, name: str, informed: Sequence[Run], joiner: Joiner, weights: Sequence[float] | None, wary: bool = False
+        self,
+        name: str,
+        informed: Sequence[Run],
+        joiner: Joiner,
+        weights: Sequence[float] | None,
+        is_wary: Callable[[Path], bool] = lambda _: False,
     ) -> Any:
         """One part of the report.
 
@@ -157,7 +162,7 @@ class Whole:
             informed: Traces in which Python has had the whole's totals, so that its own values can be believed.
             joiner: Joins the slices' rows.
             weights: On the user's word, a number that cannot be followed is the parts' with these weights.
-            wary: Believe a Python value only if all parts bear it out, and not just the informed ones.
+            is_wary: Whether a Python value needs all parts to bear it out, and not just the informed ones.
         """
         last = self.runs[-1]
         paths = [path for path in last.leaves if path[0] == name]
@@ -167,7 +172,7 @@ class Whole:
         leaves = {}
         for path in paths:
             try:
-                leaves[path] = self._leaf(path, informed, joiner, wary)
+                leaves[path] = self._leaf(path, informed, joiner, is_wary(path))
             except Differs as error:
                 leaves[path] = self._averaged(path, weights, error)
         return rebuilt(last.report[name], leaves, (name,))

@@ -268,7 +268,7 @@ class SliceSizer:
             output, request = self._output, self.request(step, samples)
             limit = self.sizer.limit(request)
             if self._multiple_of == 1 < self.sizer.group and samples.count % self.sizer.group == 0:
-                self._multiple_of = self.sizer.group  # as in `view(-1, 4)`; audits show whether groups add up
+                self._multiple_of = self.sizer.group  # as in `view(-1, 4)`; the proof shows whether groups mix
                 self.sizer.forget()
                 continue
             if limit < samples.count and self.room.reserve_for_sums():

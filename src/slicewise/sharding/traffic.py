@@ -139,7 +139,7 @@ class _Collective:
 
 
 def _fold(part: Tensor, whole: Tensor) -> None:
-    """Mix all of a gradient into one shard, for an audit to see. With equal factors, the rows of a softmax cancel."""
+    """Mix all of a gradient into one shard, for a check to see. With equal factors, the rows of a softmax cancel."""
     part.zero_()
     for position, chunk in enumerate(whole.view(-1, len(part))):
         part.add_(chunk, alpha=(position + 1) ** -0.5)

@@ -38,7 +38,7 @@ class _Rewindable:
         if self.position < len(drawn) and not equal(drawn[self.position][0], sent, values=True):
             del drawn[self.position :]  # they answer another question, and a generator cannot go back
         if self.position == len(drawn):
-            # The item will be trained on, so an audit must not take the chance out of it.
+            # The item will be trained on, so a check must not take the chance out of it.
             with torch._C._DisableTorchDispatch():
                 drawn.append((sent, next(source) if sent is None else source.send(sent)))
         vars(self)["position"] += 1

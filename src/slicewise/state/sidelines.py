@@ -14,16 +14,18 @@ class Sidelines:
     def __init__(self, skeleton: Skeleton, looks: bool) -> None:
         self._layers = skeleton.layers if looks else {}
         self._forwards = self._read()
-        self._bare = [one for one in skeleton.parameters if not vars(one.tensor)] if looks else []
+        self._bare = [one for one in skeleton.parameters if not _attributes(one.tensor)] if looks else []
         if looks:  # a snapshot saves these attributes as it saves any dictionary
-            skeleton.annotated = [one for one in skeleton.parameters if vars(one.tensor)]
+            skeleton.annotated = [one for one in skeleton.parameters if _attributes(one.tensor)]
 
     def changes(self) -> list[Change]:
         """The methods that have been replaced, and the first attributes of parameters."""
         found: list[Change] = [
             (f"{prefix}forward", self._layers[prefix].get("forward")) for prefix, _ in self._replaced()
         ]
-        return found + [(one.name, dict(vars(one.tensor))) for one in self._bare if vars(one.tensor)]
+        return found + [
+            (f"{one.name}.{key}", vars(one.tensor)[key]) for one in self._bare for key in _attributes(one.tensor)
+        ]
 
     def restore(self) -> None:
         """Go back."""
@@ -33,7 +35,8 @@ class Sidelines:
             else:
                 self._layers[prefix]["forward"] = before
         for one in self._bare:
-            vars(one.tensor).clear()
+            for key in _attributes(one.tensor):
+                del vars(one.tensor)[key]
 
     def _read(self) -> list[Any]:
         return list(map(dict.get, self._layers.values(), repeat("forward")))
@@ -42,7 +45,19 @@ class Sidelines:
         if (now := self._read()) == self._forwards:
             return []
         found = zip(self._layers, self._forwards, now, strict=True)
-        return [(prefix, old) for prefix, old, new in found if not _is_ours(new) and new is not _users(old)]
+        others = [(prefix, old, new) for prefix, old, new in found if not _is_ours(new) and new is not _users(old)]
+        return [(prefix, old) for prefix, old, new in others if old or not _is_original(new, self._layers[prefix])]
+
+
+def _attributes(parameter: Any) -> list[str]:
+    """Those that `torch.compile` gives it are no state."""
+    return [key for key in vars(parameter) if not key.startswith("_dynamo")]
+
+
+def _is_original(forward: Any, attributes: dict[str, Any]) -> bool:
+    """Whether it is the layer's own method, which a step has put back after replacing it."""
+    layer = getattr(forward, "__self__", None)
+    return getattr(layer, "__dict__", None) is attributes and forward.__func__ is type(layer).forward  # type: ignore[attr-defined]
 
 
 def _is_ours(forward: Any) -> bool:

@@ -90,20 +90,7 @@ def test_gradients_are_zero_when_nothing_is_scored(why):
     options = {"weight": torch.arange(CLASSES).double()} if why == "weightless" else {}
     loss = linear_cross_entropy(hidden, weight, target.fill_(0 if options else -100), linear_bias=bias, **options)
     assert loss.isnan()
-    assert loss.grad_fn._saved_other == 0
     assert not any(g.any() for g in torch.autograd.grad(loss, (hidden, weight, bias)))
-
-
-def test_the_graph_shows_the_denominator_and_backward_can_start_at_the_sum():
-    hidden, weight, _, target = operands()
-    weights = torch.rand(CLASSES, dtype=torch.float64)
-    division = (loss := linear_cross_entropy(hidden, weight, target, weight=weights)).grad_fn
-    total = division.next_functions[0][0]
-    assert (division.name(), total.name()) == ("DivBackward0", "SumBackward0")
-    assert_close(division._saved_other, weights[target[target >= 0]].sum())
-    got = torch.autograd.grad([torch.autograd.graph.GradientEdge(total, 0)], weight, [loss.new_tensor(3)])
-    assert_close(got, torch.autograd.grad(3 * stock(hidden, weight, target, weight=weights, reduction="sum"), weight))
-    assert linear_cross_entropy(hidden, weight, target, reduction="sum").grad_fn.name() == "SumBackward0"
 
 
 @pytest.mark.parametrize("rows", [5, 600])

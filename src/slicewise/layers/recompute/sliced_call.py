@@ -223,8 +223,7 @@ class SlicedCall:
         with users_code(), Collectives().watched(_refuse_collective) if is_distributed() else nullcontext():
             outputs.append(trace.call_of(self._callee.module, call, *args, **kwargs))
         with trace.pausing():
-            # Dynamo marks the parameters when it first compiles their module.
-            state = {name: value for name, value in self._before.changes().items() if "._dynamo_" not in name}
+            state = self._before.changes()
             if name := next((name for name, value in state.items() if _has_graph(value)), None):
                 raise Rejected(Cause.CHANGES_STATE, f"it keeps `{name}`, which has a graph")
             return {"output": outputs[-1], "state": state}
