@@ -69,7 +69,6 @@ class Shortages(L.Callback):
     phase=st.sampled_from(["forward", "backward"]),
     order=st.randoms(use_true_random=False),
 )
-@pytest.mark.filterwarnings("ignore:slicewise.*one window at a time")
 def test_any_combination_gives_the_update_of_the_whole_batch(
     loss, parts, size, precision, accumulate, limits, phase, order
 ):

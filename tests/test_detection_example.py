@@ -24,5 +24,5 @@ def test_slices_with_unequal_numbers_of_boxes_give_the_gradient_of_the_whole_bat
         make_trainer(*callbacks, limit_val_batches=0).fit(module, serve([collate(samples)]))
         gradients.append([parameter.grad for parameter in module.parameters()])
     assert callback.report.size <= 3 < callback.report.samples == 10
-    assert "slices" in callback.report.route
+    assert callback.report.submodules == ("backbone",)
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-11)

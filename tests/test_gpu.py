@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicedDDPStrategy, TruncatedBPTT
-from tests.support import SIMULATED, Net, Witness, assert_route, distance, fit, sequences, witness
+from tests.support import SIMULATED, Net, Witness, assert_route, distance, fit, in_trial, sequences, witness
 
 pytestmark = pytest.mark.gpu
 
@@ -109,7 +109,9 @@ class Dropping(nn.Module):
 
     def __init__(self, kind, seen):
         super().__init__()
-        self.note = lambda x, y: seen.setdefault(x.detach().cpu().numpy().tobytes(), []).append(y.detach().cpu())
+        self.note = lambda x, y: seen.setdefault(torch._C.TensorBase.numpy(x.detach().cpu()).tobytes(), []).append(
+            y.detach().cpu()
+        )
         self.inner = nn.Linear(4, 64)
         self.attends = kind == "attention"
         options = {"dropout": 0.5, "batch_first": True}
@@ -117,8 +119,9 @@ class Dropping(nn.Module):
 
     def forward(self, x):
         y = self.layer(self.inner(x)) if self.attends else self.layer(self.inner(x))[0]
-        if not torch._C._len_torch_dispatch_stack():  # not traced
-            self.note(x, y)
+        if not in_trial():
+            with torch._C._DisableTorchDispatch():  # out of the proof's sight
+                self.note(x, y)
         return y
 
 

@@ -25,10 +25,14 @@ def unrepeatable(count):
 class RandomSigns(nn.Module):
     """Draws from a generator that no run seeds, so two runs differ."""
 
-    def forward(self, x):
+    def __init__(self):
+        super().__init__()
         generator = torch.Generator()
         generator.seed()
-        return x.tanh() * torch.randn(x.shape[1], generator=generator).sign()
+        self.register_buffer("signs", torch.randn(256, generator=generator).sign())
+
+    def forward(self, x):
+        return x.tanh() * self.signs
 
 
 def outcome(workload, count):

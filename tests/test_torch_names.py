@@ -90,7 +90,7 @@ def test_the_import_needs_no_private_name_and_batches_then_run_as_in_stock_light
 @pytest.mark.parametrize(
     ("path", "route"),
     [
-        ("torch.overrides._get_current_function_mode", "recompute"),
+        ("torch.nn.modules.conv._ConvNd", "recompute"),
         ("torch.nn.attention._cur_sdpa_kernel_backends", "slices"),
         ("torch._dynamo.symbolic_convert.tls", "slices"),
         ("torch.autograd._enable_profiler_legacy", "slices"),
@@ -111,7 +111,7 @@ def deep():
 
 
 def test_without_slices_a_batch_is_checkpointed():
-    with removed("torch._C._will_engine_execute_node"), warns_once("Switched off: calling the step on slices"):
+    with removed("torch.nn.modules.conv._ConvNd"), warns_once("Switched off: calling the step on slices"):
         got, _ = fit_both(deep, points(512), MicroBatch(memory="4MiB"), route="whole")
     assert got.reports[0].checkpointed
 

@@ -48,6 +48,7 @@ _NODES, _FSDP = "torch._C._functions", "torch.distributed.fsdp._fully_shard"
 _SAVED_TENSOR_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
 _PROOF = [
     _SAVED_TENSOR_HOOKS,
+    "torch._C._autograd._push_saved_tensors_default_hooks",
     *_under("torch.Tensor", "_base _cdata"),
     "torch._C._FunctionBase.apply",
     "torch.autograd.function._SingleLevelFunction",

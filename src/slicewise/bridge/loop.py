@@ -139,13 +139,9 @@ def before_each_training_batch(trainer: Trainer, call: Callable[[], None]) -> Ab
 @contextmanager
 def muted(trainer: Trainer) -> Iterator[None]:
     """A block in which `self.logger` accepts anything and writes nothing, and that cannot end the run."""
-    with patched(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]), stop_held(trainer):
+    loggers = [DummyLogger() for _ in trainer.loggers]
+    with patched(trainer, "_loggers", loggers), patched(trainer, "should_stop", trainer.should_stop):
         yield
-
-
-def stop_held(trainer: Trainer) -> AbstractContextManager[None]:
-    """A block after which `should_stop` is as it was."""
-    return patched(trainer, "should_stop", trainer.should_stop)
 
 
 def models_of_callbacks(trainer: Trainer) -> list[torch.nn.Module]:

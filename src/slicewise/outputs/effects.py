@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from slicewise.batch import tree
-from slicewise.bridge.loop import stop_held
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Run
@@ -21,6 +20,7 @@ from slicewise.proof.totals import Differs, is_number
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause
 from slicewise.state.compare import close
+from slicewise.state.patch import patched
 from slicewise.state.snapshot import Snapshot
 from slicewise.step.result import Log, StepResult
 
@@ -64,7 +64,8 @@ class Effects:
             self.undo(keep=is_probe)
             lengths = {name: len(found) for name, found in self._snapshot.lists().items()}
         trainer = getattr(self._module, "_trainer", None)
-        with self._metrics.watching(trace) as calls, stop_held(trainer) if trainer else nullcontext():
+        held = patched(trainer, "should_stop", trainer.should_stop) if trainer else nullcontext()
+        with self._metrics.watching(trace) as calls, held:
             result = step()
             stops = trainer is not None and trainer.should_stop
         appended = {}

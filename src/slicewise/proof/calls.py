@@ -168,7 +168,7 @@ def _repeats(role: Any) -> bool:
     return role is None or (isinstance(role, Mixed) and not role.is_size)
 
 
-def _described(trace: Trace, leaf: Any) -> Hashable:
+def _described(trace: Trace, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         role = trace.marks.role(leaf)
         return (Mixed if isinstance(role, Mixed) else role, leaf.ndim) if _repeats(role) else object()

@@ -72,12 +72,12 @@ def dispatching() -> FrameType | None:
     return frame and frame.f_back
 
 
-def running_layer() -> nn.Module | None:
-    """The innermost module whose `forward` is running."""
+def running_layer() -> str | None:
+    """The class of the innermost module whose `forward` is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "forward" and isinstance(layer := frame.f_locals.get("self"), nn.Module):
-            return layer
+            return type(layer).__name__
         frame = frame.f_back
     return None
 

@@ -247,7 +247,7 @@ class Proof:
         structure, total = hash(signatures.structure(run)), sum(sizes)
         is_new = self.branches or self._prover.structures.get(structure, 0) < total
         takes_all = self.strict and self.may_probe_all and is_new
-        is_ambiguous = alike and 1 < run.extent.size and run.extent.size in run.numbers  # a size, or now a constant
+        is_ambiguous = alike and run.extent.size > 1 and run.extent.size in run.numbers  # a size, or now a constant
         if takes_all or is_ambiguous or key not in self._prover.witnesses:
             witness = self._compare_sizes(run, probe, [total] * takes_all)
             self._new_witnesses[key] = witness
@@ -304,10 +304,10 @@ class Proof:
         informed = [run for run in (*self.runs, *self._fresh) if self._is_informed(run)]
         sizes = {run.extent.size for run in informed if run.extent.window == last.extent.window}
         has_values = any(leaf is not None for leaf in _python_values(last).values())
-        if with_witness and has_values and len(sizes) == 1 and len(self._first) < len(self.runs):
-            if witness := self._witness_of_numbers(last):
-                self._fresh += [witness] * (witness not in self._fresh)
-                informed.append(witness)
+        needs_witness = with_witness and has_values and len(sizes) == 1 and len(self._first) < len(self.runs)
+        if needs_witness and (witness := self._witness_of_numbers(last)):
+            self._fresh += [witness] * (witness not in self._fresh)
+            informed.append(witness)
         return informed
 
     def is_constant(self, name: str) -> bool:
@@ -381,12 +381,11 @@ class Proof:
         return all(_same(pull.given, self._truths[key]) for key, pull in run.pulls.items() if key in self._truths)
 
     def _made_no_difference(self, misled: list[Run], whole: Whole) -> bool:
-        """Slices of one window have been compared in full. Others must have the last one's numbers in their arithmetic."""
+        """Slices of one window have been compared in full. Others must have computed with the last one's numbers."""
         last = self.runs[-1]
         for run in misled:
-            if not (self.strict and run.extent.window == last.extent.window) and _after_pulls(run) != _after_pulls(
-                last
-            ):
+            is_compared = self.strict and run.extent.window == last.extent.window
+            if not is_compared and _after_pulls(run) != _after_pulls(last):
                 return False
         try:
             for path in filter(last.node, last.roles):
@@ -433,7 +432,7 @@ class Proof:
     ) -> Run | None:
         """The trace of the first of some sizes that can run, without its tensors."""
         for size in sizes:
-            for saves in (False, True) if size > like.extent.size else (True,):
+            for saves in (False, True):  # a step that takes gradients itself needs what it has saved
                 run = Run(like.extent._replace(size=size))
 
                 def attempt(size: int = size, saves: bool = saves, run: Run = run) -> None:
@@ -510,7 +509,7 @@ def _chooses_numbers(run: Run, last: Run) -> bool:
     """Whether two traces differ in a number among their totals that is neither what Python has read nor a size."""
     read = [one.given.item() for own in (run, last) for one in own.pulls.values() if is_number(one.given.tolist())]
     explained = *read, run.extent.size, last.extent.size
-    differing = {*filter(is_number, run.numbers)} ^ {*filter(is_number, last.numbers)}
+    differing: set[Any] = {*filter(is_number, run.numbers)} ^ {*filter(is_number, last.numbers)}
     return bool(read) and not all(any(math.isclose(one, own, rel_tol=1e-3) for own in explained) for one in differing)
 
 

@@ -23,11 +23,11 @@ def denominators(proof: Proof) -> list[float] | None:
     terms = {source.key: source for source in found if source.kind == "sum"}
     if not terms:
         return None
-    sizes = {key: sum(one.value.abs().sum() for one in found if one.key == key) for key in terms}
+    sizes = {key: torch.stack([one.value.abs().sum() for one in found if one.key == key]).sum() for key in terms}
     rows = [
         torch.stack([*(own[one].abs().max() for own in (found, twice, other)), sizes[key]])
         for key, one in terms.items()
-    ]  # type: ignore[list-item]
+    ]
     counts = []
     for own, doubled, scaled, size in torch.stack(rows).tolist():  # a host-device sync
         is_mean = math.isclose(own, doubled, rel_tol=_NEARLY)

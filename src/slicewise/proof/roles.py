@@ -117,7 +117,9 @@ class Mark:
     def reset(self, tensor: Tensor, role: Role) -> None:
         """The storage holds this tensor now."""
         self.role = role
-        self.views: dict[object, dict[int, Role]] = {_layout(tensor): {tensor._cdata: role}} if type(role) is Split else {}
+        self.views: dict[object, dict[int, Role]] = (
+            {_layout(tensor): {tensor._cdata: role}} if type(role) is Split else {}
+        )
 
 
 class Marks:

@@ -47,11 +47,11 @@ class Pull(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Random numbers: their generator's kind of device, where and how many were drawn, and if all samples share them."""
+    """Random numbers: their generator's kind of device, where and how many were drawn, and if samples share them."""
 
     generator: str
     place: Place
-    count: int
+    numbers: int
     shared: bool
 
 
@@ -95,7 +95,7 @@ class Run:
 
     def node(self, name: Path | Key) -> Node | None:
         """The total at a path of the report, or that of a pull."""
-        found = self.pulls[name].node if name in self.pulls else self.roles.get(name)  # type: ignore[index, arg-type]
+        found = self.pulls[name].node if name in self.pulls else self.roles.get(name)  # type: ignore[arg-type]
         return None if isinstance(found, Split | Mixed) else found
 
     def compiled_as_before(self) -> AbstractContextManager[Any]:

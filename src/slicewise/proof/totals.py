@@ -247,7 +247,8 @@ class Values:
     def of(self, node: Node) -> Tensor:
         """The value of a node, without a graph."""
         with torch.enable_grad():  # `coefficients` may go on from what is computed here
-            return unrolled(self._value(node)).detach()
+            value: Tensor = unrolled(self._value(node))
+        return value.detach()
 
     def coefficients(self, loss: Node) -> dict[Source, Tensor]:
         """The gradient of a loss with respect to each source that it has one for."""

@@ -230,8 +230,8 @@ class Trace(Interceptor):
         if is_signed and isinstance(result, Tensor | list):
             if name in views.CUTS and type(role) is Split and type(found) is Split and shape is not None:
                 args = views.without_lengths(operation, args, kwargs, len(shape), role)
-            is_sized = isinstance(result, Tensor) and "size" in operation.arguments
-            self._sign(operation, args, {}, found, result if is_sized else None, by, is_new=role is None)
+            sized = result if isinstance(result, Tensor) and "size" in operation.arguments else None
+            self._sign(operation, args, {}, found, sized, by, is_new=role is None)
         return result
 
     def _through(
@@ -408,7 +408,7 @@ class Trace(Interceptor):
 
     def _mixed(self, error: Mixes, name: str, by: Caller) -> Mixed:
         layer = running_layer() if isinstance(error, CannotFollow) else None
-        return Mixed(str(error), name, by.place, layer and type(layer).__name__, isinstance(error, CountsRows))
+        return Mixed(str(error), name, by.place, layer, isinstance(error, CountsRows))
 
     def _sign(
         self, operation: Operation, args: Any, kwargs: Any, role: Any, sized: Tensor | None, by: Caller, is_new: bool
@@ -483,9 +483,7 @@ class Trace(Interceptor):
         self.events += 1
         if isinstance(role, Split) or (not isinstance(role, Mixed) and not by_value):
             layer = running_layer()
-            role = Mixed(
-                "hands samples to code that cannot be followed", name, by.place, layer and type(layer).__name__
-            )
+            role = Mixed("hands samples to code that cannot be followed", name, by.place, layer)
         if isinstance(role, Mixed):
             if not role.is_size:
                 self.object(role)

@@ -275,7 +275,9 @@ class Whole:
                 continue
             if found := laws([one for _, one in shown], [own for own, _ in shown]):
                 own = last.leaves[path]
-                return start + scaled(own - start, found[0], measures(last), self._slices[0].whole) if found[0][1] else own
+                return (
+                    start + scaled(own - start, found[0], measures(last), self._slices[0].whole) if found[0][1] else own
+                )
         return None
 
     def _rows(self, path: Path, role: Split | None, joiner: Joiner) -> Any:
@@ -326,7 +328,7 @@ class Whole:
         return numbers[0] if len(self._windows) == 1 else self._sequence.number(numbers, (None, path), lengths)
 
     def _averaged(self, path: Path, weights: Sequence[float] | None, error: Differs) -> Any:
-        values = [run.leaves.get(path) for run in self.runs]
+        values: list[Any] = [run.leaves.get(path) for run in self.runs]
         if len(values) == 1:  # as when the last window alone is scored
             return values[0]
         if weights is None or not all(is_number(one) or getattr(one, "shape", None) == () for one in values):

@@ -1,6 +1,6 @@
 """The route that calls the step on each slice, and accumulates the gradients."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.sizing import SliceSizer
 from slicewise.routes.slice_parts import SliceParts
 from slicewise.settings import SliceSettings
+from slicewise.state import graph
 from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
@@ -35,6 +36,7 @@ class AccumulateRoute(Route):
         self._padding = PaddingCheck()
         self._last_failure: Rejection | None = None
         self._pause = self._next_pause = 0
+        self._norms_called: dict[tuple[str, ...], bool] = {}
 
     def begin(self, step: Step, samples: Samples) -> None:
         self._pause = max(0, self._pause - 1)
@@ -42,7 +44,7 @@ class AccumulateRoute(Route):
     def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection | None:
         if synced := step.norms.synced():
             return Rejection(Cause.COLLECTIVE, f"`{synced[0]}` is a SyncBatchNorm, which takes all samples at once")
-        if not step.norms.ghost and step.norms.any_active():
+        if not step.norms.ghost and step.norms.any_active() and self._calls_norm(step, samples):
             return Rejection(Cause.BATCH_NORM, f"batch norm (`{step.norms.active()[0]}`) mixes the samples")
         found = (
             self._trimmed(step, samples)
@@ -106,6 +108,21 @@ class AccumulateRoute(Route):
 
         return self._passes.run(step, start, parts, finish)
 
+    def _calls_norm(self, step: Step, samples: Samples) -> bool:
+        """Whether the step uses its batch norm. The proof would tell too, but only after slices have been sized."""
+        names = tuple(step.norms.active())
+        if names not in self._norms_called:
+            self._norms_called[names] = True
+            with suppress(Exception), ExitStack() as stack:  # a step that fails here cannot have slices either
+                stack.enter_context(step.trial(samples))
+                stack.enter_context(self._sizer.room.limiting(step))
+                stack.enter_context(graph.nothing_saved())
+                for name in names:
+                    stack.enter_context(step.norms.layers[name].register_forward_pre_hook(_stop))
+                step.call_on_part(step.part(samples, range(min(samples.count, self._settings.multiple_of))))
+                self._norms_called[names] = False
+        return self._norms_called[names]
+
     def _trimmed(self, step: Step, samples: Samples) -> tuple[Cut, None] | Rejection | None:
         mask = self._settings.mask
         assert mask is not None
@@ -121,6 +138,10 @@ class AccumulateRoute(Route):
         if self._padding.harmless is not False:
             return None
         return Rejection(Cause.USES_PADDING, self._padding.reason)
+
+
+def _stop(*_: object) -> None:
+    raise Rejected(Cause.BATCH_NORM, "the step calls batch norm")
 
 
 def _other_samples(samples: Samples) -> str | None:

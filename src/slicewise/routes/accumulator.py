@@ -58,7 +58,7 @@ class Accumulator:
         if self._guesses is None and (loss := run.node(LOSS)) is not None:
             found = Values(_not_empty).coefficients(loss)
             guesses = {s.key: c.nan_to_num(0, 0, 0) * (share * self.scale) for s, c in found.items() if s.kind == "sum"}
-            self._guesses = {**{key[0]: guess for key, guess in guesses.items()}, **guesses}
+            self._guesses = {name: guess for key, guess in guesses.items() for name in (key, key[0])}
             self._bound = 1e-12 if run.leaves[LOSS].dtype is torch.float64 else 1e-6
             self.seed = self._step.gradients.seed(run.leaves[LOSS])
             first = (
@@ -153,10 +153,9 @@ def _denominators(coefficients: list[Tensor]) -> list[float]:
 
 def common_factor(truth: Coefficients, used: Coefficients, bound: float) -> float | None:
     """The one factor that turns some coefficients into the true ones, if there is one. It is a host-device sync."""
-    pairs = [(truth.get(at), used.get(at)) for at in {**truth, **used}]
-    filled = [
-        (a if a is not None else torch.zeros_like(b), b if b is not None else torch.zeros_like(a)) for a, b in pairs
-    ]  # type: ignore[arg-type]
+    zeros = {at: torch.zeros_like(one) for at, one in (truth | used).items() if at not in truth or at not in used}
+    truth, used = zeros | truth, zeros | used
+    filled = [(truth[at], used[at]) for at in truth]
     if not filled:
         return 1.0
     device = filled[0][0].device

@@ -16,6 +16,7 @@ from slicewise.outputs.effects import Effects
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
+from slicewise.proof.places import Place
 from slicewise.proof.proof import Again, Function, Proof, Prover
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
@@ -169,7 +170,7 @@ class Sweep:
         role, tape = trace.role(loss), trace.run.tape
         if role is None:
             with trace.pausing():
-                source = tape.shared(loss, None)
+                source = tape.shared(loss, Place("the loss", 0))
             trace.assign(loss, tape.total(source, loss))
         elif isinstance(role, Mixed | tuple):  # also where only the totals are wanted
             raise rejected(role if isinstance(role, Mixed) else Mixed("the loss is that of one sample"))

@@ -78,7 +78,7 @@ class RecomputeSizer:
         """Surrounds a probe inside the step, which has only what the step leaves of the room."""
         room = self._sizer.room
         if room.budget.strict and room.bytes is not None:
-            return Meter(step.device, room.bytes - self._outside_bytes)
+            return Meter(step.device, room.bytes - self._outside_bytes, guards=True)
         return room.limiting(step)
 
     def size(self, step: Step, cut: Cut, predict: bool) -> float:

@@ -103,9 +103,8 @@ class Room:
         """Surrounds a trial that must not take more than there is, where running out would not stop it."""
         if not self.budget.strict:
             return nullcontext()
-        if self.bytes is None:  # nothing has had to be measured, and this shall not change that
-            return Meter(step.device, Room(self.budget).measured(step))
-        return Meter(step.device, self.bytes)
+        limit = Room(self.budget).measured(step) if self.bytes is None else self.bytes  # this room stays unmeasured
+        return Meter(step.device, limit, guards=True)
 
     def stretch(self) -> bool:
         """When no route fits, give up a safety margin. False if none is left; the user's cap is never passed."""

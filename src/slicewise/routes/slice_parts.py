@@ -1,7 +1,7 @@
 """The calls of the step for a batch in slices."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ class SliceParts:
 
     def __init__(self, step: Step, cut: Cut) -> None:
         self.constraints, self.joiner = cut.constraints, cut.joiner()
-        self.extents = [Extent(len(indices), cut.length(indices)) for indices in cut.slices]
+        self.extents: Sequence[Extent] = [Extent(len(indices), cut.length(indices)) for indices in cut.slices]
         self._step, self._cut = step, cut
         self._hands_back = step.trains and cut.padding is None and not step.transfer.streams
         self._edited: dict[Path, list[Tensor]] = defaultdict(list)

@@ -56,8 +56,8 @@ def _attributes(parameter: Any) -> list[str]:
 
 def _is_original(forward: Any, attributes: dict[str, Any]) -> bool:
     """Whether it is the layer's own method, which a step has put back after replacing it."""
-    layer = getattr(forward, "__self__", None)
-    return getattr(layer, "__dict__", None) is attributes and forward.__func__ is type(layer).forward  # type: ignore[attr-defined]
+    layer: Any = getattr(forward, "__self__", None)
+    return getattr(layer, "__dict__", None) is attributes and forward.__func__ is type(layer).forward
 
 
 def _is_ours(forward: Any) -> bool:

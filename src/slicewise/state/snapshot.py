@@ -223,7 +223,7 @@ class Snapshot:
         return any(tensors.has_copy_of(tensor) for tensors in self._tensors())
 
     def rebound(self) -> dict[str, tuple[Any, Any, Any]]:
-        """For each attribute or entry that has got another object: its dictionary, its key there, and the old object."""
+        """For each attribute or entry that has got another object: its dictionary, its key, and the old object."""
         entries = self.skeleton.rebound(self._values) if self.skeleton else []
         found = {entry.name: (entry.owner, entry.key, old) for entry, old in entries}
         for saved in (*(self.skeleton.settled.touched() if self.skeleton else ()), *self._saved()):
