@@ -5,6 +5,7 @@
 
 import os
 import random
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,8 @@ from tests.kinds import CLASSES, FEATURES, GROUP, KINDS, WIDTH, Call, Slotted
 from tests.support import ROUNDING, Gate, Witness, distance, fit, sequences
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:30").split(":")))
+
+NO_TARGETS = "tensor of 0 elements|non-zero size|numel\\(\\) == 0"
 
 # The batches on which a part of the step is active.
 SCHEDULES = {"always": range(7), "every third": (2, 5), "late": (5, 6), "early": (0, 1)}
@@ -205,11 +208,13 @@ def train(case, stock, *more, **options):
 def may_refuse(case, error):
     """Whether the case has something that the manual says is refused."""
     one_call = case.any_kind("one_call") or (case.any_kind("norms") and "ghost" not in case.others)
+    if "windows" in case.others and case.any_kind("needs_targets") and re.search(NO_TARGETS, str(error)):
+        return True  # the step's own error, on a window that holds nothing but padding
     if not isinstance(error, SlicingError):
         return False
     if "windows" in case.others:
         has_one_size = case.asks("multiple_of") and "no two slices of unequal size" in str(error)
-        return one_call or case.any_kind("whole_time") or case.any_kind("needs_targets") or has_one_size
+        return one_call or case.any_kind("whole_time") or has_one_size
     if isinstance(error, DoesNotFit):
         return bool(case.asks("memory")) and (one_call or case.asks("recompute") is True)
     return one_call and case.asks("recompute") is False

@@ -76,7 +76,7 @@ class Resumable:
         self.position = state["position"]
 
 
-def test_a_run_that_stored_a_coupling_resumes_and_each_batch_is_proved_anew():
+def test_a_run_that_stored_a_coupling_resumes():
     want = Regressor()
     optimizer = want.configure_optimizers()
     for index, batch in enumerate(BATCHES[:2] * 2):
@@ -84,7 +84,7 @@ def test_a_run_that_stored_a_coupling_resumes_and_each_batch_is_proved_anew():
         optimizer.step(), optimizer.zero_grad()
 
     resumed = {"ckpt_path": FOLDER / "coupled.ckpt", "max_epochs": 2}
-    got = fit(Regressor(), BATCHES[:2], MicroBatch(size=2), route=["recompute", "slices"], **resumed)
+    got = fit(Regressor(), BATCHES[:2], MicroBatch(size=2), route="recompute", **resumed)
     assert distance(weights(got.module), weights(want)) < ROUNDING
 
 

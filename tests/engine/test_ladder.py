@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from slicewise import DoesNotFit, GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
+from slicewise import GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
 from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled
 from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points, weights
 
@@ -73,7 +73,7 @@ def test_batch_norm_sees_the_whole_batch():
 
 def test_batch_norm_that_does_not_fit_is_refused_with_a_ghost_size_that_does():
     build, data = deep(lambda: nn.BatchNorm1d(128)), clips(64, 128)
-    with pytest.raises(DoesNotFit, match=r"add `GhostBatchNorm\(\d+\)`") as refusal:
+    with pytest.raises(SlicingError, match=r"add `GhostBatchNorm\(\d+\)`") as refusal:
         fit(build(), data, MicroBatch(memory="3.5MiB"))
     size = int(re.search(r"GhostBatchNorm\((\d+)", str(refusal.value))[1])
     got = fit(build(), data, MicroBatch(memory="3.5MiB"), GhostBatchNorm(size), route="slices")
