@@ -2,15 +2,44 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from slicewise.proof import views
 from slicewise.proof.places import Place
-from slicewise.proof.roles import Mixed
+from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Entry, Run
+from slicewise.state.operations import Operation
 
+_SIZED = frozenset({"size", "stride", "repeats", "N", "input_size", "input_sizes"})
 # torch picks among these by the shapes and strides of a product's operands.
 _PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"})
 _BROADCASTS = frozenset({"expand", "as_strided", "as_strided_"})
 _BY_SHAPE = _PRODUCTS | _BROADCASTS | {"view", "permute", "t", "transpose", "squeeze", "squeeze_", "unsqueeze"}
+
+
+def entry(operation: Operation, args: Any, kwargs: Any, role: Any, sizes: tuple[float, ...]) -> Entry:
+    """An operation with the role and the `sizes` of its result. Of a mixed one, only the name counts."""
+    name = "view" if operation.name in views.RESHAPES else operation.name
+    if type(role) is Mixed:
+        return Entry(name, "Mixed", ())
+    named = zip(operation.arguments, args, strict=False)
+    arguments = [comparable(value) for key, value in named if not isinstance(value, Tensor) and key not in _SIZED]
+    if kwargs:
+        arguments += [comparable(value) for value in kwargs.values() if not isinstance(value, Tensor)]
+    kind = (role.dim, role.order if type(role.order) is int else 0) if type(role) is Split else type(role).__name__
+    return Entry(name, kind, tuple(arguments), sizes)
+
+
+def comparable(value: Any) -> Hashable:
+    """An argument, as far as it is not made of tensors."""
+    if isinstance(value, list | tuple):
+        return tuple(None if isinstance(member, Tensor) else comparable(member) for member in value)
+    if isinstance(value, float):
+        return value if value == value else "nan"
+    return value if isinstance(value, int | str | complex | torch.dtype | None) else type(value).__name__
 
 
 def difference(first: Run, second: Run) -> Mixed | None:
@@ -21,10 +50,10 @@ def difference(first: Run, second: Run) -> Mixed | None:
     for place in {**ours, **theirs}:
         one, other = ours[place], theirs[place]
         if _names(one) != _names(other):
-            only_views = all(entry.name in _BY_SHAPE - _PRODUCTS for entry in (*one, *other))
+            only_views = all(each.name in _BY_SHAPE - _PRODUCTS for each in (*one, *other))
             one, other = (_without(_BROADCASTS if only_views else _BY_SHAPE, own) for own in (one, other))
         if first.extent.steps != second.extent.steps:  # so do the numbers, and the rounds of a loop over time
-            one, other = (list(dict.fromkeys(Entry(*entry[:2], ()) for entry in own)) for own in (one, other))
+            one, other = (list(dict.fromkeys(Entry(*each[:2], ()) for each in own)) for own in (one, other))
         if _names(one) != _names(other):
             return Mixed("the step does not do the same for every slice", place=place)
         if name := next((a.name for a, b in zip(one, other, strict=True) if a != b), None):
@@ -36,18 +65,18 @@ def difference(first: Run, second: Run) -> Mixed | None:
 def structure(run: Run) -> frozenset[Hashable]:
     """What a call did and where, however often and with whatever numbers."""
     pairs = zip(run.places, run.signature, strict=True)
-    return frozenset((place, entry.name) for place, entry in pairs if entry.name not in _BY_SHAPE)
+    return frozenset((place, one.name) for place, one in pairs if one.name not in _BY_SHAPE)
 
 
 def _by_place(run: Run) -> dict[Place, list[Entry]]:
     found = defaultdict(list)
-    for place, entry in zip(run.places, run.signature, strict=True):
-        found[place].append(entry)
+    for place, one in zip(run.places, run.signature, strict=True):
+        found[place].append(one)
     return found
 
 
 def _names(entries: list[Entry]) -> list[str]:
-    return [entry.name for entry in entries]
+    return [one.name for one in entries]
 
 
 def _without(names: frozenset[str], entries: list[Entry]) -> list[Entry]:

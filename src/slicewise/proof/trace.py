@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from slicewise.proof import views
+from slicewise.proof import signatures, views
 from slicewise.proof.call import TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
 from slicewise.proof.draws import Draws
 from slicewise.proof.places import Caller, Place, caller, dispatching, running_layer
@@ -31,7 +31,6 @@ _FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty 
 _LIKE = frozenset(f"{name}_like" for name in _FILLED.split())
 _PULLS = frozenset({"_local_scalar_dense", "equal", "allclose"})
 _UNSIGNED = frozenset({"clone", "detach", "alias", "_cudnn_init_dropout_state", "record_stream"})
-_SIZED = frozenset({"size", "stride", "repeats", "N", "input_size", "input_sizes"})
 _MOST_COMPARED = 64  # elements of a tensor that is made in Python; of more, a hash is compared
 
 Answer = Callable[[Key, Node, Tensor], Tensor]
@@ -419,28 +418,18 @@ class Trace(Interceptor):
         """
         if by.is_bookkeeping or self.trusted:
             return
-        arguments = []
-        for key, value in zip(operation.arguments, args, strict=False):
-            if not isinstance(value, Tensor) and key not in _SIZED:
-                arguments.append(_comparable(value))
-        if arguments and operation.pointwise and by.inside is None:
-            self.run.has_numbers |= any(type(value) in (int, float) for value in arguments)
-        if kwargs:
-            arguments += [_comparable(value) for value in kwargs.values() if not isinstance(value, Tensor)]
-        kind = (role.dim, role.order if type(role.order) is int else 0) if type(role) is Split else type(role).__name__
         sizes: tuple[float, ...] = () if sized is None else tuple(sized.shape)
         if sizes and type(role) is Split:
             counts = is_new and not (self.has_selections or self.has_graphs)
             sizes = (*sizes[: role.dim], counts and sizes[role.dim] / self.run.extent.size, *sizes[role.dim + 1 :])
-        elif type(role) is Mixed:
-            arguments, sizes = [], ()
-        name = "view" if operation.name in views.RESHAPES else operation.name
-        self.run.signature.append(Entry(name, kind, tuple(arguments), sizes))
+        if operation.pointwise and by.inside is None:
+            self.run.has_numbers |= any(type(value) in (int, float) for value in args)
+        self.run.signature.append(signatures.entry(operation, args, kwargs, role, sizes))
         self.run.places.append(by.place)
 
     def sign_numbers(self, since: int) -> None:
         """The latest numbers among the totals may not grow with the slice, as others may."""
-        self.run.signature.append(Entry("numbers", None, (_comparable(self.run.numbers[since:]),)))
+        self.run.signature.append(Entry("numbers", None, (signatures.comparable(self.run.numbers[since:]),)))
         self.run.places.append(self.run.places[-1] if self.run.places else Place("?", 0))
 
     def _draw(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
@@ -543,14 +532,6 @@ def _expanded(before: Any, out: Tensor) -> tuple[int, ...]:
     """The sizes that `expand` has set, with -1 for those that it has kept."""
     kept = (1,) * (out.ndim - len(before)) + tuple(before)
     return tuple(size if old == 1 else -1 for old, size in zip(kept, out.shape, strict=True))
-
-
-def _comparable(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(None if isinstance(member, Tensor) else _comparable(member) for member in value)
-    if isinstance(value, float):
-        return value if value == value else "nan"
-    return value if isinstance(value, int | str | complex | torch.dtype | None) else type(value).__name__
 
 
 def _holds(array: np.ndarray, column: Any) -> bool:

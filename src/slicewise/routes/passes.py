@@ -17,7 +17,8 @@ from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
 from slicewise.proof.places import Place
-from slicewise.proof.proof import Again, Function, Proof, Prover
+from slicewise.proof.probes import Function
+from slicewise.proof.proof import Again, Proof, Prover
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace, rejected

@@ -8,7 +8,8 @@ from typing import Any
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
 from slicewise.proof.calls import Calls
-from slicewise.proof.proof import Function, Proof, Prover
+from slicewise.proof.probes import Function
+from slicewise.proof.proof import Proof, Prover
 from slicewise.proof.run import Extent
 from slicewise.proof.trace import Trace
 from slicewise.proof.whole import LOSS

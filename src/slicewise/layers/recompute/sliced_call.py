@@ -22,7 +22,8 @@ from slicewise.layers.recompute.rows import Arguments, copied, find_rows, laid_o
 from slicewise.layers.recompute.slicing import Slicing
 from slicewise.memory.failures import is_users, summary, users_code
 from slicewise.proof.arguments import give
-from slicewise.proof.proof import Again, Function, Proof, Prover, survive
+from slicewise.proof.probes import Function, survive
+from slicewise.proof.proof import Again, Proof, Prover
 from slicewise.proof.roles import Split
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace
