@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 
-from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, table, with_column
+from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, reason, table, with_column
 from tests.support import points
 
 
@@ -57,6 +58,7 @@ NUMBERS = {
     "mean times size": lambda e, y: e.mean().item() * len(y),
     "rate with a ceiling": lambda e, y: min(1.0, 2 * (y > 4).sum().item() / len(y)),
     "errors": lambda e, y: float(len(y) - (y > 0).sum().item()),
+    "rounded percent": lambda e, y: round(100 * (y > 2).sum().item() / len(y), 1),
     "rounded as text": lambda e, y: float(f"{e.mean():.2f}"),
 }
 
@@ -144,3 +146,33 @@ def test_a_lone_sample_is_followed_into_a_subclass():
         return mean(m, x[:, None].transpose(0, 1).as_subclass(Tagged)[0], y).as_subclass(torch.Tensor)
 
     like_stock(step, SLICES, points(3, 3), 1)
+
+
+def test_rounding_that_no_slice_shows():
+    def step(m, x, y):
+        m.log("percent", round(100 * (y > 2).sum().item() / len(y), 1))
+        return mean(m, x, y)
+
+    like_stock(step, SLICES, points(32, 32, 32, 32), 8)
+
+
+def test_the_samples_are_indexed_by_a_range():
+    like_stock(lambda m, x, y: -m.body(x).log_softmax(1)[range(len(y)), y].mean(), SLICES)
+
+
+def test_a_reason_inside_a_library_gives_the_users_line_too():
+    def step(m, x, y):
+        m.log("share", np.asarray(torchmetrics.functional.auroc(x[:, 0], y % 2, "binary")).item())
+        return mean(m, x, y)
+
+    assert "called from tests/proof/test_escapes.py" in reason(like_stock(step, ONE_CALL)).detail
+
+
+def test_hooks_that_the_first_call_installs_outlast_a_probe():
+    def step(m, x, y):
+        if not m.installed:
+            m.installed, _ = True, m.body.register_forward_hook(lambda _, __, out: 2 * out)
+        m.log("rate", (y > 2).sum().item() / len(y))
+        return mean(m, x, y)
+
+    like_stock(step, SLICES, points(15, 15), installed=False)

@@ -103,7 +103,7 @@ def _trimming(now: Situation) -> bool:
 
 
 def _slices(now: Situation) -> bool:
-    """Evaluation prefers one call of the step, which keeps every logged number exact."""
+    """Evaluation prefers one call of the step, which needs no second pass without a graph."""
     preferred = now.step.learns or now.step.transfer.streams or now.asked.recompute is False
     return _may_slice(now) and preferred and not now.met(Cause.BATCH_NORM)
 

@@ -86,7 +86,7 @@ def why_once(situation: Situation) -> str:
     if situation.met(Cause.BATCH_NORM):
         return "batch norm mixes the samples"
     if not situation.step.learns:
-        return "that keeps every logged number exact"
+        return "evaluation prefers that to slices of the step"
     shared = situation.samples.large_shared(situation.samples.batch)
     return "one sample does not fit" + (f" beside {listed(shared)}, which all samples share" if shared else "")
 

@@ -175,11 +175,11 @@ def _vouching(situation: Situation) -> list[str]:
 
 
 def _ghost_size(situation: Situation, sizer: SliceSizer) -> int | None:
-    """A power of two of samples that fits with room for a remainder, which joins the last group."""
+    """A power of two of samples that fits with room for any remainder, which joins the last group."""
     with suppress(Exception):  # the step's own error is already in the report
         limit, count = sizer.limit(situation.step, situation.samples), situation.samples.count
         sizes = (2**power for power in range(limit.bit_length() - 1, 0, -1))
-        return next((size for size in sizes if size + count % size <= limit and size < count), None)
+        return next((size for size in sizes if 2 * size - 1 <= limit and size < count), None)
     return None
 
 

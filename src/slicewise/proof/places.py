@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 _TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
+_STANDARD = f"{Path(os.__file__).parent}{os.sep}"
 _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
 _PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function", "_get_item", "_set_item"})
 _USERS, _TORCHS, _BOOKKEEPING = range(3)
@@ -70,6 +71,19 @@ def dispatching() -> FrameType | None:
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     return frame and frame.f_back
+
+
+def own_code(place: Place | None) -> Place | None:
+    """For a place in an installed library: where the user's own code has called that, if it is running now."""
+    frame: FrameType | None = sys._getframe(1) if place is not None and "site-packages" in place.file else None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith((_OURS, _STANDARD, "<")) and "site-packages" not in file:
+            return _place(frame)
+        if f"lightning{os.sep}" in file:  # the step itself is the library's
+            break
+        frame = frame.f_back
+    return None
 
 
 def running_layer() -> str | None:

@@ -38,12 +38,14 @@ class Shown:
         witnesses: By what a slice did: the probe that did the same, or None if none could run.
         structures: The forms of it that have been compared with a whole batch's, and the size of the largest.
         size_free: The Python numbers that have changed with its totals, and not with the number of samples.
+        decimals: The most that each Python number has been seen with.
         needs_whole: It gives Python values that follow no law, so each batch is probed whole for them.
     """
 
     witnesses: dict[int, Run | None] = field(default_factory=dict)
     structures: dict[int, int] = field(default_factory=dict)
     size_free: set[Path] = field(default_factory=set)
+    decimals: dict[Path, int] = field(default_factory=dict)
     needs_whole: bool = False
 
     def may_hide_size(self, path: Path) -> bool:
@@ -120,7 +122,8 @@ class Probes:
         key, known = _key_of_values(last), self._shown.witnesses | self._news.witnesses
         if key in known and not last.pulls:
             return known[key]
-        witness = self.first_that_runs(last, self.other_sizes(last.extent.size))
+        sizes = sorted(self.other_sizes(last.extent.size), key=lambda size: size != 3)  # thirds show rounding
+        witness = self.first_that_runs(last, sizes)
         if not last.pulls:
             self._news.witnesses[key] = witness
         return witness

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
-from slicewise.proof.places import Place
+from slicewise.proof.places import Place, own_code
 
 _ATTRIBUTE = "_slicewise_mark"
 _serials = count()
@@ -68,6 +68,7 @@ class Mixed:
         layer: The class of the submodule that hides it, if it may well treat samples independently.
         is_size: It only counts a slice's rows, as `batch.max() + 1` does for graphs, so Python may have its value.
         selected: Its shape depends on values.
+        called_from: The user's own line, if the place is in a library.
     """
 
     reason: str
@@ -76,9 +77,14 @@ class Mixed:
     layer: str | None = None
     is_size: bool = False
     selected: bool = False
+    called_from: Place | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "called_from", self.called_from or own_code(self.place))
 
     def __str__(self) -> str:
         where = f" at {self.place}" if self.place else ""
+        where += f" (called from {self.called_from})" if self.called_from else ""
         return f"`{self.operation}`{where} {self.reason}" if self.operation else f"{self.reason}{where}"
 
 

@@ -453,8 +453,11 @@ class Trace(Interceptor):
                 values = tensor.cpu().float() if tensor.dtype is torch.bfloat16 else tensor.cpu()
                 array = torch._C.TensorBase.numpy(values)
             role = next((Split(column.axis) for column in self.columns if _holds(array, column.before)), None)
+            if role is None and array.dtype == np.int64 and np.array_equal(array, np.arange(array.size)):
+                rows = self._new_rows("range", by, array.shape, single=True)  # as in `scores[range(n), labels]`
+                role = rows._replace(target=array.size) if rows and rows.order == 1 else None
             content = array.tobytes() if array.size <= _MOST_COMPARED else hash(array.tobytes())
-            self.run.signature.append(Entry("tensor", role, () if role else (array.shape, content)))
+            self.run.signature.append(Entry("tensor", role and role.dim, () if role else (array.shape, content)))
             self.run.places.append(by.place)
         self.assign(tensor, role)
         return tensor

@@ -1,5 +1,6 @@
 """What a function would have given for the whole batch, from the traces of its parts."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -97,6 +98,7 @@ class Whole:
 
     Attributes:
         given: The value of each source that comes from elsewhere.
+        decimals: The most that each Python number has been seen with.
         needs_whole: Some Python value has come out right only from a probe of the whole batch.
     """
 
@@ -104,6 +106,7 @@ class Whole:
         self, runs: Sequence[Run], witnesses: Mapping[int, Run], time: TimeRules, times: int = 1, scale: float = 1
     ) -> None:
         self.runs, self.given, self.needs_whole = runs, dict[Key, Tensor](), False
+        self.decimals: dict[Path, int] = {}
         grouped = defaultdict(list)
         for run in [*runs] * times:
             grouped[run.extent.window].append(run)
@@ -275,9 +278,11 @@ class Whole:
                 continue
             if found := laws([one for _, one in shown], [own for own, _ in shown]):
                 own = last.leaves[path]
-                return (
-                    start + scaled(own - start, found[0], measures(last), self._slices[0].whole) if found[0][1] else own
-                )
+                if not found[0][1]:
+                    return own
+                number = start + scaled(own - start, found[0], measures(last), self._slices[0].whole)
+                self.decimals[path] = max(self.decimals.get(path, 0), *map(_decimals, values))
+                return number if _decimals(number) <= self.decimals[path] else None  # else Python may round it
         return None
 
     def _rows(self, path: Path, role: Split | None, joiner: Joiner) -> Any:
@@ -334,6 +339,10 @@ class Whole:
         if weights is None or not all(is_number(one) or getattr(one, "shape", None) == () for one in values):
             raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+
+
+def _decimals(number: Any) -> int:
+    return next((digits for digits in range(9) if math.isclose(round(number, digits), number, rel_tol=1e-13)), 9)
 
 
 def _scalar(pull: Pull | None) -> Any:

@@ -71,6 +71,20 @@ def remove_module_hooks(module: nn.Module, since: int) -> bool:
 
 
 @contextmanager
+def hooks_kept(module: nn.Module | None) -> Iterator[None]:
+    """A block after which a module has the hooks back that were removed in it."""
+    layers = [] if module is None else module.modules()
+    saved = [(table, table.copy()) for layer in layers for name in _TABLES if (table := vars(layer).get(name))]
+    try:
+        yield
+    finally:
+        for table, before in saved:
+            if before.keys() - table.keys():
+                table.clear()
+                table.update(before)
+
+
+@contextmanager
 def new_hooks(found: list[object]) -> Iterator[None]:
     """Add to `found` the gradient hooks that the block registers and leaves in place."""
     tables: list[tuple[Any, int]] = []

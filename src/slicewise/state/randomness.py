@@ -19,7 +19,10 @@ class RandomState:
         self._device = device
         self._python, self._host = random.getstate(), torch.get_rng_state()
         self._numpy: Any = np.random.get_state()
-        self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._accelerator: Any = None
+        if device.type != "cpu":
+            with torch._C._DisableTorchDispatch():  # it is no part of the step
+                self._accelerator = torch.get_device_module(device).get_rng_state(device)
         for name in ("_python", "_numpy", "_host", "_accelerator") if earlier else ():
             if _same(getattr(self, name), getattr(earlier, name)):
                 setattr(self, name, getattr(earlier, name))

@@ -87,6 +87,7 @@ class Snapshot:
             can only be restored, and `restore` names whatever else differs.
 
     Attributes:
+        module: As given.
         skeleton: That of the module, if it is an ordinary one.
     """
 
@@ -102,7 +103,7 @@ class Snapshot:
         trusted: Skeleton | None = None,
     ) -> None:
         self._strict, self._exempt, self._may_lose = strict, exempt, may_lose
-        self._module, self._next_hook = module, RemovableHandle.next_id
+        self.module, self._next_hook = module, RemovableHandle.next_id
         self.skeleton: Skeleton | None = None
         self._values: list[Any] = []
         self._fixed_tensors: list[SavedTensors] = []
@@ -149,7 +150,7 @@ class Snapshot:
 
     def lazy(self) -> list[Tensor]:
         """The parameters that have yet to take shape."""
-        layers = self.skeleton.lazy if self.skeleton else [self._module] if self._module is not None else []
+        layers = self.skeleton.lazy if self.skeleton else [self.module] if self.module is not None else []
         return [tensor for layer in layers for tensor in layer.parameters() if nn.parameter.is_lazy(tensor)]
 
     def save_cheap(self) -> None:
@@ -265,8 +266,8 @@ class Snapshot:
 
     def remove_new_hooks(self) -> None:
         """Remove the hooks that have been registered on submodules since, when a whole call is undone."""
-        if self._module is not None and RemovableHandle.next_id != self._next_hook:
-            remove_module_hooks(self._module, self._next_hook)
+        if self.module is not None and RemovableHandle.next_id != self._next_hook:
+            remove_module_hooks(self.module, self._next_hook)
 
     def restore(self, redo: Redo | None = None) -> list[str]:
         """Go back. Returns the names of the tensors that were edited in place and had been too large to copy.
