@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from jsonargparse import ArgumentParser
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from slicewise import MicroBatch, SlicingError
 from tests.proof.steps import ONE_CALL, SLICES, like_stock, mean, reason
-from tests.support import Net, classify, fit, out_of_memory, points
+from tests.support import Net, classify, distance, fit, out_of_memory, points, sequences
 
 
 class Kernel(nn.Module):
@@ -105,3 +106,20 @@ def test_forms_in_yaml(text, route):
     parser.add_class_arguments(MicroBatch)
     options = {"independent": parser.parse_string(f"independent: {text}").independent}
     like_stock(mean, route, points(12), middle=[Kernel()], rows=5 if route == SLICES else 12, options=options)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("score", "route"),
+    [(lambda s, b, h, q, k: s + (q - k), SLICES), (lambda s, b, h, q, k: s * (b + 1), ONE_CALL)],
+    ids=["by position in the sequence", "by position in the batch"],
+)
+def test_flex_attention(score, route):
+    def step(m, batch):
+        heads = batch[0][:, None]  # a CPU has no backward for it, so it comes first
+        return m.body(flex_attention(heads, heads, heads, score)[:, 0]).pow(2).mean()
+
+    data = sequences(12, dtype=torch.float32)
+    got, want = (fit(Net(step, dtype=torch.float32), data, *own) for own in ([MicroBatch(5)], []))
+    assert distance(got.moved, want.moved) < 1e-4
+    assert got.routes == [route]

@@ -216,3 +216,17 @@ def test_a_step_that_fails_on_one_slice_is_called_once():
 
     got = like_stock(step, ONE_CALL, with_column(lambda at, n: ["long"] * 4 + ["short"] * 8, 12, 12), 4)
     assert reason(got).cause == "step error"
+
+
+def test_a_hook_that_lists_the_sizes_of_calls_is_told_the_truth():
+    class Sizes:
+        def __init__(self):
+            self.seen = []
+
+        def __call__(self, layer, args):
+            self.seen.append(len(args[0]))
+
+    module = Net(sizes=Sizes())
+    module.body[1].register_forward_pre_hook(module.sizes)
+    fit(module, points(13), MicroBatch(5), route=SLICES)
+    assert module.sizes.seen == [5, 4, 4]

@@ -138,14 +138,14 @@ def test_mixed_precision_is_passed_on(two):
     assert_routes(two("bfloat16"), "slices", "slices")
 
 
-def assert_averaged(seen, name):
+def assert_averaged(seen, name, *warned):
     case = CASES[name]
 
     def averaged(m, words, labels):
         parts = zip(words.split(case.split), labels.split(case.split), strict=True)
         return sum(case.step(m, *part) for part in parts) / 2
 
-    assert_update(seen, one_process(name, averaged), warned=["averaged, as in stock FSDP"])
+    assert_update(seen, one_process(name, averaged), warned=["averaged, as in stock FSDP", *warned])
 
 
 @pytest.mark.parametrize(
@@ -156,25 +156,15 @@ def test_a_loss_that_is_not_one_mean_is_averaged_over_the_ranks(two, name, route
     assert_routes(two(name), route, route)
 
 
-def assert_weighed_by_samples(seen, name, *warned):
-    case = CASES[name]
-
-    def weighed(m, words, labels):
-        parts = zip(words.split(case.split), labels.split(case.split), strict=True)
-        return sum(len(part[0]) * case.step(m, *part) for part in parts) / len(words)
-
-    assert_update(seen, one_process(name, weighed), warned=warned)
-
-
 def test_a_loss_that_compares_samples_runs_whole_and_is_checkpointed_where_it_must_be(two):
-    assert_weighed_by_samples(two("contrastive, capped"), "contrastive, capped")
+    assert_averaged(two("contrastive, capped"), "contrastive, capped")
     last = two("contrastive, capped")[1]["batches"][-1]
     assert (last["route"], last["rows"][-1]) == ("whole", 7)
     assert last["checkpointed"]
 
 
 def test_such_a_loss_runs_whole_even_above_size(two):
-    assert_weighed_by_samples(two("contrastive, above size"), "contrastive, above size", "no submodule could run")
+    assert_averaged(two("contrastive, above size"), "contrastive, above size", "no submodule could run")
     assert two("contrastive, above size")[1]["batches"][-1]["rows"][-1] == 7
 
 

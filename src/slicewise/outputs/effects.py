@@ -71,7 +71,7 @@ class Effects:
         appended = {}
         with trace.pausing():
             for name, found in self._snapshot.lists().items():
-                if new := found[lengths.get(name, 0) :]:
+                if (new := found[lengths.get(name, 0) :]) and (trace.run.pulls or not self._lists_calls(found, new)):
                     appended[name] = new
                     del found[-len(new) :]
             changed = self._snapshot.changes()
@@ -98,6 +98,16 @@ class Effects:
             "state": changed if self._guards_state else {},
             "before": {name: old for name, (_, _, old) in rebound.items() if is_number(old)},
         }
+
+    def _lists_calls(self, found: list[Any], new: list[Any]) -> bool:
+        """Whether a list is a hook's own record of sizes, as a profiler keeps. That is about the calls that ran."""
+        if not all(type(entry) is int for entry in new):
+            return False
+        tables = (
+            table for layer in self._module.modules() for table in (layer._forward_pre_hooks, layer._forward_hooks)
+        )
+        hooks = (hook for table in tables for hook in table.values())
+        return any(own is found for hook in hooks for own in getattr(hook, "__dict__", {}).values())
 
     def undo(self, keep: bool = False) -> None:
         """Take back the last call's changes. A trial will bring them back, so it must `keep` them in mind."""

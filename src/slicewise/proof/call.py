@@ -9,6 +9,7 @@ from slicewise.proof.roles import Split
 from slicewise.state.operations import Operation
 
 BY_POSITION = "uses the position of a sample in the batch"
+COMPARES = "compares samples with other samples"
 
 
 class Mixes(Exception):
@@ -55,23 +56,24 @@ class Call:
 
     Attributes:
         operation: The operator.
+        args: Its positional arguments.
         tensors: Its inputs.
         out: Its first result.
     """
 
-    __slots__ = ("_args", "_kwargs", "_splits", "operation", "out", "tensors")
+    __slots__ = ("_kwargs", "_splits", "args", "operation", "out", "tensors")
 
     def __init__(
         self, operation: Operation, args: Any, kwargs: Any, tensors: list[Tensor], splits: dict[int, Split], out: Tensor
     ) -> None:
         self.operation, self.tensors, self.out = operation, tensors, out
-        self._args, self._kwargs, self._splits = args, kwargs, splits
+        self.args, self._kwargs, self._splits = args, kwargs, splits
 
     def __getitem__(self, name: str | int) -> Any:
         """An argument by name or position; None if the operator has none of that name."""
         if isinstance(name, int):
             name = self.operation.arguments[name]
-        return self.operation.argument(name, self._args, self._kwargs)
+        return self.operation.argument(name, self.args, self._kwargs)
 
     def split(self, tensor: Tensor | None) -> Split | None:
         """The role of an input; None if it is shared."""
@@ -103,7 +105,7 @@ class Call:
                 continue
             dim = role.dim + rank - tensor.ndim
             if dim < 0 or tensor.shape[role.dim] != shape[dim] or (found and (dim, role.order) != found[:2]):
-                raise Mixes("compares samples with other samples")
+                raise Mixes(COMPARES)
             found = found or role.at(dim)
         if found is None:
             raise Mixes("uses samples as weights")
@@ -124,7 +126,7 @@ class Call:
             elif found is None:
                 found, length = role, tensor.shape[dim]
             elif (role.order, tensor.shape[dim]) != (found.order, length):
-                raise Mixes("compares samples with other samples")
+                raise Mixes(COMPARES)
         if found is None:
             raise Mixes("uses samples as weights")
         return found

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
-from slicewise.proof.call import BY_POSITION, Answer, Call, Formula, Mixes, Reduced, rule, same_for_all
+from slicewise.proof.call import BY_POSITION, COMPARES, Answer, Call, Formula, Mixes, Reduced, rule, same_for_all
 from slicewise.proof.roles import Split
 
 _MASKS = (torch.bool, torch.uint8)
@@ -68,7 +68,7 @@ def _index_select(call: Call) -> Answer:
         assert rows is not None
         return rows
     if rows is not None and rows.dim != dim:
-        raise Mixes("compares samples with other samples")
+        raise Mixes(COMPARES)
     return _values_of(rows, role.at(dim))
 
 
@@ -104,7 +104,7 @@ def _scatter(call: Call) -> Answer:
         if index.shape[rows.dim] != target.shape[rows.dim]:
             raise Mixes("takes samples by their position")
     elif role is not None:
-        raise Mixes("compares samples with other samples")
+        raise Mixes(COMPARES)
     else:
         call.agreed([(target, rows.dim), (values, rows.dim)])
     return rows
@@ -176,7 +176,7 @@ def _index_put(call: Call) -> Answer:
     if length is None and count == 1:  # it may have been broadcast. Finding out is a host-device sync
         length = int(next(index for index in call["indices"] if index is not None).count_nonzero())
     if (role.dim, role.order) != (dim, written.order) or length not in (None, count):
-        raise Mixes("compares samples with other samples")
+        raise Mixes(COMPARES)
     return rows
 
 
@@ -206,7 +206,7 @@ def _indexed(call: Call) -> tuple[Split, int, int | None]:
         call.agreed([(mask, role.dim), (source, start + role.dim)])
         return _selection(mask, role, mask.shape, start), rank, None
     if rows is not None and rows.dim not in taken:
-        raise Mixes("compares samples with other samples")
+        raise Mixes(COMPARES)
     for index, own in placed:
         _points_at(call, index, source, own[0])
     shape = torch.broadcast_shapes(*(index.shape for index, _ in placed))

@@ -175,7 +175,8 @@ class Probes:
         least, largest = max(2 * unit, smallest), max(extent.size for extent in self._extents)
         sizes = [least, least + unit, 2 * least, largest // 2, largest, 2 * largest, smallest]
         allowed = (one for one in sizes if one != size and one >= smallest and not one % unit)
-        return sorted(dict.fromkeys(allowed), key=lambda one: (one <= lone, one > max(largest, least + unit)))
+        found = sorted(dict.fromkeys(allowed), key=lambda one: (one <= lone, one > max(largest, least + unit)))
+        return found + [unit + lone] * (lone < unit == size)  # a ghost group may have a remainder
 
     def _run(self, like: Run, size: int, saves: bool, strict: bool, tensors: list[Any] | None) -> Run:
         run = Run(like.extent._replace(size=size))

@@ -7,7 +7,7 @@ have a capital, which marks an axis that is neither kept apart nor summed. Axes 
 from collections.abc import Sequence
 from string import ascii_lowercase
 
-from slicewise.proof.call import Answer, Call, Mixes, Reduced, rule
+from slicewise.proof.call import COMPARES, Answer, Call, Mixes, Reduced, rule
 from slicewise.proof.roles import Split
 
 _PRODUCTS = {
@@ -57,7 +57,7 @@ def _by_letters(call: Call, inputs: Sequence[str], result: str) -> Split | Reduc
     lettered = [(tensor, _for(tensor.ndim, own)) for tensor, own in zip(call.tensors, inputs, strict=True)]
     letter, *others = {own[role.dim] for tensor, own in lettered if (role := call.split(tensor))}
     if others or letter.isupper():
-        raise Mixes("compares samples with other samples")
+        raise Mixes(COMPARES)
     role = call.agreed((tensor, own.index(letter)) for tensor, own in lettered if letter in own)
     if letter in (result := _for(call.out.ndim, result)):
         return role.at(result.index(letter))

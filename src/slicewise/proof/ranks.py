@@ -16,6 +16,8 @@ def denominators(proof: Proof) -> list[float] | None:
 
     A mean has the same gradient in a batch that is taken twice, and its coefficient does not depend on any sum's value.
     """
+    if any(run.compares_samples for run in proof.runs):
+        return None
     try:
         found, twice, other = (proof.whole(**how).coefficients() for how in ({}, {"times": 2}, {"scale": 3.0}))
     except Differs:

@@ -1,9 +1,14 @@
 """How the rows of samples pass through each family of operations. An operator without a rule cannot be followed."""
 
+import dis
+from types import FunctionType
+from typing import Any
+
 import torch
+from torch.nn.attention.flex_attention import noop_mask
 
 from slicewise.proof import indexing, products, reductions  # noqa: F401 (they add their rules)
-from slicewise.proof.call import BY_POSITION, RULES, Answer, Call, Mixes, Reduced, Rule, axes, rule
+from slicewise.proof.call import BY_POSITION, RULES, Answer, Call, CannotFollow, Mixes, Reduced, Rule, axes, rule
 from slicewise.proof.roles import Split
 from slicewise.state.operations import Operation
 
@@ -11,7 +16,7 @@ from slicewise.state.operations import Operation
 def rule_for(operation: Operation) -> Rule | None:
     """The rule of an operator."""
     if not operation.is_aten:
-        return None
+        return _flex_attention if operation.name == "flex_attention" else None
     return RULES.get(operation.name) or (pointwise if operation.pointwise else None)
 
 
@@ -236,6 +241,23 @@ def _fused_transformer(call: Call) -> Answer:
     inputs = [call[name] for name in ("src", "query", "key", "value")] + [call["mask"]] * (call["mask_type"] != 0)
     call.only(*inputs)
     return call.agreed((tensor, 0) for tensor in inputs)
+
+
+def _flex_attention(call: Call) -> Answer:
+    """The functions of its scores and its mask are not followed, so they must not know of the sample."""
+    _, _, _, score, (*_, mask), *_ = call.args
+    if not (_ignores_sample(score, 1) and (mask is noop_mask or _ignores_sample(mask, 0))):
+        raise CannotFollow("has a function that may use the position of a sample in the batch")
+    call.only(*call.tensors[:3])
+    return call.agreed((tensor, 0) for tensor in call.tensors)
+
+
+def _ignores_sample(function: Any, position: int) -> bool:
+    if not isinstance(function, FunctionType) or function.__closure__ or function.__code__.co_argcount <= position:
+        return False
+    name = function.__code__.co_varnames[position]
+    used = (step.argval for step in dis.get_instructions(function))
+    return all(name not in (one if isinstance(one, tuple) else (one,)) for one in used)
 
 
 # Recurrent layers

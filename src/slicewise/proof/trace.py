@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from slicewise.proof import signatures, views
-from slicewise.proof.call import TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
+from slicewise.proof.call import COMPARES, TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
 from slicewise.proof.draws import Draws
 from slicewise.proof.places import Caller, Place, caller, dispatching, running_layer
 from slicewise.proof.reductions import REDUCES, is_reduction, reduction_of
@@ -31,6 +31,7 @@ _FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty 
 _LIKE = frozenset(f"{name}_like" for name in _FILLED.split())
 _PULLS = frozenset({"_local_scalar_dense", "equal", "allclose"})
 _UNSIGNED = frozenset({"clone", "detach", "alias", "_cudnn_init_dropout_state", "record_stream"})
+_STATISTIC = "applies a statistic of the batch to its samples"
 _MOST_COMPARED = 64  # elements of a tensor that is made in Python; of more, a hash is compared
 
 Answer = Callable[[Key, Node, Tensor], Tensor]
@@ -296,6 +297,8 @@ class Trace(Interceptor):
         elif found is None and (name in _FACTORIES or name == "repeat"):
             found = self._made(call, by)
         if type(found) is Mixed and not self.strict and not results[0].ndim and is_reduction(call):
+            is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+            self.run.compares_samples |= is_trained and found.reason in (COMPARES, _STATISTIC)
             found = REDUCES
         if type(found) is Mixed and torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
             found = replace(found, selected=True)
@@ -331,6 +334,8 @@ class Trace(Interceptor):
                     raise Mixes("uses the position of a sample in the batch")
             return rule(call)
         except Mixes as error:
+            if not self.strict and "batch_norm" in operation.name:  # it leaves the rows where they are
+                return [call.split(call[0])]
             return self._mixed(error, operation.name, by)
 
     def _made(self, call: Call, by: Caller) -> Split | Mixed | None:
@@ -356,7 +361,7 @@ class Trace(Interceptor):
     def _on_totals(self, operation: Operation, args: Any, kwargs: Any, by: Caller, with_rows: bool) -> Step | Mixed:
         """The node of an operation that has yet to run, and may overwrite its inputs."""
         if with_rows:
-            return Mixed("applies a statistic of the batch to its samples", operation.name, by.place)
+            return Mixed(_STATISTIC, operation.name, by.place)
         if operation.draws or "out" in kwargs or not operation.is_aten or len(operation.written) > 1 or self.trusted:
             return Mixed("cannot be followed on a sum over the samples", operation.name, by.place)
         found: list[Node | Mixed] = []

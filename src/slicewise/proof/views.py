@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from slicewise.proof.call import CannotFollow, Mixes
+from slicewise.proof.call import COMPARES, CannotFollow, Mixes
 from slicewise.proof.roles import Split
 from slicewise.state.operations import Operation
 
@@ -49,12 +49,12 @@ def through(operation: Operation, given: Argument, shape: Sequence[int], role: S
     if name == "expand":
         dim = role.dim + out.ndim - rank
         if out.shape[dim] != shape[role.dim]:
-            raise Mixes("compares samples with other samples")
+            raise Mixes(COMPARES)
         return role.at(dim)
     if name in ("select", "unbind", "unfold"):
         dim = given("dimension" if name == "unfold" else "dim") % rank
         if dim == role.dim:
-            raise Mixes(_BY_POSITION)
+            raise (Mixes if name == "unfold" else CannotFollow)(_BY_POSITION)  # as a loop over the samples does
         return role.at(role.dim - (dim < role.dim and name != "unfold"))
     if name == "diagonal":
         dims = {given("dim1") % rank, given("dim2") % rank}
