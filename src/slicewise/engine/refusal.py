@@ -179,7 +179,8 @@ def _ghost_size(situation: Situation, sizer: SliceSizer) -> int | None:
     with suppress(Exception):  # the step's own error is already in the report
         limit, count = sizer.limit(situation.step, situation.samples), situation.samples.count
         sizes = (2**power for power in range(limit.bit_length() - 1, 0, -1))
-        return next((size for size in sizes if 2 * size - 1 <= limit and size < count), None)
+        pairs = 2 if limit == 2 and count % 2 == 0 else None
+        return next((size for size in sizes if 2 * size - 1 <= limit and size < count), pairs)
     return None
 
 

@@ -72,8 +72,8 @@ def remove_module_hooks(module: nn.Module, since: int) -> bool:
 
 @contextmanager
 def hooks_kept(module: nn.Module | None) -> Iterator[None]:
-    """A block after which a module has the hooks back that were removed in it."""
-    layers = [] if module is None else module.modules()
+    """A block after which a module has the hooks back that were removed in it. A lazy layer stays as it has become."""
+    layers = [layer for layer in module.modules() if not _is_lazy(layer)] if module is not None else []
     saved = [(table, table.copy()) for layer in layers for name in _TABLES if (table := vars(layer).get(name))]
     try:
         yield
@@ -82,6 +82,10 @@ def hooks_kept(module: nn.Module | None) -> Iterator[None]:
             if before.keys() - table.keys():
                 table.clear()
                 table.update(before)
+
+
+def _is_lazy(layer: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*layer._parameters.values(), *layer._buffers.values())))
 
 
 @contextmanager
