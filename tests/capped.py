@@ -1,5 +1,6 @@
 """Runs under a cap, measured by torch's own profiler rather than by slicewise's meter."""
 
+import gc
 from itertools import accumulate
 from unittest import mock
 
@@ -19,6 +20,7 @@ class Peak(L.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.profiler = None
         if batch_idx == trainer.num_training_batches - 1:
+            gc.collect()  # what an earlier test has left would be freed in the middle
             self.profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
             self.profiler.start()
 
