@@ -120,11 +120,11 @@ class Probes:
         if not any(leaf is not None for leaf in _python_values(last).values()):
             return None
         key, known = _key_of_values(last), self._shown.witnesses | self._news.witnesses
-        if key in known and not last.pulls:
+        if key in known and not _reads_numbers(last):
             return known[key]
         sizes = sorted(self.other_sizes(last.extent.size), key=lambda size: size != 3)  # thirds show rounding
         witness = self.first_that_runs(last, sizes)
-        if not last.pulls:
+        if not _reads_numbers(last):
             self._news.witnesses[key] = witness
         return witness
 
@@ -140,7 +140,8 @@ class Probes:
         """The batch has held, so what its probes have shown holds for others like it."""
         shown, news = self._shown, self._news
         shown.structures.update(news.structures)
-        if not last.pulls and (others := [one for one in self.made if _is_other_size(one, last)]):
+        others = [one for one in self.made if _is_other_size(one, last) and pulls.had_the_same(one, last)]
+        if others and not _reads_numbers(last):
             news.witnesses.setdefault(_key_of_values(last), others[0])
         for key, witness in news.witnesses.items():
             if len(shown.witnesses) >= _MOST_WITNESSES:
@@ -211,8 +212,12 @@ def _python_values(run: Run) -> dict[Any, Any]:
     return {path: leaf for path, leaf in run.leaves.items() if path not in run.roles and not isinstance(leaf, Tensor)}
 
 
+def _reads_numbers(run: Run) -> bool:
+    return any(pull.given.dtype is not torch.bool or pull.given.ndim for pull in run.pulls.values())
+
+
 def _key_of_values(run: Run) -> int:
-    return hash(repr((run.extent, _python_values(run))))
+    return hash(repr((run.extent, _python_values(run), [pull.given.tolist() for pull in run.pulls.values()])))
 
 
 def _is_other_size(run: Run, other: Run) -> bool:

@@ -232,7 +232,7 @@ class Whole:
             return [run.leaves[path].get() for run in self.runs]
         if role is not None:
             return self._rows(path, role if isinstance(role, Split) else None, joiner)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) or (len(path) == 1 and path[0] != "output"):  # the report has nothing of a kind
             return value
         calls = list(dict.fromkeys([*self.runs, *informed]))
         if len(self._windows) == 1:
