@@ -84,7 +84,7 @@ class Gate(nn.Module):
             if self.phase == "forward":
                 out_of_memory()
             if x.requires_grad and not saves_nothing():
-                x = x.view_as(x)
+                x = x.clone()
                 x.register_hook(out_of_memory)
         return x
 
