@@ -20,12 +20,13 @@ from torchmetrics import Metric, MetricCollection
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MemoryMonitor, MicroBatch, SlicingError, TruncatedBPTT
 from slicewise.errors import DoesNotFit
-from tests.kinds import CLASSES, FEATURES, GROUP, KINDS, WIDTH, Call, Slotted
+from tests.kinds import CLASSES, FEATURES, GROUP, KINDS, WIDTH, Call, Queue, Slotted
 from tests.support import ROUNDING, Gate, Witness, distance, fit, sequences
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:30").split(":")))
 
 NO_TARGETS = "tensor of 0 elements|non-zero size|numel\\(\\) == 0"
+ONE_SIZE = "no two slices of unequal size|no other number of samples can run"
 
 # The batches on which a part of the step is active.
 SCHEDULES = {"always": range(7), "every third": (2, 5), "late": (5, 6), "early": (0, 1)}
@@ -212,18 +213,21 @@ def may_refuse(case, error):
         return True  # the step's own error, on a window that holds nothing but padding
     if not isinstance(error, SlicingError):
         return False
+    if case.asks("multiple_of") and 3 in case.limits and re.search(ONE_SIZE, str(error)):
+        return True  # only one group fits, even without saved tensors
     if "windows" in case.others:
-        has_one_size = case.asks("multiple_of") and "no two slices of unequal size" in str(error)
-        return one_call or case.any_kind("whole_time") or has_one_size
+        return one_call or case.any_kind("whole_time")
     if isinstance(error, DoesNotFit):
         return bool(case.asks("memory")) and (one_call or case.asks("recompute") is True)
     return one_call and case.asks("recompute") is False
 
 
 def fits(warning, case):
-    """No warning excuses another result. These two say that a saving is given up."""
+    """No warning excuses another result. These say that a saving is given up, or that a step has grown."""
     if "`trim_padding` is switched off" in warning:
         return case.any_kind("uses_padding")
+    if "needs more memory than when it was measured" in warning:
+        return Queue in case.kinds or set(case.kinds.values()) != {"always"}
     return "validation runs on whole sequences" in warning and "windows" in case.others
 
 

@@ -224,7 +224,6 @@ class Passes:
             or self.is_ragged
         )
         sliced = len({extent.window for extent in extents}) < len(extents)
-        start.snapshot.save_cheap()
 
         def begin() -> Proof:
             proof = Proof(self.prover, step.device, extents, parts.constraints, strict=sliced and not self.declared)

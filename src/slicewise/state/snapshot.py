@@ -5,7 +5,7 @@ A snapshot is taken for every batch, so it saves three kinds of things in three 
 - submodules, parameters, buffers and settings through a `Skeleton`, which is walked once and then only checked;
 - metrics, arrays and the containers that steps change through a `Walk` of its own;
 - bulky values, such as a large array or a vocabulary, only for a trial, and from then on if the trial changed them.
-  Those that are not too bulky are also saved before the step runs in parts, where an edit would be repeated.
+  Those that the trial found cheap to save are saved from then on as well.
 """
 
 import sys
@@ -34,7 +34,7 @@ from slicewise.state.writes import targets
 
 # A bulky value that is dear to save is no longer saved once some trials have left it alone.
 _DEAR_OBJECTS, _DEAR_BYTES, _ENOUGH_TRIALS = 20_000, 64 * 2**20, 4
-_CHEAP_OBJECTS, _CHEAP_BYTES = 1000, 4 * 2**20  # beside a step that needs slices
+_CHEAP_OBJECTS, _CHEAP_BYTES = 1000, 4 * 2**20
 
 
 class _Part:
@@ -57,7 +57,7 @@ class _History:
 
     Attributes:
         edited: Steps change it, so every snapshot saves it.
-        cheap: It can be saved for every batch that runs in parts.
+        cheap: It can be saved for every batch.
         trials_left: How many more trials will save it, if that is dear.
         found: The copy of the trial that saw it change. The snapshots that were taken before then use it too.
     """
@@ -133,7 +133,7 @@ class Snapshot:
         self._on_trial: list[tuple[str, _History, _Part]] = []
         for bulky in walk.bulky:
             history = self._histories.setdefault(bulky.name, _History())
-            if history.edited:
+            if history.edited or history.cheap:
                 self._own.append(self._save(bulky))
             else:
                 self._left_out.append((bulky, history))
@@ -152,15 +152,6 @@ class Snapshot:
         """The parameters that have yet to take shape."""
         layers = self.skeleton.lazy if self.skeleton else [self.module] if self.module is not None else []
         return [tensor for layer in layers for tensor in layer.parameters() if nn.parameter.is_lazy(tensor)]
-
-    def save_cheap(self) -> None:
-        """Save the bulky values that trials have found cheap to save. Call it before anything has changed."""
-        left_out, self._left_out = self._left_out, []
-        for bulky, history in left_out:
-            if history.cheap and history.found is None:
-                self._own.append(self._save(bulky))
-            else:
-                self._left_out.append((bulky, history))
 
     def watcher(self) -> Observer:
         """Save the bulky values now, and return an observer under which every edit to a tensor can be undone."""
