@@ -87,7 +87,7 @@ def test_a_large_array_that_steps_only_read_is_not_copied_for_each_batch():
             copies.append(1)
             return np.array(self)
 
-    module = holding(table=np.zeros(200_000).view(Counted))
+    module = holding(table=np.zeros(600_000).view(Counted))
     with trial(Snapshot(module), CPU):
         module.table.sum()
     for _ in range(3):

@@ -39,6 +39,7 @@ class Shown:
         structures: The forms of it that have been compared with a whole batch's, and the size of the largest.
         size_free: The Python numbers that have changed with its totals, and not with the number of samples.
         decimals: The most that each Python number has been seen with.
+        copies: The Python numbers that two sizes have shown to be just what was read.
         needs_whole: It gives Python values that follow no law, so each batch is probed whole for them.
     """
 
@@ -46,6 +47,7 @@ class Shown:
     structures: dict[int, int] = field(default_factory=dict)
     size_free: set[Path] = field(default_factory=set)
     decimals: dict[Path, int] = field(default_factory=dict)
+    copies: set[Path] = field(default_factory=set)
     needs_whole: bool = False
 
     def may_hide_size(self, path: Path) -> bool:

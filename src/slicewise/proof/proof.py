@@ -244,7 +244,7 @@ class Proof:
     def joined(self, name: str, joiner: Joiner, weights: Sequence[float] | None = None) -> Any:
         """What the whole would have given under one key of the report."""
         whole, shown = self.settle(), self._prover.shown
-        whole.decimals = shown.decimals
+        whole.decimals, whole.copies = shown.decimals, shown.copies
         may_probe_all = self.may_probe_all and len(self._first) == 1 and not weights
         try:
             for with_witness in () if shown.needs_whole and may_probe_all else (False, True):

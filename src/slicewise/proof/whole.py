@@ -99,6 +99,7 @@ class Whole:
     Attributes:
         given: The value of each source that comes from elsewhere.
         decimals: The most that each Python number has been seen with.
+        copies: The Python numbers that two sizes have shown to be just what was read.
         needs_whole: Some Python value has come out right only from a probe of the whole batch.
     """
 
@@ -107,6 +108,7 @@ class Whole:
     ) -> None:
         self.runs, self.given, self.needs_whole = runs, dict[Key, Tensor](), False
         self.decimals: dict[Path, int] = {}
+        self.copies: set[Path] = set()
         grouped = defaultdict(list)
         for run in [*runs] * times:
             grouped[run.extent.window].append(run)
@@ -273,8 +275,10 @@ class Whole:
             if any(factor is None or (not factor and value != start) for _, value, factor in rows):
                 continue
             shown = [(measures(run), (value - start) / factor) for run, value, factor in rows if factor]
-            is_copy = key is not None and any(own[0] > 1 for own, _ in shown) and all(one == 1 for _, one in shown)
-            if len({own[0] for own, _ in shown}) < 2 and not is_copy:
+            is_copy, sizes = key is not None and all(one == 1 for _, one in shown), {own[0] for own, _ in shown}
+            if is_copy and len(sizes) > 1:
+                self.copies.add(path)
+            if len(sizes) < 2 and not (is_copy and shown and path in self.copies):
                 continue
             if found := laws([one for _, one in shown], [own for own, _ in shown]):
                 own = last.leaves[path]
