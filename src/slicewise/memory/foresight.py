@@ -16,6 +16,7 @@ _MOST_KNOWN = 4096
 _LEAST_REHEARSED = 8  # rows
 _MARGIN = 2  # on what a like call has taken
 _SHARED_BY_ROWS = ("weight", "bias", "mat2")
+_UNCHECKED = ("mkldnn_", "cudnn_", "_cudnn_", "miopen_", "_thnn_")  # they trust their shapes to agree, and crash if not
 _known: dict[Hashable, int] = {}  # a meta kernel can take milliseconds, and each measurement repeats the last
 
 
@@ -98,7 +99,7 @@ class Rehearsals:
 def _is_harmless(operation: Operation) -> bool:
     """Whether it can run once more, and may have a workspace. Batch norm writes without saying so."""
     changes_state = operation.written or operation.draws or "running_mean" in operation.arguments
-    return _is_aten(operation) and not (changes_state or operation.pointwise)
+    return _is_aten(operation) and not (changes_state or operation.pointwise or operation.name.startswith(_UNCHECKED))
 
 
 def _has_rows(value: Any) -> bool:
