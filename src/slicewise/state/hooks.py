@@ -85,7 +85,7 @@ def hooks_kept(module: nn.Module | None) -> Iterator[None]:
 
 
 def _is_lazy(layer: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*layer._parameters.values(), *layer._buffers.values())))
+    return any(map(nn.parameter.is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
 
 
 @contextmanager
