@@ -176,3 +176,8 @@ def test_hooks_that_the_first_call_installs_outlast_a_probe():
         return mean(m, x, y)
 
     like_stock(step, SLICES, points(15, 15), installed=False)
+
+
+def test_a_list_of_scalars_still_makes_a_tensor_after_a_trace():
+    like_stock(mean, SLICES)
+    assert torch.tensor([torch.tensor(1), torch.tensor(2)]).tolist() == [1, 2]

@@ -72,43 +72,6 @@ def _as_subclass(tensor: Tensor, /, cls: type) -> Any:
     return result
 
 
-@never_compiled
-def _get_item(tensor: Tensor, index: Any, /) -> Any:
-    if type(index) is tuple:
-        _check_bounds(tensor, index)
-    return _BASE.__getitem__(tensor, index)
-
-
-@never_compiled
-def _set_item(tensor: Tensor, index: Any, value: Any, /) -> None:
-    indices = index if type(index) is tuple else (index,)
-    _check_bounds(tensor, indices)
-    is_lone = running.trace is not None and type(value) is Tensor and _BASE.size(value) == (1,)
-    if is_lone and all(type(one) is Tensor and one.ndim for one in indices):  # torch would drop the axis of its row
-        tensor.index_put_(indices, value)
-    else:
-        _BASE.__setitem__(tensor, index, value)
-
-
-def _check_bounds(tensor: Tensor, index: tuple[Any, ...]) -> None:
-    """Among several indices, torch drops a `:n` that reaches past the end. The whole batch may be longer."""
-    trace = running.trace
-    if trace is None or trace.paused or not any(type(one) is slice and type(one.stop) is int for one in index):
-        return
-    with trace.pausing(), torch._C.DisableTorchFunction():
-        role, shape = trace.marks.role(tensor), tensor.shape
-    if isinstance(role, Split):
-        taken = [one for one in index if one is not None for _ in range(_axes_taken(one))]
-        gap = next((at for at, one in enumerate(taken) if one is Ellipsis), len(taken))
-        rows = [*taken[:gap], *[None] * (len(shape) - len(taken) + 1), *taken[gap + 1 :]][role.dim]
-        if type(rows) is slice and type(rows.stop) is int and shape[role.dim] < rows.stop < sys.maxsize:
-            trace.object(Mixed("takes samples by their position", "slice", caller(sys._getframe(2)).place))
-
-
-def _axes_taken(index: Any) -> int:
-    return index.ndim if isinstance(index, Tensor) and index.dtype is torch.bool else 1
-
-
 def _push_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
     """What the step's own hook saves for backward must follow from the slice too."""
 
@@ -145,14 +108,13 @@ def _may_compute_with_sizes(frame: FrameType) -> bool:
     return is_users or frame.f_code.co_name == "kl_div"
 
 
+# Never `__getitem__`: once it has been set, even for a moment, Python takes every tensor for a sequence.
 _VALUES = {
     "tolist": _values("tolist", _BASE.tolist, by_value=True),
     "numpy": _values("numpy", _BASE.numpy, by_value=True),
     "data_ptr": _values("data_ptr", _BASE.data_ptr, by_value=False),
     "__dlpack__": _values("__dlpack__", Tensor.__dlpack__, by_value=False),
     "as_subclass": _as_subclass,
-    "__getitem__": _get_item,
-    "__setitem__": _set_item,
 }
 _SIZES = {
     "shape": property(_size("shape", _BASE.shape.__get__)),
