@@ -130,7 +130,6 @@ REFUSED = {
     "as many copies as samples": lambda x, y, w: x.repeat(len(x), 1),
     "as many copies of a selection": lambda x, y, w: x.T[x.T > 0].repeat(len(x)).sum(),
     "the first rows": lambda x, y, w: x[:100],
-    "a column of the first rows": lambda x, y, w: x[:5, 0],
     "chunks that a slice does not fill": lambda x, y, w: x.split(12),
     "one row in as many as there are": lambda x, y, w: x[:: len(x)],
     "a write to the first row": lambda x, y, w: assigned(x, 0, 1.0),

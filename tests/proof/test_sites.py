@@ -98,3 +98,8 @@ def test_a_coincidence_does_not_change_what_an_axis_means(step, route, size):
 )
 def test_slices_of_one_sample(step, route):
     like_stock(step, route, points(4, 3), 1)
+
+
+def test_the_first_rows_among_several_indices():
+    """torch drops a `:8` that reaches past the end of a slice, so only the probe of the whole batch shows it."""
+    like_stock(lambda m, x, y: m.body(x)[:8, 0].pow(2).mean(), ONE_CALL)
