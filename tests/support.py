@@ -83,7 +83,7 @@ class Gate(nn.Module):
         if len(x) > (len(x) if self.limit()[0] is None else self.limit()[0]):
             if self.phase == "forward":
                 out_of_memory()
-            if x.requires_grad and not saves_nothing():
+            if x.requires_grad and torch.is_grad_enabled() and not saves_nothing():
                 x = x.clone()
                 x.register_hook(out_of_memory)
         return x
