@@ -37,6 +37,7 @@ def rows(setup: Setup, case: Case, steps: int, kind: str) -> list[Row]:
         "sliced": partial(models.sliced, workload, count, size=size),
     }
     if case.ghost:
+        builds["sliced"] = partial(_with_ghost_groups, builds["sliced"], size)  # as in the hand-written loop
         builds["ghost"] = partial(models.stock, workload, count, partial(GhostBatchNorm, size))
     variants = {name: partial(_as_users_train, build, case.precision) for name, build in builds.items()}
     with race(setup, variants, every_step=True) as started:
@@ -90,3 +91,9 @@ def resnet(count: int, side: int, **config: object) -> tuple[nn.Module, tuple[Te
 
     model = ResNetForImageClassification(ResNetConfig(num_labels=5, **config))
     return _Logits(model), (torch.randn(count, 3, side, side), torch.randint(5, (count,)))
+
+
+def _with_ghost_groups(build: Build, size: int) -> Run:
+    run = build()
+    run.callbacks = [*run.callbacks, GhostBatchNorm(size)]
+    return run
