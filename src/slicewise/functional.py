@@ -10,7 +10,7 @@ from torch import Tensor
 from slicewise import torch_names
 from slicewise.batch.cuts import balanced
 from slicewise.layers.logits.cross_entropy import linear_cross_entropy
-from slicewise.layers.recompute.replay import Replay, Work
+from slicewise.replay.replay import Replay, Work
 from slicewise.torch_names import Feature
 
 __all__ = ["linear_cross_entropy", "map_slices"]

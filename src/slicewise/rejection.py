@@ -92,6 +92,13 @@ class Rejected(Exception):
         self.repeated = False
 
 
+class Restart(BaseException):
+    """Something has been learnt on the way, so the step must start again. Its text can follow "because".
+
+    It passes through the user's code, whose `except Exception` must not catch it.
+    """
+
+
 class StepFailed(Exception):
     """Carries an error of the step's own, as its cause, past the engine's fallbacks and out to the user."""
 

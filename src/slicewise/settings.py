@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from slicewise.activations.settings import ActivationSettings
 from slicewise.memory.units import Cap
+from slicewise.replay.settings import ActivationSettings
 
 Reduction = Literal["mean", "sum"] | Callable[[Any], Any]
 

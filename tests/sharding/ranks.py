@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicedFSDPStrategy
-from slicewise.activations.offload import Offloader
+from slicewise.replay.offload import Offloader
 from tests.support import Gate, make_trainer, serve
 
 WORDS, WIDTH = 23, 7  # neither divides by two or three, so shards are padded

@@ -9,9 +9,6 @@ from typing import Any
 from typing_extensions import override
 
 from slicewise import torch_names
-from slicewise.activations.blocks import matching
-from slicewise.activations.manager import Activations
-from slicewise.activations.settings import ActivationSettings
 from slicewise.bridge import fp8
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import LightningModule, Trainer
@@ -20,8 +17,11 @@ from slicewise.callbacks.base import STATE_VERSION, EngineCallback, check_versio
 from slicewise.engine.report import Report
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute.candidates import by_name
 from slicewise.memory.units import Cap
+from slicewise.replay.blocks import matching
+from slicewise.replay.candidates import by_name
+from slicewise.replay.manager import Activations
+from slicewise.replay.settings import ActivationSettings
 from slicewise.settings import SliceSettings
 from slicewise.torch_names import Feature
 

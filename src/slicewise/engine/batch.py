@@ -16,7 +16,6 @@ from functools import cached_property
 
 from torch import Tensor
 
-from slicewise.activations.guards import ReplayFailed
 from slicewise.batch import tree
 from slicewise.engine import messages
 from slicewise.engine.ladder import LADDER, STOCK, Rung, Situation
@@ -25,11 +24,11 @@ from slicewise.engine.refusal import refusal
 from slicewise.engine.report import Report
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.deferred import DeferredLogits
-from slicewise.layers.recompute.slicing import Restart
 from slicewise.memory.failures import is_users, summary
 from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
-from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
+from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
+from slicewise.replay.guards import ReplayFailed
 from slicewise.routes.base import Outcome, Plan
 from slicewise.routes.cap import Extent
 from slicewise.settings import Settings
@@ -285,10 +284,8 @@ class BatchRun:
     def _why_not(self, error: BaseException, users_own: bool) -> Rejection | None:
         if isinstance(error, Rejected):
             return error.rejection
-        if isinstance(error, ReplayFailed):
+        if isinstance(error, ReplayFailed | Restart):
             return Rejection(Cause.RESTART, str(error))
-        if isinstance(error, Restart):
-            return Rejection(Cause.RESTART, "a submodule has turned out to need all its rows")
         if is_out_of_memory(error):
             sized = self._settings.slices is not None
             return Rejection(Cause.OUT_OF_MEMORY, "memory ran out", error=error) if sized else None

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from slicewise.activations.manager import Activations
 from slicewise.engine.batch import BatchRun
 from slicewise.engine.loader import LoaderState
 from slicewise.engine.report import Report
 from slicewise.errors import Notices
 from slicewise.memory.budget import Budget
 from slicewise.rejection import Cause
+from slicewise.replay.manager import Activations
 from slicewise.settings import Settings, SliceSettings
 from slicewise.state.bounds import stop_checking
 from slicewise.state.skeleton import forget_modules

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from operator import attrgetter
 
-from slicewise.activations.blocks import is_compiled, matching
-from slicewise.activations.manager import Activations
 from slicewise.batch.layout import Layout
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
@@ -15,10 +13,12 @@ from slicewise.engine.report import Report
 from slicewise.engine.routine import Routine
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
-from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.budget import Budget
 from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejection
+from slicewise.replay.blocks import is_compiled, matching
+from slicewise.replay.manager import Activations
+from slicewise.replay.submodules import Submodules
 from slicewise.routes.accumulate import AccumulateRoute
 from slicewise.routes.base import Plan, Route
 from slicewise.routes.cap import CapGuard, Extent

@@ -2,12 +2,12 @@
 
 import traceback
 
-from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import OnePiece
 from slicewise.engine.ladder import Situation
 from slicewise.engine.report import Report, listed, savings_of
 from slicewise.errors import DoesNotFit, Notices, SlicingError
 from slicewise.rejection import Cause, Rejection
+from slicewise.replay.savings import Savings
 from slicewise.routes.base import Plan
 from slicewise.step.step import Step
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 
 from slicewise import torch_names
-from slicewise.activations.needs import Needs, needs
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.engine.ladder import Situation
@@ -15,6 +14,7 @@ from slicewise.errors import DoesNotFit, SlicingError
 from slicewise.layers.recurrent import RECURRENT
 from slicewise.memory import device as devices
 from slicewise.memory.units import readable
+from slicewise.planning.needs import Needs, needs
 from slicewise.rejection import Cause
 from slicewise.routes.room import holdings
 from slicewise.routes.sizing import SliceSizer

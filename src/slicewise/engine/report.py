@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import known_count
 from slicewise.engine.ladder import Situation
 from slicewise.memory.units import readable
 from slicewise.rejection import Rejection
+from slicewise.replay.savings import Savings
 from slicewise.routes.base import Execution, Outcome, Plan
 from slicewise.routes.room import Room
 

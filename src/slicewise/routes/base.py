@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from slicewise.activations.savings import Savings
 from slicewise.batch.samples import Samples
 from slicewise.rejection import Rejection
+from slicewise.replay.savings import Savings
 from slicewise.routes.remedies import Saving
 from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult

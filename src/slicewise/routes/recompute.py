@@ -6,10 +6,10 @@ from functools import partial
 
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
-from slicewise.layers.recompute.slicing import Slicing
-from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.units import readable
 from slicewise.rejection import Cause, Rejection
+from slicewise.replay.slicing import Slicing
+from slicewise.replay.submodules import Submodules
 from slicewise.routes.base import Options, Outcome, Plan, Route
 from slicewise.routes.recompute_sizing import RecomputeSizer
 from slicewise.routes.remedies import Remedies, Saving

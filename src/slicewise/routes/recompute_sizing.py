@@ -12,13 +12,13 @@ import numpy as np
 from slicewise.batch import tree
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
-from slicewise.layers.recompute.slicing import Restart, Slicing
-from slicewise.layers.recompute.submodules import Submodules
 from slicewise.memory.cost import Curve, Shape, growth
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release, retry_smaller
 from slicewise.memory.sizer import Sizer, SizeRequest
-from slicewise.rejection import Rejected, repeatable_errors
+from slicewise.rejection import Rejected, Restart, repeatable_errors
+from slicewise.replay.slicing import Slicing
+from slicewise.replay.submodules import Submodules
 from slicewise.routes.sizing import SliceSizer, backward_in_trial
 from slicewise.state import graph
 from slicewise.step.cut import Cut

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import IntEnum
 
-from slicewise.activations.blocks import all_blocks
-from slicewise.activations.manager import Activations
-from slicewise.activations.planner import Planner, Probe
-from slicewise.activations.profile import Recorder
-from slicewise.activations.savings import Savings, Shortfall
 from slicewise.batch.samples import Samples
 from slicewise.layers.logits.head import DeferredHeads
 from slicewise.memory.meter import Meter
 from slicewise.memory.units import readable
+from slicewise.planning.planner import Planner, Probe
+from slicewise.planning.profile import Recorder
 from slicewise.rejection import Cause, Rejection
+from slicewise.replay.blocks import all_blocks
+from slicewise.replay.manager import Activations
+from slicewise.replay.savings import Savings, Shortfall
 from slicewise.routes.room import Room
 from slicewise.step.step import Step
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from slicewise.activations.savings import Savings
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints, balanced
 from slicewise.batch.one_piece import known_count
@@ -22,6 +21,7 @@ from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.memory.sizer import Sizer, SizeRequest
 from slicewise.rejection import Cause, Rejected, Rejection, repeatable_errors
+from slicewise.replay.savings import Savings
 from slicewise.routes.base import Plan
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.routes.room import Room

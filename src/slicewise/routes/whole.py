@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from slicewise.activations.savings import Savings
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.memory.meter import Meter
 from slicewise.memory.sizer import Sizer
 from slicewise.rejection import Cause, Rejected, Rejection
+from slicewise.replay.savings import Savings
 from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.routes.sizing import SliceSizer

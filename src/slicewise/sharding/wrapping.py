@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
-from slicewise.activations.blocks import repeated_blocks
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
+from slicewise.replay.blocks import repeated_blocks
 from slicewise.sharding.units import keep_whole_as_root, units_of
 
 _LARGE_LAYER = 2**18  # parameters

@@ -20,13 +20,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
-from slicewise.activations.arguments import Arguments
-from slicewise.activations.blocks import possible_layers
-from slicewise.activations.checkpointer import intercepted, is_ours_to_save
-from slicewise.activations.saved import Saved, View, bytes_of, is_wrapper, storage_of, version_of
-from slicewise.activations.speeds import Speeds
 from slicewise.batch import tree
 from slicewise.memory.meter import Meter
+from slicewise.planning.speeds import Speeds
+from slicewise.replay.arguments import Arguments
+from slicewise.replay.blocks import possible_layers
+from slicewise.replay.checkpointer import intercepted, is_ours_to_save
+from slicewise.replay.saved import Saved, View, bytes_of, is_wrapper, storage_of, version_of
 from slicewise.state import graph
 from slicewise.state.collectives import Collectives
 from slicewise.state.operations import Interceptor, Operation, active_interceptors

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slicewise.activations.blame import largest_part
-from slicewise.activations.blocks import all_blocks
-from slicewise.activations.choice import Chooser
-from slicewise.activations.forecast import Forecast
-from slicewise.activations.guards import ReplayFailed
-from slicewise.activations.manager import Activations
-from slicewise.activations.profile import Recorder
-from slicewise.activations.savings import Savings, Shortfall
 from slicewise.errors import SlicingError
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
+from slicewise.planning.blame import largest_part
+from slicewise.planning.choice import Chooser
+from slicewise.planning.forecast import Forecast
+from slicewise.planning.profile import Recorder
+from slicewise.replay.blocks import all_blocks
+from slicewise.replay.guards import ReplayFailed
+from slicewise.replay.manager import Activations
+from slicewise.replay.savings import Savings, Shortfall
 
 Probe = Callable[[AbstractContextManager[Any], float], Meter]
 """Runs forward and backward inside a context and under a meter with a limit, and leaves no trace."""

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
-from slicewise.activations.saved import Saved, View, bytes_of, version_of
-from slicewise.activations.stores import Store, Wait
 from slicewise.errors import SlicingError
+from slicewise.replay.saved import Saved, View, bytes_of, version_of
+from slicewise.replay.stores import Store, Wait
 from slicewise.state import graph
 
 

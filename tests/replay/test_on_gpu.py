@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from slicewise.activations.planner import Planner
-from slicewise.activations.savings import Savings
-from tests.activations.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
+from slicewise.planning.planner import Planner
+from slicewise.replay.savings import Savings
+from tests.replay.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
 from tests.support import SIMULATED
 
 pytestmark = pytest.mark.gpu

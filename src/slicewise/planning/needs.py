@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from slicewise.activations.blame import largest_part
-from slicewise.activations.choice import Chooser
-from slicewise.activations.forecast import Forecast
-from slicewise.activations.manager import Activations
-from slicewise.activations.planner import Probe
-from slicewise.activations.profile import Recorder
+from slicewise.planning.blame import largest_part
+from slicewise.planning.choice import Chooser
+from slicewise.planning.forecast import Forecast
+from slicewise.planning.planner import Probe
+from slicewise.planning.profile import Recorder
+from slicewise.replay.manager import Activations
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from slicewise.activations.arguments import Arguments
-from slicewise.activations.block_state import BlockState
-from slicewise.activations.guards import Guards, ReplayFailed, sample_of
-from slicewise.activations.saved import Saved
-from slicewise.activations.savings import Block
-from slicewise.activations.surroundings import Surroundings
+from slicewise.replay.arguments import Arguments
+from slicewise.replay.block_state import BlockState
+from slicewise.replay.guards import Guards, ReplayFailed, sample_of
+from slicewise.replay.saved import Saved
+from slicewise.replay.savings import Block
+from slicewise.replay.surroundings import Surroundings
 from slicewise.state import graph
 
 _NEGLIGIBLE = 1 / 64  # of a block's bytes

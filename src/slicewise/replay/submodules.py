@@ -20,14 +20,14 @@ from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.samples import Samples
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute import candidates
-from slicewise.layers.recompute.rows import Arguments, find_rows, signature
-from slicewise.layers.recompute.sliced_call import Callee, RowCut, SlicedCall
-from slicewise.layers.recompute.slicing import Restart, Slicing
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import retry_smaller
 from slicewise.proof.proof import Prover
-from slicewise.rejection import Cause, Rejected, Rejection
+from slicewise.rejection import Cause, Rejected, Rejection, Restart
+from slicewise.replay import candidates
+from slicewise.replay.rows import Arguments, find_rows, signature
+from slicewise.replay.sliced_call import Callee, RowCut, SlicedCall
+from slicewise.replay.slicing import Slicing
 from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
 from slicewise.state.methods import Replacement
 from slicewise.state.operations import is_transformed
@@ -217,13 +217,13 @@ class Submodules:
                 f"A hook has come to keep a tensor of `{sub.name}`, which has run in slices, and the step cannot be "
                 "run again. Name other submodules with `recompute=[...]`."
             )
-        raise Restart
+        raise Restart(f"`{sub.name}` has turned out to need all its rows")
 
     def _keep_whole(self, slicing: Slicing, sub: _Submodule, reason: str) -> None:
         """Its like are refused with it, or a stack of them would have the step start again for each."""
         self._refused.update((other.name, reason) for other in self._candidates if other.layers == sub.layers)
         if slicing.can_restart():
-            raise Restart
+            raise Restart(f"`{sub.name}` {reason}")
 
     def _plain_objection(self, sub: _Submodule, callee: Callee) -> Rejection | None:
         """What speaks against slicing a submodule, and needs no trace."""

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from slicewise.activations.forecast import Forecast, Span
-from slicewise.activations.profile import Profile
-from slicewise.activations.savings import name_of
+from slicewise.planning.forecast import Forecast, Span
+from slicewise.planning.profile import Profile
+from slicewise.replay.savings import name_of
 
 
 def largest_part(forecast: Forecast, spans: Sequence[Span]) -> str | None:

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slicewise.activations.saved import Saved, is_wrapper
 from slicewise.batch import tree
+from slicewise.replay.saved import Saved, is_wrapper
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from slicewise.activations.manager import Activations
-from slicewise.activations.settings import ActivationSettings
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.meter import Meter
+from slicewise.replay.manager import Activations
+from slicewise.replay.settings import ActivationSettings
 from slicewise.state.gradients import set_aside
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial

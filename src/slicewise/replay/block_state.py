@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slicewise.activations.arguments import ATOMS, DEPTH, GENERATORS, copy_of_generator, is_plain_object
-from slicewise.activations.saved import is_wrapper, version_of
+from slicewise.replay.arguments import ATOMS, DEPTH, GENERATORS, copy_of_generator, is_plain_object
+from slicewise.replay.saved import is_wrapper, version_of
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")

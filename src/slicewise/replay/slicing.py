@@ -7,15 +7,11 @@ from typing import Any
 
 import torch
 
-from slicewise.layers.recompute.replay import Replay
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Rejection
+from slicewise.replay.replay import Replay
 
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, which a slice should hold together
-
-
-class Restart(BaseException):
-    """The step must start again: a slice has left tensors where it may read them, or a submodule has to run whole."""
 
 
 @dataclass

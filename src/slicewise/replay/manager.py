@@ -10,15 +10,15 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from slicewise import torch_names
-from slicewise.activations.blocks import all_blocks, is_compiled, named_blocks
-from slicewise.activations.checkpointer import Checkpointer, intercepted
-from slicewise.activations.guards import Guards
-from slicewise.activations.offload import Offloader
-from slicewise.activations.savings import Block, Savings
-from slicewise.activations.settings import ActivationSettings
-from slicewise.activations.stores import FileStore, PinnedStore, open_scratch_file
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
+from slicewise.replay.blocks import all_blocks, is_compiled, named_blocks
+from slicewise.replay.checkpointer import Checkpointer, intercepted
+from slicewise.replay.guards import Guards
+from slicewise.replay.offload import Offloader
+from slicewise.replay.savings import Block, Savings
+from slicewise.replay.settings import ActivationSettings
+from slicewise.replay.stores import FileStore, PinnedStore, open_scratch_file
 from slicewise.state.patch import patched
 from slicewise.torch_names import Feature
 

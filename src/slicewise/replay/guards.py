@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slicewise.activations.block_state import BlockState
-from slicewise.activations.saved import is_wrapper, version_of
-from slicewise.activations.savings import Block, name_of
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
+from slicewise.replay.block_state import BlockState
+from slicewise.replay.saved import is_wrapper, version_of
+from slicewise.replay.savings import Block, name_of
 from slicewise.state.patch import patched
 
 _SAMPLED = 61  # elements; a prime, so that they do not all fall into one column

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdRef
 
-from slicewise.activations.arguments import Arguments
-from slicewise.activations.block_state import BlockState
-from slicewise.activations.frame import Call, Frame
-from slicewise.activations.guards import Guards, checksums, hooks_sorted
-from slicewise.activations.offload import Offloader
-from slicewise.activations.saved import Saved, is_wrapper, storage_of, top_pack_hook, version_of
-from slicewise.activations.savings import Block
-from slicewise.activations.surroundings import Surroundings
 from slicewise.batch import tree
 from slicewise.layers.batchnorm.scopes import BatchNorms
+from slicewise.replay.arguments import Arguments
+from slicewise.replay.block_state import BlockState
+from slicewise.replay.frame import Call, Frame
+from slicewise.replay.guards import Guards, checksums, hooks_sorted
+from slicewise.replay.offload import Offloader
+from slicewise.replay.saved import Saved, is_wrapper, storage_of, top_pack_hook, version_of
+from slicewise.replay.savings import Block
+from slicewise.replay.surroundings import Surroundings
 from slicewise.state.collectives import Collectives
 from slicewise.state.methods import replaced
 from slicewise.state.operations import is_transformed

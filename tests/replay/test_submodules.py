@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.layers.recompute.slicing import Restart, Slicing
-from slicewise.layers.recompute.submodules import Submodules
+from slicewise.replay.slicing import Restart, Slicing
+from slicewise.replay.submodules import Submodules
 from tests.support import Gate, distance, in_trial, out_of_memory
 
 

@@ -17,9 +17,6 @@ from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.logits.deferred import DeferredLogits
-from slicewise.layers.recompute.replay import ReachesOutside, Replay, Work
-from slicewise.layers.recompute.rows import Arguments, copied, find_rows, laid_out, split, taken
-from slicewise.layers.recompute.slicing import Slicing
 from slicewise.memory.failures import is_users, summary, users_code
 from slicewise.proof.arguments import give
 from slicewise.proof.probes import Function, survive
@@ -28,6 +25,9 @@ from slicewise.proof.roles import Split
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause, Rejected
+from slicewise.replay.replay import ReachesOutside, Replay, Work
+from slicewise.replay.rows import Arguments, copied, find_rows, laid_out, split, taken
+from slicewise.replay.slicing import Slicing
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slicewise.activations.forecast import Forecast, Span, candidates
-from slicewise.activations.savings import Block, Savings
+from slicewise.planning.forecast import Forecast, Span, candidates
+from slicewise.replay.savings import Block, Savings
 
 _PRICES = 7  # how many prices of time in bytes are tried
 _OFFLOAD_WORK = 64  # for each byte; a bus or a disk is that much slower than the device's own memory

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from slicewise import SlicingError
-from slicewise.activations.blocks import repeated_blocks
-from tests.activations.steps import Block, deep, manage
+from slicewise.replay.blocks import repeated_blocks
+from tests.replay.steps import Block, deep, manage
 
 
 class Stage(nn.Module):
@@ -38,7 +38,7 @@ def test_the_blocks_of_an_encoder_and_a_decoder():
 
 
 @pytest.mark.parametrize(
-    "names", [(Block,), ("Block",), ("tests.activations.steps.Block",), ("first.blocks", *BLOCKS[2:]), True]
+    "names", [(Block,), ("Block",), ("tests.replay.steps.Block",), ("first.blocks", *BLOCKS[2:]), True]
 )
 def test_blocks_by_class_name_or_container(names):
     activations = manage(staged(), checkpoint=names)

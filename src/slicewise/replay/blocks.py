@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from slicewise.activations.savings import Block
 from slicewise.errors import SlicingError
+from slicewise.replay.savings import Block
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

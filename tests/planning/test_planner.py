@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from slicewise.activations.planner import Planner
-from slicewise.activations.savings import Savings, Shortfall
-from tests.activations.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
-from tests.activations.test_checkpointing import Function
+from slicewise.planning.planner import Planner
+from slicewise.replay.savings import Savings, Shortfall
+from tests.replay.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
+from tests.replay.test_checkpointing import Function
 
 ROWS = 2048
 

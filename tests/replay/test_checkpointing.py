@@ -14,11 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
-from slicewise.activations.guards import ReplayFailed
-from slicewise.activations.savings import Savings
 from slicewise.errors import Notices
 from slicewise.layers.logits.head import DeferredHeads
-from tests.activations.steps import (
+from slicewise.replay.guards import ReplayFailed
+from slicewise.replay.savings import Savings
+from tests.replay.steps import (
     WIDTH,
     Block,
     Probe,

@@ -12,10 +12,10 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from slicewise import MicroBatch, SlicingError
-from slicewise.activations import stores
-from slicewise.activations.offload import Offloader
-from slicewise.activations.savings import Savings
-from tests.activations.steps import (
+from slicewise.replay import stores
+from slicewise.replay.offload import Offloader
+from slicewise.replay.savings import Savings
+from tests.replay.steps import (
     CPU,
     WIDTH,
     Probe,

@@ -17,9 +17,9 @@ from typing_extensions import override
 
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
-from slicewise.layers.recompute.stand_ins import DIFFERS, Closure, StandIns
 from slicewise.memory import meter
 from slicewise.memory.oom import retry_smaller
+from slicewise.replay.stand_ins import DIFFERS, Closure, StandIns
 from slicewise.state import graph
 from slicewise.state.compare import HALF_TOLERANCE, HALF_TYPES, SINGLE_TOLERANCE, close
 from slicewise.state.gradients import GradientSums

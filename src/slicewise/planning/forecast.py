@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from slicewise.activations.frame import worth_dropping
-from slicewise.activations.profile import NEVER, ModuleCall, Profile, Storage
-from slicewise.activations.savings import Block
+from slicewise.planning.profile import NEVER, ModuleCall, Profile, Storage
+from slicewise.replay.frame import worth_dropping
+from slicewise.replay.savings import Block
 
 _CALL_OPERATIONS, _INPUT_OPERATIONS = 80, 4  # our own overhead for a call and for an input, as so many operations
 

@@ -1,1 +1,0 @@
-"""Activation checkpointing and offloading: the same step in less memory, with the same bits."""

@@ -1,1 +1,0 @@
-"""Runs submodules slice by slice, and again in backward, while the step sees the whole batch."""

@@ -1,0 +1,1 @@
+"""Measures a step, and chooses what fits in the least time."""

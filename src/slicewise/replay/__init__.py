@@ -1,0 +1,1 @@
+"""Calls that run again in backward, in one piece or in slices, and the offloading of what they keep."""
