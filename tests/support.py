@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 from slicewise.bridge.interception import Interception
 from slicewise.state import graph, operations, trial
-from slicewise.torch_names import SINCE
 
 ROUNDING = 1e-9
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")  # of every Trainer here, in child processes too
@@ -34,9 +33,9 @@ QUIET = {
 }
 
 
-def needs(feature):
+def needs(version):
     """Skips a test on a torch that is older than the manual asks for a feature."""
-    return pytest.mark.skipif(torch.__version__ < SINCE[feature], reason=f"needs torch {SINCE[feature]}")
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 
 
 def make_trainer(*callbacks, **options):

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import Setup, call
-from slicewise.torch_names import Feature
 from tests.support import needs
 
 ROOT = Path(__file__).parents[1]
@@ -140,7 +139,7 @@ def test_a_language_model_trains_in_trimmed_slices(tmp_path, config):
     assert numbers(r"val_loss: ([\d.]+)", output)[0] > 0
 
 
-@needs(Feature.SHARDING)
+@needs("2.13")
 def test_a_language_model_trains_on_two_ranks_with_sharded_weights(tmp_path):
     tiny_model("distilgpt2", tmp_path)
     smaller = tmp_path / "smaller.yaml"

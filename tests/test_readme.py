@@ -20,7 +20,6 @@ import slicewise
 from slicewise import MicroBatch, SlicedDDPStrategy, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
 from slicewise.functional import linear_cross_entropy, map_slices
 from slicewise.rejection import Cause
-from slicewise.torch_names import Feature
 from tests.support import (
     QUIET,
     ROUNDING,
@@ -196,7 +195,7 @@ def test_the_splitter(run, source):
     assert (callback.report.route, callback.report.size) == ("slices", 5)
 
 
-@needs(Feature.SHARDING)
+@needs("2.13")
 def test_the_sharded_trainer_is_built(run):
     """Its four processes are not started: tests/sharding trains."""
     names = run(block_with("fsdp.md", "SlicedFSDPStrategy("), Trainer=partial(make_trainer, accelerator="cpu"))
@@ -264,7 +263,7 @@ def test_a_docstring_makes_a_trainer_that_trains_like_stock(run, name):
     assert_trains_like_stock(run(code)["trainer"], *job_for(code))
 
 
-@pytest.mark.parametrize("kind", [SlicedDDPStrategy, pytest.param(SlicedFSDPStrategy, marks=needs(Feature.SHARDING))])
+@pytest.mark.parametrize("kind", [SlicedDDPStrategy, pytest.param(SlicedFSDPStrategy, marks=needs("2.13"))])
 def test_a_docstring_builds_a_trainer_for_several_ranks(run, kind):
     """Its processes are not started: tests/strategies and tests/sharding train."""
     trainer = run(example_of(kind), Trainer=partial(make_trainer, accelerator="cpu"))["trainer"]

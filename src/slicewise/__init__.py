@@ -1,5 +1,8 @@
 """Train a batch of any size in the memory there is, with the update of the whole batch."""
 
+from slicewise import torch_names  # noqa: F401  (first, so that an unsuitable torch gets a clear error)
+
+# isort: split
 from slicewise import functional
 from slicewise.batch.splitters import register_splitter
 from slicewise.callbacks.chunked_cross_entropy import ChunkedCrossEntropy

@@ -7,11 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from slicewise import torch_names
 from slicewise.batch.cuts import balanced
 from slicewise.layers.logits.cross_entropy import linear_cross_entropy
 from slicewise.replay.replay import Replay, Work
-from slicewise.torch_names import Feature
 
 __all__ = ["linear_cross_entropy", "map_slices"]
 
@@ -40,7 +38,6 @@ def map_slices(fn: Callable[..., Tensor], *tensors: Tensor, size: int) -> Tensor
         rows = ", ".join(str(len(tensor)) for tensor in tensors)
         raise ValueError(f"The tensors must have the same number of rows, but have {rows}. Let `fn` close over those.")
 
-    torch_names.require("`map_slices`", Feature.RECOMPUTE)
     pinned = _pinned(fn)
 
     def run(_: int, rows: tuple[Tensor, ...]) -> Tensor:

@@ -5,7 +5,6 @@ import torch
 from filelock import FileLock
 
 from slicewise import GhostBatchNorm
-from slicewise.torch_names import Feature
 from tests.sharding import ranks
 from tests.sharding.ranks import CASES
 from tests.strategies.test_ddp import launch, torchrun
@@ -13,7 +12,7 @@ from tests.support import ROUNDING, distance, fit, needs
 
 MODULE = "tests.sharding.ranks"
 pytestmark = [
-    needs(Feature.SHARDING),
+    needs("2.13"),
     pytest.mark.timeout(540),
 ]
 

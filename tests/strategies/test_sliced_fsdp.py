@@ -10,12 +10,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from slicewise import MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
-from slicewise.torch_names import Feature
 from tests.sharding import ranks
 from tests.strategies.test_ddp import free_port
 from tests.support import ROUNDING, Net, distance, fit, make_trainer, needs, points, serve
 
-pytestmark = needs(Feature.SHARDING)
+pytestmark = needs("2.13")
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_unflatten
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.bridge.packages import DummyLogger, Trainer
 from slicewise.bridge.replacement import wrapped
 from slicewise.state.patch import patched
-from slicewise.torch_names import tree_unflatten
 
 _PACKAGES = ("lightning", "pytorch_lightning", "slicewise")
 

@@ -2,12 +2,10 @@
 
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import EngineCallback
-from slicewise.torch_names import Feature
 
 
 class ChunkedCrossEntropy(EngineCallback):
@@ -32,6 +30,4 @@ class ChunkedCrossEntropy(EngineCallback):
     @override
     def _configure(self, interception: Interception, trainer: Trainer, module: LightningModule, stage: str) -> None:
         # The layers are looked up at the first step: `setup` and `configure_model` may yet build them.
-        if torch_names.has(Feature.LOGITS):
-            interception.engine.settings.heads = self._heads
-        torch_names.warn_of_missing(interception.engine.notices)
+        interception.engine.settings.heads = self._heads

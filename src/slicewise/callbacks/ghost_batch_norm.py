@@ -2,14 +2,12 @@
 
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import LightningModule, Trainer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.base import EngineCallback
 from slicewise.errors import SlicingError
-from slicewise.torch_names import Feature
 
 
 class GhostBatchNorm(EngineCallback):
@@ -30,7 +28,6 @@ class GhostBatchNorm(EngineCallback):
 
     @override
     def _configure(self, interception: Interception, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        torch_names.require("GhostBatchNorm", Feature.CORE)
         synced = loop.syncs_batch_norm(trainer) or any("SyncBatchNorm" in loop.lineage(m) for m in module.modules())
         if synced and stage == "fit":
             raise SlicingError(

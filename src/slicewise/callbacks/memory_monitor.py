@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn, optim
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import Callback, LightningModule, Trainer, refuse_old
@@ -19,7 +18,6 @@ from slicewise.errors import DoesNotFit
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.monitor.monitor import Monitor, Slicing
 from slicewise.monitor.plot import check_drawable
-from slicewise.torch_names import Feature
 
 _EPOCH_HOOKS = (
     *("on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end"),
@@ -55,7 +53,6 @@ class MemoryMonitor(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_old(trainer)
-        torch_names.require("MemoryMonitor", Feature.CORE)
         if self._plot and stage == "fit":
             check_drawable(self._plot)
 

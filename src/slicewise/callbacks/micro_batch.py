@@ -8,7 +8,6 @@ from typing import Any
 
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge import fp8
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import LightningModule, Trainer
@@ -23,7 +22,6 @@ from slicewise.replay.candidates import by_name
 from slicewise.replay.manager import Activations
 from slicewise.replay.settings import ActivationSettings
 from slicewise.settings import SliceSettings
-from slicewise.torch_names import Feature
 
 
 class MicroBatch(EngineCallback):
@@ -114,19 +112,13 @@ class MicroBatch(EngineCallback):
         fp8.refuse_plugin(trainer)
         if stage == "fit" and not module.automatic_optimization and self._settings.recompute is False:
             raise SlicingError('Manual optimization can only be sliced by recomputing. Use `recompute="auto"`.')
-        if self._settings.recompute:
-            torch_names.require("`recompute`", Feature.RECOMPUTE)
-        torch_names.warn_of_missing(interception.engine.notices)
-        if torch_names.has(Feature.CORE):
-            interception.engine.settings.slices = self._settings
+        interception.engine.settings.slices = self._settings
         interception.engine.publish = partial(self._keep_report, stage == "fit")
         if stage == "fit":
             self._shown = None
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not torch_names.has(Feature.CORE):
-            return
         # By now the module is complete. Refuse wrong names and folders before any data is loaded.
         Activations(pl_module, trainer.strategy.root_device, self._settings.activations, BatchNorms(pl_module, None))
         for name in self._settings.submodules or ():

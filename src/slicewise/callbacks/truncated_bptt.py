@@ -4,7 +4,6 @@ from typing import Any
 
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge import fp8, loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import LightningModule, Trainer
@@ -12,7 +11,6 @@ from slicewise.callbacks import arguments
 from slicewise.callbacks.base import STATE_VERSION, EngineCallback, check_version
 from slicewise.errors import SlicingError
 from slicewise.settings import WindowSettings
-from slicewise.torch_names import Feature
 
 
 class TruncatedBPTT(EngineCallback):
@@ -65,7 +63,6 @@ class TruncatedBPTT(EngineCallback):
     @override
     def _configure(self, interception: Interception, trainer: Trainer, module: LightningModule, stage: str) -> None:
         fp8.refuse_plugin(trainer)
-        torch_names.require("TruncatedBPTT", Feature.SLICES)
         if stage == "fit":
             self._refuse_nonsense(trainer, module)
             self._interception, self._stored = interception, None

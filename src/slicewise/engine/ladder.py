@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from slicewise import torch_names
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.rejection import Cause, Rejection
@@ -11,7 +10,6 @@ from slicewise.routes.base import Options
 from slicewise.routes.remedies import Remedies, Saving
 from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
-from slicewise.torch_names import Feature
 
 
 @dataclass
@@ -28,10 +26,6 @@ class Situation:
     remedies: Remedies
     rejected: list[Rejection] = field(default_factory=list)
     objection: Rejection | None = None
-
-    def __post_init__(self) -> None:
-        if not torch_names.has(Feature.SLICES):
-            self.objection = Rejection(Cause.UNREADABLE_LOSS, torch_names.why_not(Feature.SLICES))
 
     def reject(self, rung: "Rung", rejection: Rejection) -> None:
         """Note why a rung was not taken. A repeat of the same reason adds nothing."""

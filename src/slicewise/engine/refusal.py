@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from functools import partial
 
-from slicewise import torch_names
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.engine.ladder import Situation
@@ -18,7 +17,6 @@ from slicewise.planning.needs import Needs, needs
 from slicewise.rejection import Cause
 from slicewise.routes.room import holdings
 from slicewise.routes.sizing import SliceSizer
-from slicewise.torch_names import Feature
 
 _HEADROOM = 1.08  # covers the budget's safety margins
 
@@ -109,7 +107,7 @@ def _why_not_in_slices(report: Report, situation: Situation) -> list[str]:
 def _needs(situation: Situation, samples: Samples, sizer: SliceSizer) -> Needs | None:
     """Measure what the samples need. The cap is lifted for that, but not the device's own limit."""
     step = situation.step
-    if situation.settings.windows or not torch_names.has(Feature.ACTIVATIONS):
+    if situation.settings.windows:
         return None
     with suppress(Exception):  # the step's own error, or a real shortage, is already in the report
         limit = devices.available(step.device) / 2 if step.device.type == "cpu" else math.inf

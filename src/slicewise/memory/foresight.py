@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slicewise.state.operations import Operation, is_plain
-from slicewise.torch_names import tree_leaves, tree_map_only
 
 _MOST_EXPANSION = 256  # how many times larger than its inputs an operation's memory is expected to be, at most
 _MOST_KNOWN = 4096

@@ -19,13 +19,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.memory import device as devices
 from slicewise.memory.foresight import Rehearsals, most_bytes, result_bytes
 from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.state.patch import patched
-from slicewise.torch_names import Feature
 
 _CUDA_BLOCK = 512
 _UNSPLIT = 2**20  # CUDA's allocator leaves a remainder of up to this in a block that is larger than this
@@ -267,7 +265,7 @@ def _with_peak(operation: Callable[[], Any], device: torch.device) -> tuple[Any,
     without that one, workspaces go uncounted.
     """
     autograd: Any = torch.autograd
-    available = _PROFILE_MEMORY is not None and torch_names.has(Feature.WORKSPACES)
+    available = _PROFILE_MEMORY is not None
     if device.type not in ("cpu", "cuda") or not available or autograd._profiler_enabled():
         return operation(), None
     collecting = gc.isenabled()

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from slicewise.memory.holdings import size_of, state_copies, trained_without_state
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
-from slicewise.torch_names import TorchDispatchMode, tree_leaves
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 
-from slicewise import torch_names
 from slicewise.monitor.holders import Block, block_of
 from slicewise.state.graph import number
-from slicewise.torch_names import Feature
 
 _NODE = 600  # about the bytes that a node takes on the host
 _MOST_NODES = 20_000
@@ -51,7 +50,7 @@ def _nodes(root: Any, since: int) -> Iterator[Any]:
 def _saved(node: Any) -> list[Any]:
     # The `_saved_` attributes would unpack, which under activation checkpointing reruns the forward pass.
     found = [leaf for leaf in [getattr(node, "variable", None)] if not isinstance(leaf, nn.Parameter)]
-    if not torch_names.has(Feature.SAVED_SIZES):
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):  # before torch 2.10
         return found
     for name in _raw_names(node.__class__):
         with contextlib.suppress(RuntimeError, AttributeError):  # freed

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import readable
 from slicewise.monitor.leaks import Leak
 from slicewise.monitor.usage import Usage
-from slicewise.torch_names import _BatchNorm
 
 _LAYERS = 4
 _WIDE = 4096  # outputs of a Linear, from which it is taken for a head over a vocabulary

@@ -14,10 +14,9 @@ from slicewise.proof.places import caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace, running
 from slicewise.state.patch import never_compiled, overridden, patched
-from slicewise.torch_names import find
 
 _BASE: Any = torch._C.TensorBase
-_PUSH_HOOKS = find("torch._C._autograd._push_saved_tensors_default_hooks")
+_PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 
 
 @contextmanager

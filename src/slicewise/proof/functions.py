@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from slicewise.proof import views
@@ -25,7 +27,6 @@ from slicewise.state.operations import Interceptor, Operation
 from slicewise.state.patch import never_compiled, overridden, patched
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
-from slicewise.torch_names import _SingleLevelFunction, tree_leaves
 
 _KNOWN = ("slicewise.", "torch.utils.checkpoint", "torch._functorch.", "torch.distributed.", "torch.nn.modules.")
 _APPLY = vars(torch._C._FunctionBase)["apply"]

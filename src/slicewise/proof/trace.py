@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from typing_extensions import override
 
 from slicewise.proof import signatures, views
@@ -24,7 +25,6 @@ from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Functional, Key, Node, Step
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.operations import Interceptor, Operation, is_plain
-from slicewise.torch_names import _get_current_dispatch_mode
 
 _FILLED = "zeros ones full empty empty_strided rand randn randint"
 _FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty new_empty_strided".split())

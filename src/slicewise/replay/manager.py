@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from slicewise import torch_names
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.replay.blocks import all_blocks, is_compiled, named_blocks
@@ -20,7 +19,6 @@ from slicewise.replay.savings import Block, Savings
 from slicewise.replay.settings import ActivationSettings
 from slicewise.replay.stores import FileStore, PinnedStore, open_scratch_file
 from slicewise.state.patch import patched
-from slicewise.torch_names import Feature
 
 _IN_FLIGHT = 32 * 2**20  # bytes, where no budget says how many
 
@@ -46,8 +44,6 @@ class Activations:
     def __init__(
         self, module: nn.Module, device: torch.device, settings: ActivationSettings, norms: BatchNorms
     ) -> None:
-        if not torch_names.has(Feature.ACTIVATIONS):
-            settings = ActivationSettings(checkpoint=False, offload=False)
         self.module, self.device = module, device
         self.guards = Guards(module)
         self._norms = norms

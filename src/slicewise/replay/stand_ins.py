@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
 from slicewise.state import graph
-from slicewise.torch_names import tree_map_only
 
 DIFFERS = (
     "A function that runs slice by slice used other tensors when it was replayed in backward. If it reads a global or "

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints
@@ -32,7 +34,6 @@ from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_coll
 from slicewise.state.methods import Replacement
 from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
-from slicewise.torch_names import _BatchNorm, _get_current_dispatch_mode_stack
 
 _CHECKPOINT = "torch.utils.checkpoint"
 

@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from slicewise.torch_names import find
-
-_LEAF = find("torch._C._functions.AccumulateGrad")
+_LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def now() -> int:

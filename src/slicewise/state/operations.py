@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from typing_extensions import Self, override
-
-from slicewise.state.patch import never_compiled
-from slicewise.torch_names import (
+from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
     _pop_mode,
     _push_mode,
 )
+from typing_extensions import Self, override
+
+from slicewise.state.patch import never_compiled
 
 
 class Operation:

@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from slicewise.torch_names import Feature, has
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ABSENT = object()
@@ -46,10 +44,9 @@ class patched:
 
 def never_compiled(function: F) -> F:
     """Keep Dynamo from compiling a function by itself, or any that it calls. A caller's trace may still enter it."""
-    if has(Feature.CORE):
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 

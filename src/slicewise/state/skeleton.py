@@ -12,6 +12,7 @@ from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics import Metric, MetricCollection
 
 from slicewise.batch.members import ATOMS, only_atoms
@@ -19,7 +20,6 @@ from slicewise.state.containers import MISSING, Change, SavedTogether, is_change
 from slicewise.state.redo import Redo
 from slicewise.state.tensor_table import NamedTensor, TensorTable
 from slicewise.state.walk import IGNORED, TRANSIENT, Manner, Walk, is_uninitialized
-from slicewise.torch_names import _BatchNorm
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 

@@ -18,7 +18,6 @@ from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
 from slicewise.state.snapshot import Snapshot
-from slicewise.torch_names import Feature, has
 
 _UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
 
@@ -77,7 +76,7 @@ class _Operations(Interceptor):
 
     def __init__(self, before_write: Observer, repeatable: bool, variant: int = 0, lazy: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self.needed_in_backward = not has(Feature.RECOMPUTE)  # without its names, a checkpoint would go unseen
+        self.needed_in_backward = False
         self._variant, self._lazy = variant, lazy
         self._before_write, self._repeatable = before_write, repeatable
         self._distributed = is_distributed()

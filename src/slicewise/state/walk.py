@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
@@ -17,7 +18,6 @@ from slicewise.batch.members import ATOMS
 from slicewise.state import containers
 from slicewise.state.containers import Saved
 from slicewise.state.tensor_table import NamedTensor
-from slicewise.torch_names import _BatchNorm
 
 # Objects of these packages (trainers, loggers, optimizers, data sets, files) are not the module's state.
 _FOREIGN = frozenset(

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn, optim
 
-from slicewise import torch_names
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Indices, Samples, copied
 from slicewise.batch.tree import Path
@@ -24,7 +23,6 @@ from slicewise.state.trial import Trial, trial
 from slicewise.step.gradients import Gradients
 from slicewise.step.result import Log, StepResult
 from slicewise.step.transfer import Transfer
-from slicewise.torch_names import Feature
 
 Mode = Literal["automatic", "manual", "eval"]
 
@@ -151,7 +149,7 @@ class Step:
     @property
     def recomputes(self) -> bool:
         """Whether submodules can run slice by slice within one call of the step."""
-        return torch_names.has(Feature.RECOMPUTE)
+        return True
 
     @property
     def irreversible(self) -> bool:

@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from slicewise import torch_names
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.streaming import HostTransfer
 from slicewise.callbacks import arguments
 from slicewise.callbacks.micro_batch import MicroBatch
 from slicewise.strategies.either_package import EitherPackage
-from slicewise.torch_names import Feature
 
 
 class HostBatches(EitherPackage):
@@ -21,7 +19,6 @@ class HostBatches(EitherPackage):
     def _keep_on_host(self, prefetch: int, outputs_to_host: bool) -> None:
         if arguments.flag(outputs_to_host) is None:
             raise ValueError(f"`outputs_to_host` must be True or False, not {outputs_to_host!r}.")
-        torch_names.require(type(self).__name__, Feature.SLICES)
         self._prefetch = arguments.integer("prefetch", prefetch, 0)
         self._outputs_to_host = bool(arguments.flag(outputs_to_host))
 

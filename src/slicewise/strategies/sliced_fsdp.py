@@ -22,7 +22,6 @@ from slicewise.sharding.wrapping import keep_heads_whole, shard
 from slicewise.state.patch import patched
 from slicewise.strategies.either_package import register
 from slicewise.strategies.host import HostBatches
-from slicewise.torch_names import Feature
 
 
 class SlicedFSDPStrategy(HostBatches, ModelParallelStrategy):
@@ -60,7 +59,7 @@ class SlicedFSDPStrategy(HostBatches, ModelParallelStrategy):
         prefetch: int = 1,
         outputs_to_host: bool = False,
     ) -> None:
-        torch_names.require("SlicedFSDPStrategy", Feature.SHARDING)
+        torch_names.require("SlicedFSDPStrategy", torch_names.SHARDING_NAMES, since="2.13")
         if tensor_parallel_size not in ("auto", 1):
             raise SlicingError(
                 "SlicedFSDPStrategy does not support tensor parallelism, whose ranks must run the same slices. Leave "

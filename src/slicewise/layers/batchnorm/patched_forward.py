@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import _StopRecomputationError
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
@@ -23,7 +25,6 @@ from slicewise.layers.batchnorm.running import Move
 from slicewise.proof.declared import row_by_row
 from slicewise.state.methods import call_unpatched, calling_clone
 from slicewise.state.patch import never_compiled
-from slicewise.torch_names import _BatchNorm, _StopRecomputationError
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from slicewise.layers.batchnorm.patched_forward import NormMode, PatchedForward, is_active, posted
 from slicewise.layers.batchnorm.running import Move, Pool, apply_all
 from slicewise.rejection import Cause, Rejected
-from slicewise.torch_names import _BatchNorm
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slicewise.errors import SlicingError
 from slicewise.layers.logits import losses, reductions
@@ -26,7 +28,6 @@ from slicewise.layers.logits.operators import rule_for
 from slicewise.layers.logits.saving import saved_as_they_are
 from slicewise.proof.declared import as_operation, following, row_by_row
 from slicewise.state.operations import operation_of
-from slicewise.torch_names import TorchDispatchMode, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from slicewise import torch_names
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.chunks import Workspaces
 from slicewise.layers.logits.cross_entropy import product_dtype
@@ -23,7 +22,6 @@ from slicewise.state.methods import replaced
 from slicewise.state.operations import is_transformed
 from slicewise.state.patch import attribute_watched, patched
 from slicewise.state.shards import is_fleeting
-from slicewise.torch_names import Feature
 
 _WIDE, _FEWEST = 1000, 128  # classes
 _WIDENING = 4  # with fewer than `_WIDE` classes, a head must have this many for each of its inputs
@@ -117,8 +115,6 @@ class DeferredHeads:
 
 def has_wide_head(module: nn.Module) -> bool:
     """Whether the module has an output layer with so many classes that deferring its logits may save memory."""
-    if not torch_names.has(Feature.LOGITS):
-        return False
     heads = _outputs(_linears(module)).values()
     return any(head.out_features >= min(_WIDE, max(_FEWEST, _WIDENING * head.in_features)) for head in heads)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from slicewise.layers.logits.block import (
     Block,
@@ -21,7 +22,6 @@ from slicewise.layers.logits.block import (
     stays_attached,
 )
 from slicewise.layers.logits.expression import Expression, Operation, Selection, projections_in
-from slicewise.torch_names import find, tree_map_only
 
 aten = torch.ops.aten
 
@@ -249,8 +249,8 @@ def _of_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Calla
 
 
 _VIEWS = (
-    find("torch.ops.aten._reshape_alias.default"),
-    find("torch.ops.aten._unsafe_view.default"),
+    aten._reshape_alias.default,
+    aten._unsafe_view.default,
     aten.alias.default,
     aten.detach.default,
     aten.expand.default,
@@ -273,8 +273,8 @@ _FACTORIES = (aten.new_empty.default, aten.new_full.default, aten.new_ones.defau
 _RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_VIEWS, _view),
     **dict.fromkeys(_FACTORIES, _create),
-    **dict.fromkeys((find("torch.ops.aten._to_copy.default"), aten.clone.default), _copy),
-    **dict.fromkeys((find("torch.ops.aten._softmax.default"), find("torch.ops.aten._log_softmax.default")), _softmax),
+    **dict.fromkeys((aten._to_copy.default, aten.clone.default), _copy),
+    **dict.fromkeys((aten._softmax.default, aten._log_softmax.default), _softmax),
     **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.logsumexp.default), _across),
     aten.index.Tensor: _index,
     aten.index_select.default: _index_select,
