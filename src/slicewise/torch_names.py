@@ -33,6 +33,7 @@ NAMES = [
     *_under("torch.utils._python_dispatch", "TorchDispatchMode _pop_mode _push_mode _get_current_dispatch_mode"),
     "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
     *_under("torch.utils._pytree", "tree_leaves tree_map_only tree_unflatten"),
+    *_under("torch.overrides", "_get_current_function_mode _pop_mode_temporarily"),
     "torch.utils.checkpoint._StopRecomputationError",
     *_under("torch.Tensor", "_version _values _indices _backward_hooks _post_accumulate_grad_hooks"),
     "torch.UntypedStorage._cdata",

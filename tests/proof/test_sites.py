@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from slicewise import SlicingError
 from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, table
-from tests.support import points, sequences
+from tests.support import in_trial, out_of_memory, points, sequences
 
 
 def of_made_rows(count):
@@ -100,6 +101,46 @@ def test_slices_of_one_sample(step, route):
     like_stock(step, route, points(4, 3), 1)
 
 
-def test_the_first_rows_among_several_indices():
-    """torch drops a `:8` that reaches past the end of a slice, so only the probe of the whole batch shows it."""
-    like_stock(lambda m, x, y: m.body(x)[:8, 0].pow(2).mean(), ONE_CALL)
+def overwritten(index):
+    def step(m, x, y):
+        x = x.clone()
+        x[index] = 0
+        return mean(m, x, y)
+
+    return step
+
+
+@pytest.mark.parametrize("size", [4, 8])
+@table(
+    one_call={
+        "with a column": lambda m, x, y: m.body(x)[:8, 0].pow(2).mean(),
+        "after an ellipsis": lambda m, x, y: m.body(x).T[None, ..., 0:8].pow(2).mean(),
+        "after a mask": lambda m, x, y: m.body(x).T.unflatten(0, (2, 3))[x.new_ones(2, 3).bool(), :8].pow(2).mean(),
+        "up to a count": lambda m, x, y: m.body(x)[: (y > 0).sum(), 0].pow(2).mean(),
+        "assigned": overwritten(slice(8)),
+        "assigned in a column": overwritten((slice(8), 1)),
+    },
+    slices={
+        "all rows": lambda m, x, y: m.body(x)[: len(x), 0].pow(2).mean(),
+        "all columns": lambda m, x, y: m.body(x)[:, :9].pow(2).mean(),
+    },
+)
+def test_a_stop_beyond_the_rows_of_a_slice_where_no_probe_of_the_whole_fits(step, route, size):
+    def limited(m, x, y):
+        return out_of_memory() if in_trial() and len(x) > 8 else step(m, x, y)
+
+    like_stock(limited, route, points(16), size)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_trace_leaves_a_transformer_on_its_fast_path():
+    """That has zeros at padded positions, and cannot be followed. The slow path would be, and give other values."""
+
+    def step(m, x, y):
+        with torch.no_grad():
+            x = m.encoder.eval()(x, src_key_padding_mask=y < 0)
+        return m.body(x).pow(2).mean()
+
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    with pytest.raises(SlicingError, match="nested"):
+        like_stock(step, SLICES, sequences(12), options={"recompute": False}, encoder=encoder)

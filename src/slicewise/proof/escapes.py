@@ -1,13 +1,16 @@
-"""The ways out of a tensor that no dispatch mode sees: its values, its memory, and the size of a selection."""
+"""The ways out of a tensor that no dispatch mode sees: its values, its memory, and some uses of its size."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, has_torch_function
+from typing_extensions import override
 
 from slicewise.batch import tree
 from slicewise.proof.places import caller
@@ -22,19 +25,21 @@ _PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 @contextmanager
 def escapes_watched(trace: Trace) -> Iterator[None]:
     """A block in which the running trace is shown what leaves a tensor."""
+    trace.function_mode = _Sizes()
     with ExitStack() as stack:
-
-        def watch_sizes() -> None:  # only once it is needed, since every read of a size then costs a call
-            trace.on_selection = lambda: None
-            stack.enter_context(patched(torch, "numel", _SIZES["numel"]))
-            for name, reader in _SIZES.items():
-                stack.enter_context(overridden(Tensor, name, reader))
-
-        for name, reader in _VALUES.items():
+        for name, reader in _VALUES.items():  # a function mode would miss what torch's own Python code reads
             stack.enter_context(overridden(Tensor, name, reader))
         stack.enter_context(patched(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks))
-        trace.on_selection = watch_sizes
+        for module in (torch.overrides, torch.autograd):
+            stack.enter_context(patched(module, "has_torch_function", partial(_has_other_override, trace)))
+        stack.enter_context(trace.function_mode)
         yield
+
+
+def _has_other_override(trace: Trace, values: Any) -> bool:
+    """Our mode must not keep `nn.Transformer` off its fast path, which gives other values at padded positions."""
+    with trace.pausing():
+        return has_torch_function(values)
 
 
 def _values(name: str, original: Callable[..., Any], by_value: bool) -> Callable[..., Any]:
@@ -86,25 +91,71 @@ def _push_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) 
     _PUSH_HOOKS(checked if is_users else pack, unpack)
 
 
-def _size(name: str, original: Callable[..., Any], dims: Callable[..., Any] = lambda *_, **__: None) -> Any:
+class _Sizes(TorchFunctionMode):
+    """Sees the uses of a size that dispatch no operation."""
+
+    @override
     @never_compiled
-    def read(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        trace, frame = running.trace, sys._getframe(1)
-        if trace is not None and not trace.paused and _may_compute_with_sizes(frame):
-            with trace.pausing(), torch._C.DisableTorchFunction():
-                role, dim, rank = trace.marks.role(tensor), dims(*args, **kwargs), tensor.ndim
-            is_other_axis = isinstance(role, Split) and dim is not None and dim % rank != role.dim
-            if getattr(role, "selected", False) and not is_other_axis:
-                trace.object(Mixed("gives Python the size of a selection of samples", name, caller(frame).place))
-        return original(tensor, *args, **kwargs)
-
-    return read
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        check = _SIZE_CHECKS.get(getattr(func, "__name__", None))
+        if check and args and (trace := running.trace) is not None and not trace.paused:
+            check(trace, func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _may_compute_with_sizes(frame: FrameType) -> bool:
-    """torch reads sizes to check them and to shape results. Only `kl_div` divides by one, for its "batchmean"."""
-    is_users = not frame.f_globals.get("__name__", "").startswith(("torch.", "slicewise."))
-    return is_users or frame.f_code.co_name == "kl_div"
+def _check_index(trace: Trace, func: Any, args: Any, kwargs: Any) -> None:
+    """torch skips a `:8` that reaches the end of an axis, so `x[:8, 0]` seems to take all rows of a small slice."""
+    tensor, indices = args[0], args[1] if isinstance(args[1], tuple | list) else (args[1],)
+    if not any(type(index) is slice and index.stop is not None for index in indices):
+        return
+    with torch._C.DisableTorchFunction():
+        role = trace.marks.role(tensor)
+        index = _index_of_axis(indices, role.dim, tensor.ndim) if isinstance(role, Split) else None
+        if isinstance(role, Split) and type(index) is slice and index.stop is not None:
+            beyond, by = operator.index(index.stop) - tensor.shape[role.dim], caller(sys._getframe(1))
+            if beyond > 0 or role.selected or (isinstance(index.stop, Tensor) and trace.marks.role(index.stop)):
+                trace.object(Mixed("takes samples by their position", "slice", by.place))
+            if beyond == 0:  # another number of rows shows whether that is by chance
+                trace.sign("a stop at the last row", by.place)
+                trace.run.has_numbers = True
+
+
+def _index_of_axis(indices: Any, dim: int, rank: int) -> Any:
+    """The member of an index that applies to one axis; None if there is none."""
+    widths = [_axes_taken(index) for index in indices]
+    for index, width in zip(indices, widths, strict=True):
+        dim -= rank - sum(widths) if index is Ellipsis else width
+        if dim < 0:
+            return index
+    return None
+
+
+def _axes_taken(index: Any) -> int:
+    if index is None or index is Ellipsis:
+        return 0
+    if type(index) in (int, slice):
+        return 1
+    with torch._C._DisableTorchDispatch():
+        tensor = torch.as_tensor(index)
+    return tensor.ndim if tensor.dtype in (torch.bool, torch.uint8) else 1
+
+
+def _check_size(trace: Trace, func: Any, args: Any, kwargs: Any) -> None:
+    """The size of a selection may be the same in all slices and probes by chance, so Python must not have it."""
+    if not trace.has_selections:
+        return
+    name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
+    if name not in _SIZES or (name == "kl_div" and kwargs["reduction"] != "batchmean"):
+        return
+    with torch._C.DisableTorchFunction():
+        role, rank = trace.marks.role(args[0]), args[0].ndim
+    dim = next(iter([*args[1:], *kwargs.values()]), None) if name == "size" else 0 if name == "__len__" else None
+    if getattr(role, "selected", False) and not (
+        isinstance(role, Split) and dim is not None and dim % rank != role.dim
+    ):
+        by = caller(sys._getframe(1))
+        if by.inside is None or name == "kl_div":  # torch itself reads sizes only to check them and to shape results
+            trace.object(Mixed("gives Python the size of a selection of samples", name.strip("_"), by.place))
 
 
 # Never `__getitem__`: once it has been set, even for a moment, Python takes every tensor for a sequence.
@@ -115,11 +166,8 @@ _VALUES = {
     "__dlpack__": _values("__dlpack__", Tensor.__dlpack__, by_value=False),
     "as_subclass": _as_subclass,
 }
-_SIZES = {
-    "shape": property(_size("shape", _BASE.shape.__get__)),
-    "nbytes": property(_size("nbytes", _BASE.nbytes.__get__)),
-    "size": _size("size", _BASE.size, lambda dim=None: dim),
-    "numel": _size("numel", _BASE.numel),
-    "nelement": _size("nelement", _BASE.nelement),
-    "__len__": _size("len", Tensor.__len__, lambda: 0),
+_SIZES = frozenset({"shape", "nbytes", "size", "numel", "nelement", "__len__", "kl_div"})
+_SIZE_CHECKS: dict[str | None, Callable[[Trace, Any, Any, Any], None]] = {
+    **dict.fromkeys(("__getitem__", "__setitem__"), _check_index),
+    **dict.fromkeys((*_SIZES, "__get__"), _check_size),
 }

@@ -14,7 +14,7 @@ from torch import nn
 _TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 _STANDARD = f"{Path(os.__file__).parent}{os.sep}"
 _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
-_PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function"})
+_PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function", "__len__"})
 _USERS, _TORCHS, _BOOKKEEPING = range(3)
 _owners: dict[str, int] = {}
 _places: dict[tuple[int, int], tuple["Place", CodeType]] = {}  # with the code, so that its id stays its own

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from typing_extensions import override
 
@@ -73,7 +74,7 @@ class Trace(Interceptor):
         has_graphs: The batch has graphs, whose libraries read the sizes of all their selections.
         has_selections: Some tensor's size has depended on values.
         hides_gradients: The code that is running without gradients will run again with them.
-        on_selection: Is called when a tensor's size first depends on values.
+        function_mode: Sees what does not dispatch. It is off torch's stack while the trace pauses.
         may_write: Whether a change to a tensor that is older than the call can be taken back.
         call_of: Given a submodule, its method and arguments, makes the call, and steps aside if it may.
     """
@@ -91,7 +92,7 @@ class Trace(Interceptor):
         self.lengths: dict[int, Hashable] = {}
         self.columns: list[PythonColumn] = []
         self.trusted = self.has_graphs = self.has_selections = self.hides_gradients = False
-        self.on_selection: Callable[[], None] = lambda: None
+        self.function_mode: TorchFunctionMode | None = None
         self.may_write: Callable[[Tensor], bool] = lambda _: False
         self.objection: Rejected | None = None
         self.draws = Draws(run.draws)
@@ -112,7 +113,7 @@ class Trace(Interceptor):
             if self.objection is None:
                 raise
         finally:
-            running.trace, self.on_selection = outer, lambda: None
+            running.trace = outer
             self.marks.release()
         if self.objection:  # the user's code may have caught it, or raised another error for it
             try:
@@ -160,7 +161,6 @@ class Trace(Interceptor):
         if getattr(role, "selected", False) and not self.has_graphs:
             self.events += 1
             self.has_selections = True
-            self.on_selection()
 
     def role(self, tensor: Tensor) -> Split | Node | Mixed | None:
         """The role of a tensor that is about to be used, with the node in place of a total."""
@@ -175,8 +175,10 @@ class Trace(Interceptor):
         """A block that is not followed."""
         self.run.tape.find_roots()
         paused, self.paused = self.paused, True
+        is_on_top = self.function_mode is not None and _get_current_function_mode() is self.function_mode
         try:
-            yield
+            with _pop_mode_temporarily() if is_on_top else nullcontext():
+                yield
         finally:
             self.paused = paused
 
@@ -431,6 +433,11 @@ class Trace(Interceptor):
             self.run.has_numbers |= any(type(value) in (int, float) for value in args)
         self.run.signature.append(signatures.entry(operation, args, kwargs, role, sizes))
         self.run.places.append(by.place)
+
+    def sign(self, name: str, place: Place, *arguments: Hashable) -> None:
+        """Add something to the signature that is no operation."""
+        self.run.signature.append(Entry(name, None, arguments))
+        self.run.places.append(place)
 
     def sign_numbers(self, since: int) -> None:
         """The latest numbers among the totals may not grow with the slice, as others may."""
