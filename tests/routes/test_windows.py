@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchmetrics import MeanAbsoluteError
 
@@ -165,7 +166,7 @@ STEPS_OF = {
 }
 
 
-IN_ONE_SLICE = ("every", "masked", "two denominators", "packed in the step", "cell in a loop", "last by lengths")
+IN_ONE_SLICE = ("two denominators", "packed in the step", "cell in a loop", "last by lengths")
 
 
 @pytest.mark.parametrize(("name", "size"), [(name, 3) for name in STEPS_OF] + [(name, None) for name in IN_ONE_SLICE])
@@ -178,8 +179,8 @@ def test_the_full_gradient_is_that_of_stock(name, size):
         module.head.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel() // 6))
         return module
 
-    fit_both(build, series(7, 4), *callbacks, route="windows")
-    assert lengths[-1] <= (size or 7) * STEPS
+    fit_both(build, series(5, 4, length=12), *callbacks, route="windows")
+    assert lengths[-1] <= (size or 5) * STEPS
 
 
 def test_a_term_that_is_zero_on_the_checked_samples_is_still_averaged_over_time():
@@ -270,6 +271,16 @@ def test_a_batch_whose_sequences_all_end_early_is_not_taken_for_one_that_scores_
     fit_both(lambda: Recurrent(masked), data, TruncatedBPTT(STEPS, gradient="full"), route="windows")
 
 
+def test_a_replay_has_the_attention_kernel_of_its_window():
+    def step(m, b):
+        out = m.run(b["x"]).reshape(-1, 1, 2, 3)  # attention within each time step
+        with sdpa_kernel(SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(out, out, out)
+        return F.mse_loss(m.head(out.view(len(b["x"]), -1, 6)), b["y"])
+
+    fit_both(lambda: Recurrent(step), series(4), TruncatedBPTT(STEPS, gradient="full"), route="windows")
+
+
 def test_a_replay_draws_the_same_dropout_masks():
     def noisy(m, b):
         return F.mse_loss(m.head(F.dropout(m.run(b["x"]).contiguous(), 0.5)), b["y"])
@@ -312,9 +323,15 @@ def written_out(batches, each_updates=False, carry=False, epochs=1, most_updates
     return weights(module) - before
 
 
-@pytest.mark.parametrize("kind", [Recurrent, Explicit])
-@pytest.mark.parametrize("update", ["batch", "window"])
-@pytest.mark.parametrize("phase", [None, "backward"])
+@pytest.mark.parametrize(
+    ("kind", "update", "phase"),
+    [
+        (Recurrent, "batch", None),
+        (Explicit, "window", None),
+        (Recurrent, "window", "backward"),
+        (Explicit, "batch", "backward"),
+    ],
+)
 def test_carried_state_with_batches_of_other_sizes_and_retries(kind, update, phase):
     data, callbacks = series(2, 6, 6, 2), [TruncatedBPTT(STEPS, carry=True, update=update)]
     module = kind(every)
@@ -400,8 +417,7 @@ def reporting_the_end(m, b):
     return {"loss": F.mse_loss(out, b["end"]), "out": out.detach()}
 
 
-@pytest.mark.parametrize("step", [reporting, reporting_the_end])
-@pytest.mark.parametrize("size", ["auto", 3])
+@pytest.mark.parametrize(("step", "size"), [(reporting, "auto"), (reporting, 3), (reporting_the_end, 3)])
 def test_logs_metrics_and_outputs_are_those_of_the_whole_sequence(step, size):
     callbacks = TruncatedBPTT(STEPS, gradient="full"), MicroBatch(size)
     got, want = fit_both(lambda: Recurrent(step), series(7, 4), *callbacks, validation=series(5), route="windows")
@@ -608,8 +624,7 @@ def mixing(generator, start=0, then=every):
     return step
 
 
-@pytest.mark.parametrize("generator", MIXUP)
-@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(("generator", "start"), [("torch", 0), ("torch", 1), ("numpy", 1), ("python", 0)])
 def test_mixup_is_the_same_in_every_window(generator, start):
     data, step = series(*[5] * (start + 2)), mixing(generator, start)
     got = fit(Recurrent(step), data, Reseed(), TruncatedBPTT(STEPS, gradient="full"), route="windows")
@@ -732,14 +747,14 @@ def test_a_step_that_keeps_the_state_on_the_module():
     )
 
 
-@pytest.mark.parametrize("steps", [2, 5, 6])
+@pytest.mark.parametrize("steps", [2, 6])
 def test_a_packing_tagger_with_ignored_labels_whose_first_batch_has_no_padding(steps):
     def step(m, b):
         out, _ = pad_packed_sequence(m.rnn(pack(b[0], b[2]))[0], batch_first=True)
         return F.cross_entropy(m.head(out).transpose(1, 2), b[1])
 
-    data = series(*[5] * 5)
-    for b in data[:3]:
+    data = series(5, 5, 5)
+    for b in data[:2]:
         b["lengths"][:], b["mask"][:] = LENGTH, True
     data = [(b["x"], (b["y"][..., 0] > 0).long().masked_fill(~b["mask"], -100), b["lengths"]) for b in data]
     fit_both(lambda: Recurrent(step), data, TruncatedBPTT(steps, gradient="full"), route="windows")

@@ -129,6 +129,11 @@ class Layers:
 
     def __init__(self, module: nn.Module) -> None:
         self.layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, RECURRENT)}
+        if not self.layers:
+            raise SlicingError(
+                "The module has none of torch's recurrent layers, so there is no state to carry between windows. "
+                'Give the step an argument `hiddens`, and return `{"loss": ..., "hiddens": ...}`.'
+            )
 
     def call(self, step: Callable[..., Any], state: State) -> tuple[Any, State]:
         """What the step returns, and the state after it."""

@@ -16,7 +16,7 @@ from slicewise.batch.samples import Indices, Samples
 from slicewise.batch.timeline import Timeline, Window
 from slicewise.checks.draws import HOST_GENERATORS
 from slicewise.errors import Notices, SlicingError
-from slicewise.layers.recurrent import Hiddens, State
+from slicewise.layers.recurrent import Hiddens, Layers, State
 from slicewise.memory.holdings import size_of
 from slicewise.proof.run import Run
 from slicewise.proof.whole import Whole
@@ -24,7 +24,8 @@ from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
 from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
 from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.sizing import SliceSizer
-from slicewise.routes.window_checks import WindowChecks
+from slicewise.routes.window_caller import Windowing
+from slicewise.routes.window_checks import CheckSchedule
 from slicewise.routes.window_parts import WindowParts
 from slicewise.settings import WindowSettings
 from slicewise.state.randomness import RandomState
@@ -66,7 +67,8 @@ class WindowRoute(Route):
         self.stored: Mapping[str, Any] | None = None
         self._settings, self._sizer, self._passes, self._notices = settings, sizer, passes, notices
         passes.is_ragged = True
-        self._checks, self._rules = WindowChecks(settings, sizer, passes), passes.prover.time
+        self._windowing = Windowing(settings, passes.prover.time)
+        self._checks = CheckSchedule(self._windowing, passes, sizer)
         self._time_dim = Axes("time_dim", settings.time_dim, 1)
         self._timeless: set[tree.Path] = set()
         self._given_up: Rejection | None = None
@@ -93,7 +95,7 @@ class WindowRoute(Route):
         if self._sizer is None:
             return Plan(self, options, Cut.whole(window))
         if self._settings.full and step.learns:  # one state is kept for each window
-            example = self._checks.example
+            example = self._windowing.example
             state = size_of(tree.tensors(example.nest, objects=True), step.device) / max(len(example.has), 1)
             self._sizer.kept = state * len(self._windows(self._progress))
         found = self._sizer.cut_with_savings(window_step, window, options.saving)
@@ -148,10 +150,12 @@ class WindowRoute(Route):
             raise SlicingError(samples.reason)
         self._time_dim.check(step.batch)
         timeline = Timeline.of(samples, self._time_dim, self._timeless)
+        if not step.function.takes_hiddens and isinstance(self._windowing.carrier, Hiddens):
+            self._windowing.carrier = Layers(step.module)
         self._checks.begin(step, timeline)
         if step.source.starts_epoch:
             self.carried = self.stored = None
-        if self.stored is not None and self._checks.example.nest is not None:
+        if self.stored is not None and self._windowing.example.nest is not None:
             self.carried, self.stored = self._unpack(self.stored, step), None
         state = self.carried.take(range(samples.count)) if self.carried else State.empty(samples.count)
         progress = _Progress(timeline, state)
@@ -169,11 +173,13 @@ class WindowRoute(Route):
         """Those of some samples, or of all."""
         timeline, settings = progress.timeline, self._settings
         rows = range(timeline.samples.count) if rows is None else rows
-        return timeline.windows(rows, settings.steps, settings.overlap, self._checks.treatment)[: progress.most_windows]
+        return timeline.windows(rows, settings.steps, settings.overlap, self._windowing.treatment)[
+            : progress.most_windows
+        ]
 
     def _typical_window(self, step: Step, progress: _Progress) -> tuple[Step, Samples]:
         """One window as a batch of its own, with a step that starts it without a state: for sizing."""
-        treatment = self._checks.treatment
+        treatment = self._windowing.treatment
         typical = self._windows(progress)[-1 if treatment.last else 0]
         if treatment.drop and not treatment.last:  # any part of it must be as long as its longest sample
             typical = replace(typical, lengths=np.full(len(typical.rows), typical.size))
@@ -192,16 +198,11 @@ class WindowRoute(Route):
         chosen = slice(progress.index, progress.index + 1) if each_updates else slice(None)
         parts = WindowParts(
             progress.timeline,
-            checks.treatment,
+            self._windowing,
             [(rows, own) for rows in cut.slices if (own := self._windows(progress, rows)[chosen])],
             cut.constraints,
-            checks.carrier,
             progress.state,
-            settings,
-            self._rules,
-            checks.repeated,
             progress.generators,
-            checks.example,
             keeps_state=each_updates or settings.carry,
             first_window=progress.index,
         )
@@ -214,9 +215,11 @@ class WindowRoute(Route):
                 raise Rejected(Cause.RESTART, _NEWS)
             self._next = replace(progress, state=parts.final, index=index, is_done=not each_updates or index >= windows)
             result = self._after_window(done, parts) if each_updates else result_of(done, parts.joiner)
-            if self._rules.doubts:
+            if self._windowing.rules.doubts:
                 raise Rejected(Cause.RESTART, _NEWS)
-            execution = Execution("windows", cut.sizes, window=settings.steps, scores_end=checks.treatment.last)
+            execution = Execution(
+                "windows", cut.sizes, window=settings.steps, scores_end=self._windowing.treatment.last
+            )
             return Outcome(result, execution, done.seed, done.denominators)
 
         return self._passes.run(step, start, parts, finish)
@@ -232,7 +235,7 @@ class WindowRoute(Route):
         if not progress.is_done:
             effects.assign(partial(proof.joined, joiner=parts.joiner), proof.runs[-1])
             return StepResult(loss, None, [])
-        whole, weights = Whole(progress.runs, progress.witnesses, self._rules), None
+        whole, weights = Whole(progress.runs, progress.witnesses, self._windowing.rules), None
         if declared := self._passes.declared:
             weights = [1.0 if declared.is_sum else one / (sum(progress.weights) or 1) for one in progress.weights]
         join = partial(whole.joined, informed=progress.informed, joiner=parts.joiner, weights=weights)
@@ -251,15 +254,17 @@ class WindowRoute(Route):
 
     def _unpack(self, stored: Mapping[str, Any], step: Step) -> State:
         example = {
-            tree.dotted(path): (path, leaf) for path, leaf in tree.leaves(self._checks.example.nest, objects=True)
+            tree.dotted(path): (path, leaf) for path, leaf in tree.leaves(self._windowing.example.nest, objects=True)
         }
         names = [name for name, (_, leaf) in example.items() if isinstance(leaf, Tensor)]
         if names != [name for name, leaf in stored["leaves"].items() if isinstance(leaf, Tensor)]:
             raise SlicingError("The checkpoint's carried state is not that of this model. Resume with `carry=False`.")
         numbers = {example[name][0]: leaf for name, leaf in stored["leaves"].items() if name in example.keys() - names}
         tensors = (stored["leaves"][name].to(step.device) for name in names)
-        nest = tree.replace(tree.map_tensors(self._checks.example.nest, lambda _: next(tensors), objects=True), numbers)
-        return State(np.array(stored["has"]), nest, self._checks.carrier.axes(nest))
+        nest = tree.replace(
+            tree.map_tensors(self._windowing.example.nest, lambda _: next(tensors), objects=True), numbers
+        )
+        return State(np.array(stored["has"]), nest, self._windowing.carrier.axes(nest))
 
 
 def _refusal(step: Step, cut: Cut, failure: Rejection) -> SlicingError:

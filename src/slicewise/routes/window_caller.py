@@ -1,7 +1,7 @@
 """Calls the step on one window of time after another."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,27 +10,50 @@ from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.batch.samples import Indices
-from slicewise.batch.timeline import Window
+from slicewise.batch.timeline import Treatment, Window
 from slicewise.batch.tree import Path
-from slicewise.layers.recurrent import Carrier, State
+from slicewise.layers.recurrent import Carrier, Hiddens, State
 from slicewise.memory import cuda_graphs
 from slicewise.proof import packed
 from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import Trace
+from slicewise.settings import WindowSettings
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step
 
 
-class Walk:
-    """The samples of one slice on their way through its windows.
+@dataclass
+class Windowing:
+    """How one loader's batches run in windows: what the user asked, and what the checks have found.
+
+    Attributes:
+        settings: What the user asked.
+        rules: What the proof knows of the step's windows.
+        carrier: Carries the step's state.
+        treatment: How batches are cut in time. Until one has had two steps, the end is taken to be scored.
+        repeated: The generators that draw once for a whole sequence, so that each window starts them anew.
+        example: A state that the step has produced.
+    """
+
+    settings: WindowSettings
+    rules: TimeRules
+    carrier: Carrier = field(default_factory=Hiddens)
+    treatment: Treatment = field(default_factory=partial(Treatment, last=True))
+    repeated: frozenset[str] = frozenset()
+    example: State = field(default_factory=partial(State.empty, 0))
+
+
+class WindowCaller:
+    """Takes the samples of one slice through their windows.
 
     Attributes:
         state: Their state after the last call.
     """
 
-    def __init__(self, step: Step, carrier: Carrier, rows: Indices, state: State, time_major: bool) -> None:
+    def __init__(self, step: Step, windowing: Windowing, rows: Indices, state: State) -> None:
         self.state = state
-        self._step, self._carrier, self._time_major = step, carrier, time_major
+        self._step, self._carrier, self._time_major = step, windowing.carrier, windowing.settings.time_dim == 0
         self._positions = {row: position for position, row in enumerate(rows)}
 
     def state_of(self, window: Window) -> State:
