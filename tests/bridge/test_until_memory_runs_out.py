@@ -3,6 +3,7 @@
 import copy
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,19 +189,23 @@ def test_a_step_that_edits_its_batch_gets_it_back():
     fail_in_backward(gated(lambda m, batch: classify(m, (batch[0].mul_(2), batch[1]))), 4)
 
 
-def test_what_earlier_batches_changed_is_saved():
+@pytest.mark.parametrize(("owner", "first"), [("body.1", 0), ("", 5)])
+def test_the_modules_own_attributes_and_those_that_earlier_batches_changed_are_saved(owner, first):
     def step(m, batch):
-        m.body[1].calls = getattr(m.body[1], "calls", 0) + 1
-        return classify(m, batch) / m.body[1].calls
+        layer = m.get_submodule(owner)
+        if m.global_step >= first:
+            layer.calls = getattr(layer, "calls", 0) + 1
+        return classify(m, batch) / getattr(layer, "calls", 1)
 
     got, _ = fail_in_backward(gated(step), 5)
-    assert got.module.body[1].calls == 6
+    assert got.module.get_submodule(owner).calls == 6 - first
 
 
 @pytest.mark.parametrize(
     ("change", "name"),
     [
         (lambda m: setattr(m.body[1], "late", 1), "body.1.late"),
+        (lambda m: m.table.fill(1), "table"),
         (lambda m: m.bank.add_(1), "bank"),
         (lambda m: m.body[1].bias.detach().add_(1), "body.1.bias"),
     ],
@@ -211,11 +216,22 @@ def test_a_first_change_in_a_batch_that_fails_ends_the_run_and_is_named(change, 
             change(m)
         return classify(m, batch)
 
-    module = gated(step)()
+    module = gated(step, table=np.zeros(200_000))()
     module.register_buffer("bank", torch.zeros(2**15))
     with pytest.raises(SlicingError, match=f"`{name}` has changed"):
         fit(module, points(*[19] * 6), MicroBatch(), Limit(4))
     assert module.global_step == 4
+
+
+def test_a_setting_that_a_callback_gives_a_layer_before_the_batch_that_fails():
+    class Sharpening(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            module.sharp.beta = 2.0 if batch_idx >= 4 else module.sharp.beta
+
+    def step(m, batch):
+        return m.sharp(m.body(batch[0])).mean()
+
+    fail_in_backward(gated(step, sharp=nn.Softplus()), 4, Sharpening())
 
 
 def test_a_layer_that_is_unfrozen_in_the_batch_that_fails():
@@ -226,7 +242,7 @@ def test_a_layer_that_is_unfrozen_in_the_batch_that_fails():
     fail_in_backward(gated(), 4, Unfreezing())
 
 
-def test_rows_of_a_huge_buffer_are_put_back(monkeypatch):
+def test_rows_of_a_large_buffer_are_put_back():
     def step(m, batch):
         m.bank[:2] += 1
         return classify(m, batch)
@@ -236,8 +252,7 @@ def test_rows_of_a_huge_buffer_are_put_back(monkeypatch):
         module.register_buffer("bank", torch.zeros(2**15))
         return module
 
-    monkeypatch.setattr("slicewise.state.tensors._HUGE", 2**16)
-    got, _ = fail_in_backward(build, 4, route="recompute")
+    got, _ = fail_in_backward(build, 4)
     assert got.module.bank[:3].tolist() == [6, 6, 0]
 
 

@@ -14,10 +14,9 @@ from torch import nn
 from torchmetrics import MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
-from slicewise.memory.meter import Meter
-from slicewise.state import tensors
+from slicewise.state import settled
 from slicewise.state.iterators import rewindable_iterators
-from slicewise.state.skeleton import forget_modules
+from slicewise.state.settled import forget_modules
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
 
@@ -79,7 +78,7 @@ def test_a_trial_finds_state_of_any_size_and_older_and_later_snapshots_cover_it(
         assert (snapshot.restore(), counts(module.store)[3]) == ([], 0)
 
 
-def test_a_large_array_that_steps_only_read_is_not_copied_for_each_batch():
+def test_a_large_array_that_steps_only_read_is_copied_once():
     copies = []
 
     class Counted(np.ndarray):
@@ -88,11 +87,45 @@ def test_a_large_array_that_steps_only_read_is_not_copied_for_each_batch():
             return np.array(self)
 
     module = holding(table=np.zeros(600_000).view(Counted))
-    with trial(Snapshot(module), CPU):
-        module.table.sum()
-    for _ in range(3):
-        assert Snapshot(module).changed() == []
+    snapshots = [Snapshot(module) for _ in range(3)]
+    assert snapshots[-1].changed() == []
     assert len(copies) == 1
+
+
+def test_a_routine_snapshot_names_a_bulky_value_until_that_has_been_seen_to_change():
+    module = holding(table=np.zeros(200_000))
+    first = Snapshot(module)
+    module.table[0] = 1
+    assert Snapshot(module, routine=True).restore() == ["table"]
+    assert first.changed() == ["table"]
+    snapshots = Snapshot(module), Snapshot(module, routine=True)
+    module.table[0] = 2
+    assert (snapshots[1].restore(), module.table[0]) == ([], 1)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_copy_of_a_huge_array_is_dropped_unless_a_batch_has_edited_it(edited, monkeypatch):
+    monkeypatch.setattr(settled, "_HUGE", 2**20)
+    module = holding(table=np.zeros(200_000))
+    for batch in range(10):
+        snapshot = Snapshot(module)
+        module.table[0] += edited and batch == 3
+        snapshot.learn()
+    module.table[1] = 1
+    assert snapshot.changed() == ["table"] * edited
+
+
+def test_only_the_end_of_a_growing_list_is_looked_into():
+    module = holding(outputs=[], by_class=[[] for _ in range(100)])
+    for _ in range(3):
+        module.outputs += [torch.zeros(1) for _ in range(100)]
+        module.by_class.append([])
+        snapshot = Snapshot(module)
+    assert [snapshot.can_restore(module.outputs[at]) for at in (0, -1)] == [False, True]
+    module.outputs.append(1)
+    module.by_class[0].append(1)
+    snapshot.restore()
+    assert (len(module.outputs), module.by_class[0]) == (300, [])
 
 
 def describe(module):
@@ -155,10 +188,57 @@ def test_equal_values_are_no_change_and_others_are():
 
 def test_a_module_is_walked_once():
     module = holding(options={"rate": 1})
-    first = Snapshot(module)
-    module.eval()
+    snapshots = []
+    for count in range(4):
+        snapshots.append(Snapshot(module))
+        module.count, module.last = count, module(torch.ones(3, 2))
+    assert [snapshot.is_familiar for snapshot in snapshots] == [False, False, True, True]
+
+
+def test_what_a_step_has_replaced_is_not_kept_alive():
+    module = holding(last=torch.ones(1))
+    for _ in range(3):
+        old, module.last = weakref.ref(module.last), torch.ones(1)
+        Snapshot(module)
+        assert old() is None
+
+
+def test_the_order_of_layers_is_restored():
+    module = holding()
+    for _ in range(3):
+        module[1] = nn.Tanh()
+        layers, snapshot = list(module), Snapshot(module)
+        del module[0]
+        snapshot.restore()
+        assert list(module) == layers
+
+
+def test_hooks_that_come_and_go_are_restored():
+    module, calls = holding(), []
+    handle = module[0].register_forward_pre_hook(lambda *_: calls.append("old"), with_kwargs=True)
+    snapshot = Snapshot(module)
+    handle.remove()
+    module[2].register_forward_hook(lambda *_: calls.append("new"))
+    assert snapshot.changed() == []
+    snapshot.restore()
     module(torch.ones(3, 2))
-    assert Snapshot(module).skeleton is first.skeleton
+    assert calls == ["old"]
+
+
+def test_a_reinstated_state_leaves_the_present_one_as_it_was():
+    module = holding(sizes=[1], scale=torch.ones(2))
+    snapshot = Snapshot(module, for_replay=True)
+    module.sizes.append(2)
+    module.scale.mul_(2)
+    version = module.scale._version
+    with snapshot.reinstated():
+        assert (module.sizes, module.scale.tolist()) == ([1], [1, 1])
+        module.scale.zero_().add_(5)
+        module.extra = 1
+    assert (module.sizes, module.scale.tolist(), module.scale._version) == ([1, 2], [2, 2], version)
+    assert not hasattr(module, "extra")
+    module[0].weight.detach().add_(1)
+    assert snapshot.lost() == ["0.weight"]
 
 
 @pytest.mark.parametrize("let_go", [gc.collect, forget_modules])
@@ -181,43 +261,24 @@ WRITES = {
 }
 
 
-@pytest.fixture
-def with_bank(monkeypatch):
-    monkeypatch.setattr(tensors, "_HUGE", 2**17)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_large_buffer_is_saved_once_a_trial_has_written_to_it(write, monkeypatch):
+    monkeypatch.setattr("slicewise.state.snapshot._MOST_COPIED_AS_ROUTINE", 2**17)
     module = holding()
     module.register_buffer("bank", torch.rand(4096, 16))
-    return module
-
-
-@pytest.mark.parametrize("write", WRITES)
-def test_a_few_rows_of_a_huge_buffer_are_saved_without_the_rest(with_bank, write):
-    module, before = with_bank, with_bank.bank.clone()
-    older = Snapshot(module, may_lose=True)
-    with Meter(CPU) as meter:
-        with trial(Snapshot(module, may_lose=True), CPU) as running:
-            WRITES[write](module.bank)
-            WRITES[write](module.bank)
-            assert running.snapshot.changed() == ["bank"]
-        later = Snapshot(module, may_lose=True)
-    assert meter.peak < before.nbytes / 4
+    before, older = module.bank.clone(), Snapshot(module)
+    with trial(Snapshot(module), CPU) as running:
+        WRITES[write](module.bank)
+        WRITES[write](module.bank)
+        assert running.snapshot.changed() == ["bank"]
     assert torch.equal(module.bank, before)
     assert older.restore() == []
 
-    careful = Snapshot(module)
+    routine, later = Snapshot(module, routine=True), Snapshot(module)
     module.bank[9] = 2.0
-    assert later.changed() == later.restore() == ["bank"]
-    assert careful.restore() == []
+    assert routine.changed() == routine.restore() == ["bank"]
+    assert later.restore() == []
     assert torch.equal(module.bank, before)
-
-
-def test_a_write_to_all_of_a_huge_buffer_after_one_to_a_few_rows_is_undone(with_bank):
-    before = with_bank.bank.clone()
-    with trial(Snapshot(with_bank, may_lose=True), CPU) as running:
-        for _ in range(2):
-            with_bank.bank[ROWS] = 3.0
-            with_bank.bank.mul_(2)
-            running.rewind()
-            assert torch.equal(with_bank.bank, before)
 
 
 def test_a_metric_collection_forms_no_groups_on_a_trial():

@@ -1,5 +1,6 @@
 """What the members of an object are. Every walk over a batch or a module goes by this file."""
 
+import random
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size}
@@ -17,12 +19,30 @@ ATOMS = frozenset(
 """Types whose values have no members and never change."""
 CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType, partial)
 CONTAINERS = (list, dict, tuple, deque, set)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+"""The attributes that every module has."""
+_FOREIGN = frozenset(
+    {"lightning", "pytorch_lightning", "lightning_fabric", "torch", "logging", "threading", "multiprocessing"}
+    | {"queue", "io", "_io", "pathlib", "enum", "functools", "unittest", "wandb", "mlflow", "tqdm", "omegaconf"}
+)
 _RUNS, _RUN = 5, 6  # the sample of a long container
 
 
 def only_atoms(values: Iterable[Any]) -> bool:
     """Whether there is nothing to walk into. This runs at the speed of C, so ask it before looping over members."""
     return ATOMS.issuperset(map(type, values))
+
+
+@cache
+def is_foreign(kind: type) -> bool:
+    """Whether objects of a class are code, trainers, loggers, optimizers, data sets or files, and so nobody's state."""
+    return issubclass(kind, CODE) or (not issubclass(kind, LRScheduler) and bool(packages(kind) & _FOREIGN))
+
+
+def packages(kind: type) -> set[str]:
+    """Those that define a class and its bases."""
+    return {str(base.__module__).partition(".")[0] for base in kind.__mro__}
 
 
 def values_of(container: Any) -> Collection[Any]:

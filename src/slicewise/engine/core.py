@@ -14,7 +14,7 @@ from slicewise.rejection import Cause
 from slicewise.replay.manager import Activations
 from slicewise.settings import Settings, SliceSettings
 from slicewise.state.bounds import stop_checking
-from slicewise.state.skeleton import forget_modules
+from slicewise.state.settled import forget_modules
 from slicewise.step.step import Step
 
 
@@ -75,8 +75,6 @@ class Engine:
     def close(self) -> None:
         """Drop what was cached of the module; end the thread and remove the file of offloading."""
         forget_modules()
-        for loader in self._loaders.values():
-            loader.routine.skeleton = None
         stop_checking()
         if self._activations:
             self._activations.close()

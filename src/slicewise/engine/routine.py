@@ -2,7 +2,7 @@
 
 For those the engine looks neither at samples and memory nor at the whole module. Where a step is bound by the host, as
 on a fast GPU, that would cost a tenth of its time. It saves the generators, small buffers, the versions of tensors, the
-root's own settings, and what it has seen change. If such a batch fails and anything else is not as at the last look,
+root's own attributes, and what it has seen change. If such a batch fails and anything else is not as at the last look,
 the run ends.
 """
 
@@ -15,7 +15,6 @@ from slicewise.batch import tree
 from slicewise.batch.members import ATOMS
 from slicewise.batch.samples import Samples
 from slicewise.engine.report import Report
-from slicewise.state.skeleton import Skeleton
 
 _BETWEEN_LOOKS = 16  # batches
 _MOST_KNOWN = 1024
@@ -26,13 +25,11 @@ class Routine:
     """The shapes of one loader's batches that have run unobserved, with no remedy and no cap to keep.
 
     Attributes:
-        skeleton: The module at the last look.
         copies_batch: Whether a batch is copied before the step gets it.
     """
 
     def __init__(self) -> None:
-        self.skeleton: Skeleton | None = None
-        self.copies_batch = False
+        self.copies_batch, self.skeleton = False, True
         self._reports: dict[Hashable, Report] = {}
         self._left, self._ran = 0, False
 
@@ -43,19 +40,16 @@ class Routine:
 
     def report_for(self, batch: Any) -> Report | None:
         """That of an earlier batch, if this one may run as routine."""
-        if not self._left or self.skeleton is None:
+        if not self._left:
             return None
         self._left, self._ran = self._left - 1, True
-        report = self._reports.get(_shapes(batch))
-        return report if report and self.skeleton.seems_current() else None
+        return self._reports.get(_shapes(batch))
 
-    def note(self, samples: Samples, report: Report, skeleton: Skeleton | None) -> None:
-        """A batch that was looked at has run in that way."""
-        shapes = _shapes(samples.batch)
-        if skeleton is not self.skeleton or len(self._reports) >= _MOST_KNOWN:
+    def note(self, samples: Samples, report: Report, is_familiar: bool) -> None:
+        """A batch that was looked at has run in that way. If the module `is_familiar`, it has had no surprises."""
+        if len(self._reports) >= _MOST_KNOWN:
             self.end()
-        self.skeleton = skeleton  # which also keeps what it has learnt from being collected
-        if skeleton is not None and skeleton.is_calm and shapes is not None:
+        if is_familiar and (shapes := _shapes(samples.batch)) is not None:
             self._reports[shapes], self._left = report, _BETWEEN_LOOKS
         else:
             self.pause()

@@ -300,7 +300,6 @@ class SlicedCall:
                     self._present = outer
                     if present is not None:
                         present.restore()
-                        present.remove_new_hooks()
 
     def _again(self, index: int, part: Arguments) -> Any:
         try:
@@ -314,7 +313,6 @@ class SlicedCall:
         """Compiled code draws other random numbers, so a slice runs compiled just where it did at first."""
         if self._present is not None:
             self._before.restore()
-            self._present.remove_new_hooks()
         run, arguments = self._proof.runs[index], self._arguments(index, part)
         with self._scope(self._callee.norms.silent, run.extent.size):
             if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis)):
@@ -344,7 +342,6 @@ class SlicedCall:
 
     def _rewind(self) -> None:
         self._before.restore()
-        self._before.remove_new_hooks()
 
     def _scope(
         self, enter: Callable[[int | None], AbstractContextManager[None]], rows: int

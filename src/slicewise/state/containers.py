@@ -4,35 +4,34 @@ import copy
 import enum
 import operator
 import types
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, MutableMapping
-from functools import partial
-from itertools import chain
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from itertools import compress, repeat
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from slicewise.batch import members, tree
-from slicewise.state.redo import Redo
 from slicewise.state.tensors import identical
 
 MISSING: Any = object()
 Change = tuple[str, Any]
 """A name, and its new value."""
 _COMPARABLE = (*members.ATOMS, enum.Enum, np.number, np.dtype, PurePath, types.MethodType, set, frozenset)
+_MEMBER_BYTES = 256  # comparing one member of a container is taken to cost as much as this many bytes of an array
 
 
-class Saved:
-    """Something that a step can edit in place.
+class ShallowCopy:
+    """Of something that a step can edit in place.
 
     Attributes:
         name: Its path from the module.
         live: The thing itself.
         quiet: Changes to it are undone, but not reported.
-        before: A copy.
+        before: The copy.
     """
 
     def __init__(self, name: str, live: Any, quiet: bool) -> None:
@@ -42,68 +41,94 @@ class Saved:
     def _copy(self) -> Any:
         return self.live.copy()
 
+    @property
+    def size(self) -> int:
+        """What it costs to compare, in bytes of an array."""
+        return _MEMBER_BYTES * (1 + len(self.before))
+
+    def views(self) -> list[tuple[Iterable[Any], Iterable[Any]]]:
+        """Live members, each with their copy. If all hold the same objects, and the length is kept, it is untouched."""
+        return [(self.live, list(self.before))]
+
     def untouched(self) -> bool:
         """Whether there is nothing to undo."""
         raise NotImplementedError
 
     def changes(self, values: bool, appended_tensors: bool) -> Iterator[Change]:
-        """What has changed. Tensors are compared only with `values`, and appends count only if asked for."""
-        if not self.untouched():
-            yield self.name, self._copy()
+        """What has changed in a touched one. Tensors are compared only with `values`; appends count only if asked."""
+        yield self.name, self._copy()
 
     def restore(self) -> None:
         """Go back."""
         raise NotImplementedError
 
-    def keep(self, redo: Redo) -> None:
-        """Keep the way to how it is now."""
-        if not self.untouched():
-            now = copy.copy(self)
-            now.before = self._copy()
-            redo.add(now.before, now.restore)
+    def again(self) -> "ShallowCopy | None":
+        """A copy of how it is now, but for what holds a graph."""
+        now = copy.copy(self)
+        now.before = self._copy()
+        return None if _holds_graph(now.before) else now
 
 
-class SavedDict(Saved):
-    """A dictionary, or the attributes of an object, apart from some `ignored` keys."""
+class DictCopy(ShallowCopy):
+    """Of a dictionary, or of the attributes of an object: all keys, or those that it `covers`."""
 
-    def __init__(self, name: str, live: Any, quiet: bool, ignored: frozenset[str] = frozenset()) -> None:
-        self._ignored = ignored
+    def __init__(self, name: str, live: Any, quiet: bool, covers: Callable[[Any], bool] | None = None) -> None:
+        self._covers, self._order = covers, list(live)
         super().__init__(name, live, quiet)
 
     @override
     def _copy(self) -> dict[Any, Any]:
-        if self._ignored:
-            return {key: value for key, value in self.live.items() if key not in self._ignored}
-        return dict(self.live)
+        if self._covers is None:
+            return dict(self.live)
+        return {key: self.live[key] for key in filter(self._covers, self.live)}
+
+    @override
+    def views(self) -> list[tuple[Iterable[Any], Iterable[Any]]]:
+        kind: Any = next(kind for kind in (OrderedDict, dict, Slots) if isinstance(self.live, kind))
+        return [(kind.keys(self.live), list(self.before)), (kind.values(self.live), list(self.before.values()))]
 
     @override
     def untouched(self) -> bool:
-        now = self._copy() if self._ignored else self.live
+        now = self._copy()
         return _same_objects(now.values(), self.before.values()) and _same_objects(now, self.before)
+
+    def rebound(self) -> dict[str, Any]:
+        """The keys that have got another object, or have come or gone, by their paths."""
+        now, before = self._copy(), self.before
+        keys = (key for key in now.keys() | before.keys() if now.get(key, MISSING) is not before.get(key, MISSING))
+        return {path_of(self.name, key): key for key in keys}
 
     @override
     def changes(self, values: bool, appended_tensors: bool) -> Iterator[Change]:
-        if self.untouched():
-            return
-        now = self._copy()
-        for key in now.keys() | self.before.keys():
-            old, new = self.before.get(key, MISSING), now.get(key, MISSING)
-            if old is not new and is_change(self.live, key, old, values, appended_tensors):
-                yield f"{self.name}.{key}".lstrip("."), new
+        for name, key in self.rebound().items():
+            old, new = self.before.get(key, MISSING), self.live.get(key, MISSING)
+            parameters = self.live.get("_parameters", ())
+            if old is MISSING and isinstance(new, list) and isinstance(self.live, defaultdict):  # a first append
+                matters = appended_tensors and bool(tree.tensors(new))
+            elif old is MISSING and isinstance(new, list):
+                matters = bool(new)
+            else:  # weight norm and pruning compute their weight in each call
+                matters = not (f"{key}_v" in parameters or f"{key}_orig" in parameters or equal(old, new, values))
+            if matters:
+                yield name, new
 
     @override
     def restore(self) -> None:
-        if self.untouched():
-            return
         live = self.live
-        for key in live.keys() - self._ignored - self.before.keys():
-            del live[key]
-        for key, value in self.before.items():
-            if live.get(key, MISSING) is not value:
-                live[key] = value
-        if not self._ignored and list(live) != list(self.before):  # the order is state too, as in a cache
-            for key in self.before:
+        for key in self.rebound().values():
+            if key in self.before:
+                live[key] = self.before[key]
+            else:
+                del live[key]
+        if (order := [key for key in self._order if key in live]) != list(live)[: len(order)]:
+            for key in order:  # that is state too, as in a cache or a `Sequential`
                 live[key] = live.pop(key)
+
+    @override
+    def again(self) -> ShallowCopy:
+        now = ((key, self.live.get(key)) for key in self.rebound().values())
+        keys = {key for key, value in now if not (isinstance(value, nn.Module) or _holds_graph(value))}
+        return DictCopy(self.name, self.live, self.quiet, keys.__contains__)
 
 
 class Slots(MutableMapping[str, Any]):
@@ -137,72 +162,34 @@ class Slots(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-class SavedList(Saved):
-    """A list, a deque or a byte array."""
+class ListCopy(ShallowCopy):
+    """Of a list, a deque or a byte array."""
 
     @override
     def _copy(self) -> list[Any]:
         return list(self.live)
 
-    @property
-    def length(self) -> int:
-        """How long it was."""
-        return len(self.before)
-
     @override
     def untouched(self) -> bool:
         return _same_objects(self.live, self.before)
 
-    def only_grown(self) -> bool:
-        """Whether it still begins with the very members that it had."""
-        return len(self.live) >= self.length and all(map(operator.is_, self.live, self.before))
-
     @override
     def changes(self, values: bool, appended_tensors: bool) -> Iterator[Change]:
-        kept = (isinstance(self.live, list) and self.only_grown()) or equal(self.before, list(self.live), values)
-        if not kept or (appended_tensors and tree.tensors(list(self.live)[self.length :])):
-            yield self.name, list(self.live)
+        now, length = self._copy(), len(self.before)
+        kept = (isinstance(self.live, list) and _same_objects(now[:length], self.before)) or equal(
+            self.before, now, values
+        )
+        if not kept or (appended_tensors and tree.tensors(now[length:])):
+            yield self.name, now
 
     @override
     def restore(self) -> None:
-        if not self.untouched():
-            self.live.clear()
-            self.live.extend(self.before)
+        self.live.clear()
+        self.live.extend(self.before)
 
 
-class SavedLength(SavedList):
-    """A list that is too long to copy for every batch. Appends to it can be undone all the same."""
-
-    @override
-    def _copy(self) -> Any:
-        return len(self.live)
-
-    @property
-    @override
-    def length(self) -> int:
-        return int(self.before)
-
-    @override
-    def untouched(self) -> bool:
-        return len(self.live) == self.length
-
-    @override
-    def changes(self, values: bool, appended_tensors: bool) -> Iterator[Change]:
-        if len(self.live) < self.length or (appended_tensors and tree.tensors(self.live[self.length :])):
-            yield self.name, self.live[self.length :]
-
-    @override
-    def restore(self) -> None:
-        del self.live[self.length :]
-
-    @override
-    def keep(self, redo: Redo) -> None:
-        if tail := self.live[self.length :]:
-            redo.add(tail, partial(self.live.__setitem__, slice(self.length, None), tail))
-
-
-class SavedSet(Saved):
-    """A set."""
+class SetCopy(ShallowCopy):
+    """Of a set."""
 
     @override
     def untouched(self) -> bool:
@@ -210,75 +197,61 @@ class SavedSet(Saved):
 
     @override
     def restore(self) -> None:
-        if not self.untouched():
-            self.live.clear()
-            self.live.update(self.before)
+        self.live.clear()
+        self.live.update(self.before)
 
 
-class SavedArray(Saved):
-    """A NumPy array."""
+class ArrayCopy(ShallowCopy):
+    """Of a NumPy array, or of a pandas `DataFrame` or `Series`."""
+
+    @property
+    @override
+    def size(self) -> int:
+        return int(self.before.nbytes if isinstance(self.before, np.ndarray) else 64 * self.before.size)
 
     @override
     def untouched(self) -> bool:
-        return _same_bytes(self.live, self.before)
+        return (
+            _same_bytes(self.live, self.before) if isinstance(self.live, np.ndarray) else self.live.equals(self.before)
+        )
 
     @override
     def restore(self) -> None:
-        if not self.untouched():
+        if isinstance(self.live, np.ndarray):
             np.copyto(self.live, self.before)
-
-
-class SavedFrame(Saved):
-    """A pandas `DataFrame` or `Series`."""
-
-    @override
-    def untouched(self) -> bool:
-        return bool(self.live.equals(self.before))
-
-    @override
-    def restore(self) -> None:
-        if not self.untouched():
+        else:
             self.live._update_inplace(self.before.copy())  # what `inplace=True` ends in; it also covers new rows
 
 
-class SavedTogether:
-    """Many saved dictionaries, lists and sets that seldom change, which one pass at the speed of C can confirm.
+class CopyGroup:
+    """Many copies, among which those that have something to undo are found with no Python in the loop.
 
     Attributes:
-        growing: Those that a step may append to: lists, and dictionaries that make lists on demand.
+        copies: As given.
+        growing: Those that a step may append to: lists, deques, and dictionaries that make lists on demand.
     """
 
-    def __init__(self, saved: list[Saved]) -> None:
-        self.saved = saved
-        self.growing = [one for one in saved if isinstance(one.live, list | defaultdict)]
-        self._containers = [one.live for one in saved]
-        self._dictionaries = [live for live in self._containers if isinstance(live, dict)]
-        self._sizes, self._contents = list(map(len, self._containers)), list(self._read())
+    def __init__(self, copies: list[ShallowCopy]) -> None:
+        self.copies = copies
+        self.growing = [one for one in copies if isinstance(one.live, list | deque | defaultdict) and not one.quiet]
+        self._arrays = [one for one in copies if isinstance(one, ArrayCopy)]
+        self._containers = [one for one in copies if not isinstance(one, ArrayCopy)]
+        self._live = [one.live for one in self._containers]
+        self._lengths = [len(one.before) for one in self._containers]
+        views = [(one, *view) for one in self._containers if one.before for view in one.views()]
+        self._owners: list[ShallowCopy] = [one for one, _, _ in views]
+        self._views, self._members = [live for _, live, _ in views], [before for _, _, before in views]
 
-    def touched(self) -> list[Saved]:
+    def touched(self) -> list[ShallowCopy]:
         """Those that have something to undo."""
-        if list(map(len, self._containers)) == self._sizes and all(map(operator.is_, self._read(), self._contents)):
-            return []
-        return [one for one in self.saved if not one.untouched()]
-
-    def have_grown(self) -> bool:
-        """Whether any of the `growing` ones has another length."""
-        return any(len(one.live) != len(one.before) for one in self.growing)
-
-    def _read(self) -> Iterator[Any]:
-        return chain.from_iterable(chain(self._containers, map(dict.values, self._dictionaries)))
+        resized = compress(self._containers, map(operator.ne, map(len, self._live), self._lengths))
+        refilled = compress(self._owners, map(any, map(map, repeat(operator.is_not), self._views, self._members)))
+        return [one for one in dict.fromkeys((*resized, *refilled, *self._arrays)) if not one.untouched()]
 
 
-def is_change(owner: Any, key: Any, old: Any, values: bool, appended_tensors: bool) -> bool:
-    """Whether it matters that an entry of a dictionary is no longer the object `old`."""
-    new = owner.get(key, MISSING)
-    if old is MISSING and isinstance(new, list):
-        is_append = isinstance(owner, defaultdict)  # the first to one of its keys
-        return appended_tensors and bool(tree.tensors(new)) if is_append else bool(new)
-    parameters = owner.get("_parameters", ())
-    if f"{key}_v" in parameters or f"{key}_orig" in parameters:  # weight norm and pruning compute it in each call
-        return False
-    return not equal(old, new, values)
+def path_of(name: str, key: Any) -> str:
+    """The name of a member. The module itself has an empty one."""
+    return f"{name}.{key}" if name else str(key)
 
 
 def equal(old: Any, new: Any, values: bool, depth: int = 4) -> bool:
@@ -299,6 +272,10 @@ def equal(old: Any, new: Any, values: bool, depth: int = 4) -> bool:
         old, new = members.values_of(old), members.values_of(new)
         return len(old) == len(new) and all(equal(a, b, values, depth - 1) for a, b in zip(old, new, strict=True))
     return False
+
+
+def _holds_graph(value: Any) -> bool:
+    return any(tensor.grad_fn is not None for tensor in tree.all_tensors(value))
 
 
 def _same_objects(first: Collection[Any], second: Collection[Any]) -> bool:

@@ -16,7 +16,6 @@ _FORWARD_TABLES = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
 )
-_TABLES = (*_FORWARD_TABLES, "_backward_pre_hooks", "_backward_hooks")
 
 
 class ForwardHooks:
@@ -55,37 +54,6 @@ def is_collecting(since: Context) -> bool:
     """Whether a context variable has been given something that hooks could add to, as Hugging Face's models do."""
     new = (value for variable, value in copy_context().items() if since.get(variable) is not value)
     return any(isinstance(value, dict | list) and value for value in new)
-
-
-def remove_module_hooks(module: nn.Module, since: int) -> bool:
-    """Remove the hooks whose handles have an id of `since` or more, and say whether there were any.
-
-    Hugging Face's models register hooks in their first call and set a flag. If a call is undone and its hooks
-    stay, the next call registers them again, and each hidden state is returned twice.
-    """
-    tables = [vars(layer).get(name, {}) for layer in module.modules() for name in _TABLES]
-    new = [(table, key) for table in tables for key in table if isinstance(key, int) and key >= since]
-    for table, key in new:
-        del table[key]
-    return bool(new)
-
-
-@contextmanager
-def hooks_kept(module: nn.Module | None) -> Iterator[None]:
-    """A block after which a module has the hooks back that were removed in it. A lazy layer stays as it has become."""
-    layers = [layer for layer in module.modules() if not _is_lazy(layer)] if module is not None else []
-    saved = [(table, table.copy()) for layer in layers for name in _TABLES if (table := vars(layer).get(name))]
-    try:
-        yield
-    finally:
-        for table, before in saved:
-            if before.keys() - table.keys():
-                table.clear()
-                table.update(before)
-
-
-def _is_lazy(layer: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
 
 
 @contextmanager

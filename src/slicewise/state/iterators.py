@@ -12,8 +12,8 @@ from typing_extensions import override
 
 from slicewise.batch.samples import copied
 from slicewise.state.containers import equal
+from slicewise.state.inventory import LONG
 from slicewise.state.operations import active_interceptors
-from slicewise.state.walk import MOST_ENTERED
 
 _FORWARDED = ("__len__", "__length_hint__", "__bool__", "__getitem__", "__contains__", "__call__", "__repr__")
 
@@ -115,5 +115,5 @@ def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
     attributes = vars(module)
     for name, value in attributes.items():
         yield attributes, name, value
-        if type(value) in (list, dict) and len(value) <= MOST_ENTERED:
+        if type(value) in (list, dict) and len(value) <= LONG:
             yield from ((value, *pair) for pair in (value.items() if type(value) is dict else enumerate(value)))

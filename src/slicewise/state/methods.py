@@ -8,6 +8,7 @@ import copy
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import repeat
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 from slicewise.errors import SlicingError
+from slicewise.state.containers import Change, path_of
 from slicewise.state.patch import patched
 
 
@@ -50,6 +52,53 @@ class Replacement:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self.__wrapped__,)
+
+
+class Forwards:
+    """The `forward` that each of some layers has been given, as it is now. Patches of ours come off by themselves."""
+
+    def __init__(self, layers: dict[str, dict[str, Any]]) -> None:
+        """`layers` has the attributes of each by its name."""
+        self._layers = layers
+        self._before = self._read()
+
+    def changes(self) -> list[Change]:
+        """Those that the step has replaced."""
+        return [(path_of(name, "forward"), self._layers[name].get("forward")) for name, _ in self._replaced()]
+
+    def restore(self) -> None:
+        """Go back."""
+        for name, before in self._replaced():
+            if before is None:
+                del self._layers[name]["forward"]
+            else:
+                self._layers[name]["forward"] = before
+
+    def _read(self) -> list[Any]:
+        return list(map(dict.get, self._layers.values(), repeat("forward")))
+
+    def _replaced(self) -> list[tuple[str, Any]]:
+        if (now := self._read()) == self._before:
+            return []
+        found = zip(self._layers, self._before, now, strict=True)
+        others = [(name, old, new) for name, old, new in found if not _is_ours(new) and new is not _users(old)]
+        return [(name, old) for name, old, new in others if old or not _is_original(new, self._layers[name])]
+
+
+def _is_original(forward: Any, attributes: dict[str, Any]) -> bool:
+    """Whether it is the layer's own method, which a step has put back after replacing it."""
+    layer: Any = getattr(forward, "__self__", None)
+    return getattr(layer, "__dict__", None) is attributes and forward.__func__ is type(layer).forward
+
+
+def _is_ours(forward: Any) -> bool:
+    return isinstance(forward, Replacement) or str(getattr(forward, "__module__", "")).startswith("slicewise.")
+
+
+def _users(forward: Any) -> Any:
+    while isinstance(forward, Replacement):
+        forward = forward.earlier
+    return None if _is_ours(forward) else forward
 
 
 def calling_clone(layer: nn.Module, name: str, caller: FrameType, patch: object) -> nn.Module | None:

@@ -43,4 +43,4 @@ class OptimizerStates:
             self._saved[optimizer] = state, [dict(group) for group in optimizer.param_groups]
             for group in optimizer.param_groups:  # in a trial it may find no gradients, and leave them alone
                 for weight in group["params"]:
-                    note_edit(weight, much=True)
+                    note_edit(weight)

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-
-from slicewise.batch import tree
 
 
 class Redo:
@@ -22,15 +19,12 @@ class Redo:
         self.steps: list[Callable[[], object]] = []
         self.tensors: list[Tensor] = []
 
-    def add(self, value: Any, step: Callable[[], object]) -> None:
-        """Keep a step that puts back a value."""
-        if all(tensor.grad_fn is None for tensor in tree.all_tensors(value)):
-            self.steps.append(step)
-
-    def add_contents(self, tensor: Tensor) -> None:
-        """Keep the present values of a tensor."""
-        self.tensors.append(copy := tensor.to("cpu", copy=True))
-        self.steps.append(partial(torch.inference_mode()(tensor.copy_), copy))
+    def add_contents(self, tensor: Tensor, before: Tensor) -> None:
+        """Keep the present values of a tensor, if they differ from those `before`."""
+        copy = tensor.to("cpu", copy=True)
+        if not torch.equal(copy, before.cpu()):
+            self.tensors.append(copy)
+            self.steps.append(partial(torch.inference_mode()(tensor.copy_), copy))
 
     def apply(self) -> None:
         """Put them all back."""

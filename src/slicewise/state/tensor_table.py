@@ -1,8 +1,10 @@
 """What snapshots need to know about a set of tensors, worked out once."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from slicewise.state.operations import is_plain
 _SMALL = 64 * 1024  # bytes; a frozen tensor up to this size is always copied
 _SMALL_WEIGHT = 4 * 1024  # the same for a parameter. A frozen network has many, and steps seldom edit them.
 _GLIMPSE = 128  # bytes
-_UNCOUNTED: Any = SimpleNamespace(_version=0)
+_UNCOUNTED: Any = SimpleNamespace(_version=0)  # stands in for an inference tensor, which has no version counter
 _version, _shape, _requires_grad = map(operator.attrgetter, ("_version", "shape", "requires_grad"))
 
 
@@ -26,22 +28,16 @@ class NamedTensor(NamedTuple):
         tensor: The tensor.
         quiet: Changes to it are undone, but not reported.
         copy: Copy it however large it is.
-        movable: It may take its values to other memory.
     """
 
     name: str
     tensor: Tensor
     quiet: bool
-    copy: bool = False
-    movable: bool = False
+    copy: bool
 
 
-class _Pack(NamedTuple):
-    """The bytes of small tensors, and the first bytes of large ones, which one `cat` copies."""
-
-    quiet: bool
-    positions: list[int]
-    pieces: list[Tensor]
+Pack = dict[int, Tensor]
+"""Bytes of some tensors on one device, by their positions, which one `cat` copies."""
 
 
 @contextmanager
@@ -56,67 +52,56 @@ class TensorTable:
 
     Attributes:
         named: The tensors with memory of their own. Positions refer to this list.
+        tensors: The same without their names.
         aliases: The same memory, under version counters of its own. An alias outlives `tensor.data = ...`.
-        packs: What every snapshot copies in one piece.
-        packed: The positions of the tensors that are in a pack in full.
-        copied: Those of the tensors that every snapshot copies one by one.
-        flags: Every tensor, with its `requires_grad`.
+        positions: By the id of each tensor.
+        packs: All the bytes of small frozen tensors.
+        packed: The positions of those.
+        glimpses: The first bytes of large frozen ones.
+        copied: The positions of the tensors that every snapshot copies one by one.
     """
 
     def __init__(self, named: Sequence[NamedTensor]) -> None:
         with unobserved(), torch.inference_mode(False):
-            self.flags = [(one, one.tensor.requires_grad) for one in named]
+            self._all_named, self._all = named, [one.tensor for one in named]
             self.named = [one for one in named if _has_memory(one.tensor)]
-            self._awaited = [one.tensor for one in named if _is_dense(one.tensor) and not _has_memory(one.tensor)]
             self.tensors = [one.tensor for one in self.named]
             self.aliases = [tensor.data for tensor in self.tensors]
             self.positions = {id(tensor): at for at, tensor in enumerate(self.tensors)}
-            # An inference tensor has no version counter. That of a stand-in never moves.
+            self._awaited = [tensor for tensor in self._all if id(tensor) not in self.positions and _is_dense(tensor)]
             self._counted = [_UNCOUNTED if tensor.is_inference() else tensor for tensor in self.tensors]
-            # Batch norm's statistics are many, and never trained.
-            self._flagged = [one.tensor for one in named if not one.quiet]
-            self._flags = list(map(_requires_grad, self._flagged))
-            self._pointers, self._shapes = list(map(Tensor.data_ptr, self.tensors)), list(map(_shape, self.tensors))
-            self.packed: set[int] = set()
+            self._flags, self._places = list(map(_requires_grad, self._all)), self._read_places()
             self.copied: list[int] = []
-            self.packs = self._pack()
-            # What is copied and never reported needs no counter.
-            for at in self.packed:
-                self._counted[at] = _UNCOUNTED if self.named[at].quiet else self._counted[at]
+            self.packs, self.glimpses = self._pack()
+            self.packed = {at for pack in self.packs for at in pack}
 
-    def _pack(self) -> list[_Pack]:
-        packs: dict[tuple[torch.device, bool], _Pack] = {}
+    def _pack(self) -> tuple[list[Pack], list[Pack]]:
+        packs, glimpses = defaultdict[torch.device, Pack](dict), defaultdict[torch.device, Pack](dict)
         for at, (one, alias) in enumerate(zip(self.named, self.aliases, strict=True)):
             frozen = not one.tensor.requires_grad and not alias.is_quantized
             small = frozen and alias.nbytes <= (_SMALL_WEIGHT if isinstance(one.tensor, nn.Parameter) else _SMALL)
             flat = frozen and alias.is_contiguous() and not (alias.is_conj() or alias.is_neg())
             if flat and (small or not one.copy):
                 piece = alias.as_strided((alias.numel(),), (1,)).view(torch.uint8)
-                pack = packs.setdefault((alias.device, one.quiet), _Pack(one.quiet, [], []))
-                pack.positions.append(at)
-                pack.pieces.append(piece if small else piece[:_GLIMPSE])
-                if small:
-                    self.packed.add(at)
+                (packs if small else glimpses)[alias.device][at] = piece if small else piece[:_GLIMPSE]
             elif small or one.copy:
                 self.copied.append(at)
-        return list(packs.values())
+        return list(packs.values()), list(glimpses.values())
 
     def is_current(self) -> bool:
         """Whether every tensor still has the memory and the `requires_grad` that it had."""
         with torch._C.DisableTorchFunction():
-            return self._in_place() and not self.flipped() and not any(map(_has_memory, self._awaited))
+            return (
+                self._read_places() == self._places and not self.flipped() and not any(map(_has_memory, self._awaited))
+            )
 
     def versions(self) -> list[int]:
         """The version counter of each tensor."""
         return list(map(_version, self._counted))
 
-    def _in_place(self) -> bool:
-        pointers, shapes = list(map(Tensor.data_ptr, self.tensors)), list(map(_shape, self.tensors))
-        return pointers == self._pointers and shapes == self._shapes
-
     def moved(self) -> tuple[list[int], set[int]]:
         """The positions of the tensors that have other memory or another shape now, and of those that have none."""
-        if self._in_place():
+        if self._read_places() == self._places:
             return [], set()
         freed = {at for at, alias in enumerate(self.aliases) if not _has_memory(alias)}
         pairs = enumerate(zip(self.tensors, self.aliases, strict=True))
@@ -124,9 +109,11 @@ class TensorTable:
 
     def flipped(self) -> list[NamedTensor]:
         """The parameters and other leaves that have been frozen or unfrozen."""
-        if list(map(_requires_grad, self._flagged)) == self._flags:
-            return []
-        return [one for one, flag in self.flags if one.tensor.requires_grad != flag and one.tensor.is_leaf]
+        differing = compress(self._all_named, map(operator.ne, map(_requires_grad, self._all), self._flags))
+        return [one for one in differing if one.tensor.is_leaf]
+
+    def _read_places(self) -> list[Any]:
+        return [*map(Tensor.data_ptr, self.tensors), *map(_shape, self.tensors)]
 
 
 def _is_dense(tensor: Tensor) -> bool:

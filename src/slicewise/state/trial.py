@@ -12,7 +12,6 @@ from typing_extensions import override
 
 from slicewise.state.bounds import inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed
-from slicewise.state.hooks import hooks_kept
 from slicewise.state.operations import Interceptor, Observer, Operation, active_interceptors
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
@@ -34,7 +33,6 @@ class Trial:
     def rewind(self) -> None:
         """Go back to the start."""
         self.snapshot.restore()
-        self.snapshot.remove_new_hooks()
         self.generators.restore()
         self.optimizers.restore()
 
@@ -52,7 +50,6 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
         for outer in active_interceptors():
             if not outer.sees_trials:  # nor the rewind
                 _set(stack, outer, "paused", True)
-        stack.enter_context(hooks_kept(snapshot.module))
         stack.callback(running.rewind)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message="(?!slicewise)")  # they are about samples that never train

@@ -9,7 +9,6 @@ from slicewise.errors import DoesNotFit
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
 from slicewise.state.redo import Redo
-from slicewise.state.skeleton import Skeleton
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.writes import WriteWatcher
 from slicewise.step.step import Step
@@ -21,37 +20,33 @@ class Rollback:
     Args:
         step: The step.
         retries: Whether there can be a second attempt. If not, the module and the batch go unsaved.
-        trusted: Save only what has been seen to change, and take the rest to be as this skeleton last found it.
+        trusted: The batch is expected to fit, so little is saved but what has been seen to change.
 
     Attributes:
         snapshot: The module.
     """
 
-    def __init__(self, step: Step, retries: bool = True, trusted: Skeleton | None = None) -> None:
-        self.snapshot = step.snapshot(may_lose=True, trusted=trusted) if retries else Snapshot(None)
+    def __init__(self, step: Step, retries: bool = True, trusted: bool = False) -> None:
+        self.snapshot = step.snapshot(trusted) if retries else Snapshot(None)
         self._step, self._retries, self._generators = step, retries, RandomState(step.device)
         self._batch: Snapshot | _PlainBatch | None = None
         self._optimizers = OptimizerStates(manual.optimizers if (manual := step.optimization.manual) else ())
         self._lazy = self.snapshot.lazy()
         self._watcher: WriteWatcher | None = None
-        self._watching: ExitStack | None = None
+        self._watching = ExitStack()
 
-    def begin(self, attempt: ExitStack, watch: bool, observe: bool) -> None:
-        """An attempt begins. With `watch`, whatever it writes to is copied first, until `stop_watching`.
-
-        That takes a dispatch mode, as does saving the rows of a huge tensor. There is none unless it may `observe`.
-        """
+    def begin(self, attempt: ExitStack, watch: bool = False, observe: bool = True) -> None:
+        """An attempt begins. With `watch`, a dispatch mode copies whatever it writes to, until `stop_watching`."""
         if not self._retries:
             return
         attempt.enter_context(self._optimizers.watched())
-        if observe and (watch or self.snapshot.has_row_edits):
-            self._watching = attempt.enter_context(ExitStack())
-            self._watcher = self._watching.enter_context(WriteWatcher(self.snapshot.watcher()))
+        if watch and observe:
+            watcher = WriteWatcher(self.snapshot.watcher(), is_too_late=lambda: self._step.irreversible)
+            self._watcher = attempt.enter_context(self._watching).enter_context(watcher)
 
     def stop_watching(self) -> None:
         """Backward begins. It writes to no state, and under a dispatch mode it needs more time and memory."""
-        if self._watching is not None:
-            self._watching.close()
+        self._watching.close()
 
     def save_batch(self, copy: bool) -> None:
         """Save the batch too, before the step gets the original. Slices are copies, and need no such care."""
@@ -66,7 +61,8 @@ class Rollback:
 
     def learn(self, values: bool) -> bool:
         """The attempt has passed. Later ones will save what it edited. Returns whether it edited the batch."""
-        self.snapshot.learn(values)
+        if not self._step.irreversible:  # or else the step's own update would have every weight copied
+            self.snapshot.learn(values)
         return isinstance(self._batch, Snapshot) and bool(self._batch.changed(values))
 
     def restore(self, redo: Redo | None = None) -> None:
@@ -85,7 +81,6 @@ class Rollback:
         if redo is not None:
             redo.steps.append(RandomState(self._step.device).restore)
         lost = self.snapshot.restore(redo) + (self._batch.restore() if self._batch else [])
-        self.snapshot.remove_new_hooks()
         self._batch = None
         # A lazy layer keeps the weights that it has drawn, and those after it must not get the same draws.
         if all(map(nn.parameter.is_lazy, self._lazy)):
@@ -95,17 +90,15 @@ class Rollback:
 
     def restore_module(self) -> None:
         """Put just the module back, between two parts of the batch."""
-        lost = self.snapshot.restore()
-        self.snapshot.remove_new_hooks()
-        _refuse_if(lost)
+        _refuse_if(self.snapshot.restore())
 
 
 def _refuse_if(lost: list[str]) -> None:
     if lost:
         raise DoesNotFit(
-            f"The batch must be run again, but `{lost[0]}` has changed. It had not been seen to, so it was "
-            "not saved, and the batch could change it twice. Resume from a checkpoint with "
-            "`MicroBatch(memory=...)` set below what the device has, or make that change between epochs."
+            f"The batch must be run again, but `{lost[0]}` has changed. That was not expected, so it was not "
+            "saved, and the batch could change it twice. Resume from a checkpoint with `MicroBatch(memory=...)` set "
+            "below what the device has, or make that change between epochs."
         )
 
 

@@ -17,7 +17,6 @@ from slicewise.memory.holdings import Holdings
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
-from slicewise.state.skeleton import Skeleton
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, trial
 from slicewise.step.gradients import Gradients
@@ -209,15 +208,13 @@ class Step:
             self.module, self.optimization.optimizers, batch, self.device, self.optimization.other_models()
         )
 
-    def snapshot(self, strict: bool = False, may_lose: bool = False, trusted: Skeleton | None = None) -> Snapshot:
+    def snapshot(self, routine: bool = False) -> Snapshot:
         """The state that a step can change: the module's, and the learning rates with their schedulers."""
         optimizers = (self.optimization.manual or self.optimization).optimizers
         schedulers = self.optimization.schedulers
         others: dict[str, Any] = {f"optimizers.{i}.param_groups": o.param_groups for i, o in enumerate(optimizers)}
         others.update({f"lr_schedulers.{i}": vars(scheduler) for i, scheduler in enumerate(schedulers)})
-        return Snapshot(
-            self.module, strict=strict, exempt=self.transfer.touched, others=others, may_lose=may_lose, trusted=trusted
-        )
+        return Snapshot(self.module, exempt=self.transfer.touched, others=others, routine=routine)
 
     @contextmanager
     def trial(self, samples: Samples | None = None, repeatable: bool = False) -> Iterator[Trial]:
@@ -229,7 +226,7 @@ class Step:
             manual.disabled() if manual else nullcontext(),
             self.norms.silent(None),
             self.function.muted(),
-            trial(self.snapshot(may_lose=True), self.device, repeatable, self.source.step) as running,
+            trial(self.snapshot(), self.device, repeatable, self.source.step) as running,
         ):
             if isinstance(samples, OnePiece):  # it cannot be copied either, so the step gets the original
                 stack.callback(Snapshot(None, samples.batch, copy_batch=True).restore)
