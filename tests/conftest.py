@@ -1,6 +1,5 @@
 import gc
 import logging
-import math
 import sys
 
 import lightning  # noqa: F401  (sets its log levels on import)
@@ -36,13 +35,6 @@ def pytest_runtest_setup(item):
 def own_seed():
     """No test may depend on the draws of the one before it."""
     torch.manual_seed(12345)
-
-
-@pytest.fixture(autouse=True)
-def any_heap(monkeypatch):
-    """Nor on what the tests before it have left on the heap."""
-    monkeypatch.setattr("slicewise.memory.budget._MOST_KEPT", math.inf)
-    monkeypatch.setattr("slicewise.memory.budget._LIBRARY_NOISE", math.inf)
 
 
 @pytest.fixture

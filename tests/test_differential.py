@@ -20,7 +20,7 @@ from torchmetrics import Metric, MetricCollection
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MemoryMonitor, MicroBatch, SlicingError, TruncatedBPTT
 from slicewise.errors import DoesNotFit
-from tests.kinds import CLASSES, FEATURES, GROUP, KINDS, WIDTH, Call, Queue, Slotted
+from tests.kinds import CLASSES, FEATURES, GROUP, KINDS, WIDTH, Call, Slotted
 from tests.support import ROUNDING, Gate, Witness, distance, fit, sequences
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:30").split(":")))
@@ -223,11 +223,9 @@ def may_refuse(case, error):
 
 
 def fits(warning, case):
-    """No warning excuses another result. These say that a saving is given up, or that a step has grown."""
+    """No warning excuses another result. These say that a saving is given up."""
     if "`trim_padding` is switched off" in warning:
         return case.any_kind("uses_padding")
-    if "needs more memory than when it was measured" in warning:
-        return Queue in case.kinds or set(case.kinds.values()) != {"always"}
     return "validation runs on whole sequences" in warning and "windows" in case.others
 
 

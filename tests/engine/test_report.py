@@ -106,7 +106,7 @@ def test_evaluation_has_the_report_when_it_runs_alone():
     ("broken", "arguments", "route"),
     [
         ("slicewise.routes.accumulator.Accumulator.look", {"size": 5}, "recompute"),
-        ("slicewise.memory.cost.Curve.add", {"memory": "1GiB", "size": 10}, "whole"),
+        ("slicewise.routes.accumulate._other_samples", {"memory": "1GiB", "size": 10}, "recompute"),
     ],
 )
 def test_a_bug_of_ours_falls_back_and_says_whose_it_is(monkeypatch, broken, arguments, route):

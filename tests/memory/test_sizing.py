@@ -20,11 +20,11 @@ from slicewise import MicroBatch, SlicingError
 from slicewise.memory import budget as budgets
 from slicewise.memory import device
 from slicewise.memory.budget import Budget
-from slicewise.memory.cost import Curve
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import Cap
+from slicewise.planning.curves import Curve
 from tests.capped import Peak, clips, deep
 from tests.memory.limited import Wide, batches
 from tests.support import ACCELERATOR, ROUNDING, SIMULATED, Gate, Net, classify, distance, fit, out_of_memory, points

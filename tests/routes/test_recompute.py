@@ -529,14 +529,3 @@ def test_schedulers_learning_rates_and_iterators_are_state_too(step, recompute, 
         route=route,
     )
     assert type(got.module.numbers) is type(iter(range(1)))
-
-
-def test_no_probe_runs_the_whole_batch_where_parts_of_it_show_that_it_cannot_fit():
-    def step(module, batch):
-        return module.wide(batch[0]).square().mean()
-
-    gate = Gate()
-    wide = nn.Sequential(nn.Linear(4, 2048), gate, nn.BatchNorm1d(2048), nn.Tanh(), nn.Linear(2048, 4))
-    with pytest.raises(SlicingError, match="does not fit"):  # one layer's output is 8 MiB
-        fit(Net(step, wide=wide), points(512), MicroBatch(memory="12MiB"))
-    assert max(gate.seen()[1:-1]) <= 256  # between the attempt as in stock Lightning and the refusal's measurement

@@ -34,21 +34,6 @@ class CapWatch:
                 "was measured for it. Later batches leave room for the difference.",
                 key="peak",
             )
-        if budget.process:
-            self._notices.info(
-                f"Tensors keep to `memory` ({readable(cap)}), but the process took {readable(budget.process)} for a "
-                "batch. The rest is memory outside tensors, such as the kernels that libraries keep for each new "
-                "shape, unless the step selects more data in some slices than in those that were measured. Later "
-                "batches make room for it where they can. If the cap is a hard limit, lower it.",
-                key="process",
-            )
-        if budget.kept:
-            self._notices.info(
-                f"Tensors keep to `memory`, but the process does not: glibc holds on to {readable(budget.kept)} of "
-                "freed ones. Its heap is kept from growing further. To keep the process within `memory` from the "
-                "start, at a cost in speed, set the environment variable `MALLOC_MMAP_THRESHOLD_=65536`.",
-                key="heap",
-            )
         if budget.update > cap:
             self._notices.warn(
                 f"The optimizer's update takes {readable(budget.update)} with weights, gradients and state, which is "

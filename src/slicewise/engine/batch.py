@@ -9,16 +9,15 @@ The first attempt is stock Lightning's. Only after it has failed, or where it is
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.engine import messages
-from slicewise.engine.ladder import LADDER, STOCK, Rung, Situation
+from slicewise.engine.ladder import LOWER_RUNGS, STOCK, UPPER_RUNGS, Rung, Situation
 from slicewise.engine.loader import LoaderState
 from slicewise.engine.refusal import refusal
 from slicewise.engine.report import Report
@@ -27,10 +26,10 @@ from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.memory.failures import is_users, summary
 from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
+from slicewise.planning.cap import Extent
 from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
 from slicewise.replay.guards import ReplayFailed
 from slicewise.routes.base import Outcome, Plan
-from slicewise.routes.cap import Extent
 from slicewise.settings import Settings
 from slicewise.state.operations import active_interceptors
 from slicewise.state.redo import Redo
@@ -103,7 +102,7 @@ class BatchRun:
             self._loader.enter_ladder(step, situation.samples, again=self._on_ladder)
             self._on_ladder = True
             while not self._try(*self._choose()):
-                self._loader.look(step)
+                self._loader.update_room(step)
             result = self._deliver()
         if self.backward:
             self.backward.watch(self._attempt)
@@ -191,18 +190,22 @@ class BatchRun:
         if rejected[-1].cause is not Cause.STEP_ERROR:
             return False
         self._loader.unobservable = rejected.pop().detail
-        return self._try(STOCK, replace(plan, unmeasured=self._loader.unobservable))
+        if self._situation.asked.cap:
+            self._notices.warn(
+                f"`memory` may be passed, since the step cannot be measured: {self._loader.unobservable}."
+            )
+        return self._try(STOCK, plan)
 
     def _try(self, rung: Rung, plan: Plan) -> bool:
         """Make an attempt. One that leaves backward to the training loop stays open."""
         step, loader, enter = self.step, self._loader, self._attempt.enter_context
-        self._rung, self._plan, self._extent = rung, plan, loader.cap.extent(self._situation.samples, plan)
+        self._rung, self._plan, self._extent = rung, plan, loader.extent(self._situation.samples, plan)
         try:
             self._start = Rollback(step, self._settings.retries)
             enter(loader.guarding(step, self._extent, self._start, as_stock=rung is STOCK))
             self._start.begin(self._attempt, watch=rung is STOCK and loader.is_new, observe=not loader.unobservable)
             self._observed = rung is STOCK and bool(active_interceptors())
-            enter(loader.remedies.applied(plan.savings))
+            enter(loader.remedies.applied(plan.fit.savings))
             if rung is STOCK and self.backward:
                 self.backward.watch(self._attempt)
             with step.gradients.watched() if rung is STOCK and loader.is_new and step.learns else nullcontext():
@@ -237,27 +240,39 @@ class BatchRun:
         if failure.is_shortage:  # restoring may have dropped what the step had left on the module
             release(self.step.device)
         self._situation.reject(self._rung, failure)
-        self._loader.failed(self._situation.samples, self._plan, self._extent, failure, as_stock=self._rung is STOCK)
+        self._loader.failed(self._situation.samples, self._plan, self._extent, failure)
 
     def _choose(self) -> tuple[Rung, Plan]:
-        """The first rung of the ladder whose route has a plan."""
+        """The quickest plan on the ladder. Where there is none, or only a slow one, room is made first."""
         loader, situation = self._loader, self._situation
         while True:
-            for rung in filter(lambda rung: rung.applies(situation), LADDER):
-                if rung.drops_reserve and loader.sizer.room.budget.give_up_reserve():
-                    break  # an earlier rung may fit now
-                if plan := self._plan_of(rung):
-                    return rung, plan
-            else:
-                if not loader.sizer.room.stretch():
-                    raise refusal(self._report(), situation, loader.sizer)
-            loader.look(situation.step)
+            try:
+                best = self._quickest(LOWER_RUNGS, None)
+                is_slow = best is None or best[1].fit.time > LOWER_RUNGS[-1].time
+                if not (is_slow and situation.met(Cause.TOO_LARGE) and loader.make_room(self.step, best is None)):
+                    if best := self._quickest(UPPER_RUNGS, best):
+                        return best
+                    if not loader.planner.insist():
+                        raise refusal(self._report(), situation, loader.planner)
+            except Restart:  # a trial has taught the planner something
+                pass
+            release(self.step.device)
+            loader.update_room(self.step)
+
+    def _quickest(self, rungs: Sequence[Rung], best: tuple[Rung, Plan] | None) -> tuple[Rung, Plan] | None:
+        for rung in rungs:
+            if best and best[1].fit.time <= rung.time:
+                break
+            plan = self._plan_of(rung) if rung.applies(self._situation) else None
+            if plan and (best is None or plan.fit.time < best[1].fit.time):
+                best = rung, plan
+        return best
 
     def _plan_of(self, rung: Rung) -> Plan | None:
         """Ask a rung's route for a plan, and note why it has none."""
         situation = self._situation
         try:
-            answer = self._loader.routes[rung.route].plan(self.step, situation.samples, rung.options)
+            answer = self._loader.routes[rung.route].plan(self.step, situation.samples, rung.variant)
         except Exception as error:
             if (answer := self._why_not(error, users_own=False)) is None:
                 raise
@@ -316,7 +331,7 @@ class BatchRun:
         return self._outcome is not None and self._outcome.seed is not None
 
     def _report(self, plan: Plan | None = None, outcome: Outcome | None = None) -> Report:
-        report = Report.of(self._situation, self._loader.sizer.room, plan, outcome)
+        report = Report.of(self._situation, self._loader.room, plan, outcome)
         self._publish(report)
         return report
 

@@ -1,13 +1,15 @@
-"""The order in which routes are tried. A batch takes the first rung that applies, is exact and fits."""
+"""The ways to run a batch. It takes the one that applies, is exact, fits, and is predicted to be quickest."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
+from slicewise.planning.remedies import Remedies
 from slicewise.rejection import Cause, Rejection
-from slicewise.routes.base import Options
-from slicewise.routes.remedies import Remedies, Saving
+from slicewise.routes.base import Variant
+from slicewise.routes.recompute import TIMES
 from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
 
@@ -62,13 +64,13 @@ class Situation:
 
 @dataclass(frozen=True)
 class Rung:
-    """A route with some options, and the condition under which it is tried."""
+    """A variant of a route, the condition under which it is tried, and the least time that it can take."""
 
     name: str
     route: str
+    variant: Variant
     condition: Callable[[Situation], bool]
-    options: Options = field(default_factory=Options)
-    drops_reserve: bool = False  # from here on, remedies cost more than the CPU's safety margin is worth
+    time: float = 1
 
     def applies(self, now: Situation) -> bool:
         """Whether to ask its route for a plan."""
@@ -79,13 +81,13 @@ def _windows(now: Situation) -> bool:
     return now.settings.windows is not None
 
 
-def _sized(now: Situation) -> bool:
-    return now.sized
-
-
 def _whole(now: Situation) -> bool:
-    """Whether the user's arguments allow all samples to run at once, at a cost."""
-    return now.sized and not now.asked.recompute and now.samples.count <= (now.asked.size or now.samples.count)
+    return not (now.settings.windows and now.step.trains)
+
+
+def _whole_checkpointed(now: Situation) -> bool:
+    is_allowed = not now.asked.recompute and now.samples.count <= (now.asked.size or now.samples.count)
+    return now.sized and is_allowed and now.remedies.can_save(now.step)
 
 
 def _may_slice(now: Situation) -> bool:
@@ -108,32 +110,18 @@ def _recompute(now: Situation) -> bool:
     return now.sized and now.asked.recompute is not False and useful
 
 
-def _deferral(now: Situation) -> bool:
-    return now.settings.slices is not None and now.met(Cause.TOO_LARGE)
+def _recompute_checkpointed(now: Situation) -> bool:
+    return _recompute(now) and now.step.trains and now.remedies.activations.can_checkpoint
+
+
+def _recompute_offloaded(now: Situation) -> bool:
+    return _recompute(now) and now.step.trains and now.remedies.activations.can_offload
 
 
 def _last_slices(now: Situation) -> bool:
     """The proof has failed on earlier batches, or one call was preferred. Neither speaks against this batch."""
     fresh = now.objection is None or now.objection.is_inherited
     return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and fresh
-
-
-def _unmeasured(now: Situation) -> bool:
-    """Without `MicroBatch`, or where nothing else can be done, the batch runs as it would in stock Lightning."""
-    if not now.sized:
-        return not (now.settings.windows and now.step.trains)
-    uncapped_piece = not now.cuttable and now.asked.cap is None
-    return not now.met(Cause.OUT_OF_MEMORY) and (uncapped_piece or now.met(Cause.INTERNAL_ERROR))
-
-
-def _saving(level: Saving, route: str, name: str, condition: Callable[[Situation], bool]) -> Rung:
-    """An earlier rung again, with checkpointing or offloading."""
-
-    def may_save(now: Situation) -> bool:
-        return now.settings.slices is not None and now.step.trains and now.remedies.adds(level) and condition(now)
-
-    suffix = "checkpointed" if level is Saving.CHECKPOINT else "offloaded"
-    return Rung(f"{name}, {suffix}", route, may_save, Options(saving=level))
 
 
 def _as_stock(now: Situation) -> bool:
@@ -145,24 +133,27 @@ def _as_stock(now: Situation) -> bool:
     return now.samples.count <= (now.asked.size or now.samples.count)
 
 
-STOCK = Rung("whole", "whole", _as_stock, Options(measure=False, stock=True))
+STOCK = Rung("whole", "whole", Variant.STOCK, _as_stock)
 """Comes before the ladder: Lightning runs the batch, with no trial."""
 
-LADDER = (
-    Rung("windows", "windows", _windows),
-    Rung("trimmed slices", "accumulate", _trimming, Options(trim=True)),  # less work than the whole batch
-    Rung("whole", "whole", _sized),
-    Rung("slices", "accumulate", _slices),
-    _saving(Saving.CHECKPOINT, "whole", "whole", _whole),
-    Rung("recompute", "recompute", _recompute),
-    Rung("deferred logits", "deferral", _deferral, drops_reserve=True),
-    _saving(Saving.CHECKPOINT, "windows", "windows", _windows),
-    _saving(Saving.CHECKPOINT, "accumulate", "slices", _slices),
-    _saving(Saving.CHECKPOINT, "recompute", "recompute", _recompute),
-    _saving(Saving.OFFLOAD, "windows", "windows", _windows),
-    _saving(Saving.OFFLOAD, "accumulate", "slices", _slices),
-    _saving(Saving.OFFLOAD, "whole", "whole", _whole),
-    _saving(Saving.OFFLOAD, "recompute", "recompute", _recompute),
-    Rung("slices, as a last resort", "accumulate", _last_slices, Options(insists=True, saving=Saving.OFFLOAD)),
-    Rung("whole, unmeasured", "whole", _unmeasured, Options(measure=False)),
+LOWER_RUNGS = (
+    Rung("windows", "windows", Variant.PLAIN, _windows),
+    Rung("trimmed slices", "accumulate", Variant.TRIMMED, _trimming),  # less work than the whole batch
+    Rung("whole", "whole", Variant.PLAIN, _whole),
+    Rung("slices", "accumulate", Variant.PLAIN, _slices),
+    Rung("whole, checkpointed", "whole", Variant.CHECKPOINTED, _whole_checkpointed),
+    Rung("recompute", "recompute", Variant.PLAIN, _recompute, TIMES[Variant.PLAIN]),
+)
+"""If none of these takes at most one more forward pass, logits are deferred and they are tried again."""
+
+UPPER_RUNGS = (
+    Rung(
+        "recompute, checkpointed",
+        "recompute",
+        Variant.CHECKPOINTED,
+        _recompute_checkpointed,
+        TIMES[Variant.CHECKPOINTED],
+    ),
+    Rung("recompute, offloaded", "recompute", Variant.OFFLOADED, _recompute_offloaded, math.inf),
+    Rung("slices, as a last resort", "accumulate", Variant.LAST_RESORT, _last_slices, math.inf),
 )

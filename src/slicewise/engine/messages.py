@@ -28,8 +28,6 @@ def announce(report: Report, situation: Situation, plan: Plan, notices: Notices)
     for rejection in situation.rejected:
         if rejection.cause is Cause.USES_PADDING and situation.step.learns:
             notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")
-    if asked.cap and plan.unmeasured:
-        notices.warn(f"`memory` may be passed, since the step cannot be measured: {plan.unmeasured}.", key="unmeasured")
 
 
 def _say_route(report: Report, situation: Situation, savings: Savings, notices: Notices) -> None:

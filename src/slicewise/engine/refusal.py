@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from functools import partial
 
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
@@ -13,15 +12,15 @@ from slicewise.errors import DoesNotFit, SlicingError
 from slicewise.layers.recurrent import RECURRENT
 from slicewise.memory import device as devices
 from slicewise.memory.units import readable
-from slicewise.planning.needs import Needs, needs
+from slicewise.planning.planner import Planner
+from slicewise.planning.profiles import Needs
+from slicewise.planning.room import holdings
 from slicewise.rejection import Cause
-from slicewise.routes.room import holdings
-from slicewise.routes.sizing import SliceSizer
 
 _HEADROOM = 1.08  # covers the budget's safety margins
 
 
-def refusal(report: Report, situation: Situation, sizer: SliceSizer) -> SlicingError:
+def refusal(report: Report, situation: Situation, planner: Planner) -> SlicingError:
     """The error for a batch that every rung has rejected."""
     error: SlicingError
     if situation.asked.recompute is False and situation.objection:
@@ -32,13 +31,13 @@ def refusal(report: Report, situation: Situation, sizer: SliceSizer) -> SlicingE
             + "."
         )
     else:
-        error = DoesNotFit(_does_not_fit(report, situation, sizer))
+        error = DoesNotFit(_does_not_fit(report, situation, planner))
     error.__cause__ = next((rejection.error for rejection in reversed(report.rejected) if rejection.error), None)
     return error
 
 
-def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> str:
-    step, samples, finest = situation.step, situation.samples, sizer.refused
+def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str:
+    step, samples, finest = situation.step, situation.samples, planner.refused
     sliceable = step.mode != "manual" and not situation.asked.recompute and situation.objection is None
     sliceable &= not situation.met(Cause.BATCH_NORM)
     if finest and (sliceable or samples.count == 1 or situation.settings.windows) and not isinstance(samples, OnePiece):
@@ -47,7 +46,7 @@ def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> st
     else:
         sliceable = False
         sentences = ["The batch does not fit.", _found(report), *_why_not_in_slices(report, situation)]
-    room, held = sizer.room.measured(step), sizer.room.held or holdings(step)
+    room, held = planner.room.measured(step), planner.room.held or holdings(step)
     fixed = (
         held.weights
         + held.gathered
@@ -55,17 +54,17 @@ def _does_not_fit(report: Report, situation: Situation, sizer: SliceSizer) -> st
     )
     sentences.append(
         f"Weights, gradients and optimizer state take {readable(fixed)} and the batch {readable(held.batch)} of the "
-        f"{readable(sizer.room.budget.total)} budget, which leaves {readable(max(room, 0))} for activations."
+        f"{readable(planner.room.total)} budget, which leaves {readable(max(room, 0))} for activations."
     )
     if held.copies:
         sentences.append(
             f"A copy of the weights and buffers that the step edits takes {readable(held.copies)}; a moving average "
             "that is updated in `on_train_batch_end` needs none."
         )
-    need = _needs(situation, samples, sizer)
+    need = _needs(situation, samples, planner)
     if need is not None:
         sentences.append(_what_is_needed(situation, need, room))
-    cures = _cures(situation, sizer, need, sliceable)
+    cures = _cures(situation, planner, need, sliceable)
     return " ".join([*sentences, f"To make room, {'; or '.join(cures)}."])
 
 
@@ -104,16 +103,15 @@ def _why_not_in_slices(report: Report, situation: Situation) -> list[str]:
     return sentences
 
 
-def _needs(situation: Situation, samples: Samples, sizer: SliceSizer) -> Needs | None:
+def _needs(situation: Situation, samples: Samples, planner: Planner) -> Needs | None:
     """Measure what the samples need. The cap is lifted for that, but not the device's own limit."""
     step = situation.step
     if situation.settings.windows:
         return None
     with suppress(Exception):  # the step's own error, or a real shortage, is already in the report
         limit = devices.available(step.device) / 2 if step.device.type == "cpu" else math.inf
-        gradients = sizer.room.shared_with_gradients(step) if samples.count == situation.samples.count else 0
-        probe = partial(sizer.measure, step, samples, gradients=gradients > 0)
-        return needs(situation.remedies.activations, probe, limit, gradients)
+        gradients = planner.room.shared_with_gradients(step) if samples.count == situation.samples.count else 0
+        return planner.needs(step, samples, limit, gradients)
     return None
 
 
@@ -126,10 +124,10 @@ def _what_is_needed(situation: Situation, need: Needs, room: float) -> str:
     return f"They need {readable(need.plain)}{where}."
 
 
-def _cures(situation: Situation, sizer: SliceSizer, need: Needs | None, sliceable: bool) -> list[str]:
+def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable: bool) -> list[str]:
     """Only what is known to help."""
-    step, activations, budget = situation.step, situation.remedies.activations, sizer.room.budget
-    room, cures = sizer.room.measured(step), []
+    step, activations, budget = situation.step, situation.remedies.activations, planner.room
+    room, cures = planner.room.measured(step), []
     if need is not None and need.plain > room:
         whole_allowed = sliceable or situation.samples.count <= (situation.asked.size or situation.samples.count)
         if need.checkpointed <= room and not activations.can_checkpoint:
@@ -152,7 +150,7 @@ def _cures(situation: Situation, sizer: SliceSizer, need: Needs | None, sliceabl
         cures.append("add `TruncatedBPTT(steps)`")
     if holdings(step).batch > budget.total / 4 and sliceable:
         cures.append("keep the batch on the host with `SlicedStrategy()`")
-    if situation.met(Cause.BATCH_NORM) and (group := _ghost_size(situation, sizer)):
+    if situation.met(Cause.BATCH_NORM) and (group := _ghost_size(situation, planner)):
         cures.append(f"add `GhostBatchNorm({group})`, which fits, and normalises groups of {group} samples")
     cures += _vouching(situation)
     if situation.objection and situation.objection.cause is Cause.CHANGES_STATE and step.mode != "manual":
@@ -172,10 +170,10 @@ def _vouching(situation: Situation) -> list[str]:
     return [f'if `{name}` treats samples independently, say so with `independent=["{name}"]`'] if name else []
 
 
-def _ghost_size(situation: Situation, sizer: SliceSizer) -> int | None:
+def _ghost_size(situation: Situation, planner: Planner) -> int | None:
     """A power of two of samples that fits with room for any remainder, which joins the last group."""
     with suppress(Exception):  # the step's own error is already in the report
-        limit, count = sizer.limit(situation.step, situation.samples), situation.samples.count
+        limit, count = planner.limit(situation.step, situation.samples), situation.samples.count
         sizes = (2**power for power in range(limit.bit_length() - 1, 0, -1))
         pairs = 2 if limit == 2 and count % 2 == 0 else None
         return next((size for size in sizes if 2 * size - 1 <= limit and size < count), pairs)

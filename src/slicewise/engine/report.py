@@ -8,10 +8,10 @@ from types import MappingProxyType
 from slicewise.batch.one_piece import known_count
 from slicewise.engine.ladder import Situation
 from slicewise.memory.units import readable
+from slicewise.planning.room import Room
 from slicewise.rejection import Rejection
 from slicewise.replay.savings import Savings
 from slicewise.routes.base import Execution, Outcome, Plan
-from slicewise.routes.room import Room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Report(Execution):
             checkpointed=savings.checkpointed,
             offloaded=savings.offloaded,
             deferred=tuple(heads.layers) if heads else (),
-            budget=int(room.budget.total) if memory else None,
+            budget=int(room.total) if memory else None,
             memory=MappingProxyType(memory),
             rejected=tuple(situation.rejected),
         )
@@ -110,7 +110,7 @@ def savings_of(situation: Situation, plan: Plan | None) -> Savings:
     """What a plan checkpoints and offloads, with what the user's arguments demand."""
     if plan is None or not situation.step.trains:
         return Savings()
-    return plan.savings or situation.remedies.activations.forced
+    return plan.fit.savings or situation.remedies.activations.forced
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:

@@ -14,8 +14,7 @@ _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one s
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
-_LIBRARY_NOISE = 8 * 2**20  # bytes by which the libraries' growth may pass the cap without a word
-_MOST_KEPT = 128 * 2**20  # bytes of freed tensors that glibc may keep beyond the cap; reusing them saves time
+_RESERVE_SHARES = (1, 0.5, 0)  # of what a CPU's libraries have taken, as less and less can be spared
 # A tensor needs a little more than the hole that its like has left in glibc's heap, so the heap can fill a limited
 # address space with holes. They stay for good, and large tensors must be kept out of it from the start.
 _SMALL_ADDRESS_SPACE = 4 * 2**30
@@ -30,34 +29,30 @@ class Budget:
         cap: The user's cap in bytes, if there is one.
         total: The budget as of the last batch.
         left: What it left then beside what was held and what the optimizer will add, with no margin.
+        reserve: The part of that which is left to a CPU's libraries.
+        margin: The part of it that plans leave besides.
         update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
         new_shapes: The running batch has given the kernels shapes that they may not have met.
-        process: What a CPU's process took at a peak above the cap, if that came from what its libraries keep.
-        kept: The bytes of freed tensors that glibc was found to keep, if that was far more than the cap.
     """
 
     def __init__(self, cap: Cap | None, device: torch.device) -> None:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.left = self.cap or math.inf
-        self.update = self.peak = self.process = self.kept = 0
+        self.reserve = self.margin = 0.0
+        self.update = self.peak = 0
         self.new_shapes = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._earlier_resident = 0
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
-        self._growth, self._reserves, self._has_run = 0.0, True, False
+        self._growth, self._shares, self._has_run = 0.0, list(_RESERVE_SHARES), False
         self._mapped = 0
         self._looked = -math.inf
         if device.type == "cpu" and devices.address_space() < _SMALL_ADDRESS_SPACE:
             devices.stop_heap_growth()
-
-    @property
-    def strict(self) -> bool:
-        """Whether going over must be foreseen: no allocator enforces a cap, and Linux kills rather than raises."""
-        return self.cap is not None or self.device.type == "cpu"
 
     def prepare(self, module: nn.Module, learns: bool) -> None:
         """Account for memory that will appear once work begins, and that is no slice's."""
@@ -85,12 +80,13 @@ class Budget:
                 self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
         left = self.total - held - holdings.optimizer_to_come - holdings.gathered
-        unseen = min(self._unseen, max(left, 0) / 2)
-        self.left = left - unseen
-        if self.total != self.cap:
-            return left
-        unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
-        return left - max(_MARGIN * left, self._growth - self.forgone + _LEAST_MARGIN * left) - unforeseen - unseen
+        self.left = left = left - min(self._unseen, max(left, 0) / 2)
+        self.reserve = self.margin = 0
+        if self.total == self.cap:
+            growth = self._growth * self._shares[0]
+            unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
+            self.reserve, self.margin = growth + unforeseen, max(_MARGIN * left - growth, _LEAST_MARGIN * left, 0)
+        return left - self.reserve - self.margin
 
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
@@ -103,15 +99,8 @@ class Budget:
         tolerated = self.cap
         if self.device.type == "cpu":
             # Count what came and went. What stays may be code or caches, and what only went may be an earlier model.
-            passing = peak - max(resident, devices.resident())
-            peak = self._lasting + passing
+            peak += self._lasting - max(resident, devices.resident())
             tolerated += _PROCESS_NOISE + _PROCESS_SLACK * self.cap
-            process = devices.process_memory() + passing - self._other - self._mapped
-            if peak <= tolerated and process > self.cap + max(_LIBRARY_NOISE, _PROCESS_SLACK * self.cap):
-                self.process = int(process)
-            if not self.kept and (kept := devices.unused_heap()) > self.cap + _MOST_KEPT:
-                self.kept = kept
-                devices.stop_heap_growth()
         if peak > tolerated:
             self.peak = peak
             self._unseen += peak - self.cap
@@ -126,17 +115,12 @@ class Budget:
             self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
 
     def give_up_reserve(self) -> bool:
-        """Stop making room for the libraries, since training cannot do without it. False if there was none."""
-        had, self._reserves = self._reserves and self._growth > 0, False
-        return had
-
-    @property
-    def forgone(self) -> float:
-        """What the libraries take of the room, since the reserve was given up. A plan should leave it if it can."""
-        return 0 if self._reserves else self._growth
+        """Leave less room for the libraries, since training cannot do without it. False if none was left."""
+        if not self._growth * self._shares[0]:
+            return False
+        del self._shares[0]
+        return True
 
     def refresh(self) -> None:
         """Memory has run short. Look at the system again before the next attempt."""
-        if self.device.type == "cpu" and devices.address_space() < devices.unused_heap():
-            devices.stop_heap_growth()
         self._looked = -math.inf

@@ -150,8 +150,7 @@ class Meter(Interceptor):
             tensors += _UNSPLIT
         if before + tensors > self.limit:
             self._record(before + tensors)
-        elif not self.sees_trials and call not in self._without_workspace and not self._autotunes(operation):
-            # A measurement comes to its size by steps. A real run has had none.
+        elif call not in self._without_workspace and not self._autotunes(operation):
             expected = before + self._rehearsals.peak(operation, args, kwargs, tensors, self.limit - before)
             if expected > self.limit:
                 self._record(before + tensors, expected)
@@ -187,7 +186,7 @@ class Meter(Interceptor):
         # The callback is not Python code, in which Ctrl-C could be raised only to be ignored.
         followed = self._live[storage._cdata] = _Followed(storage, self._freed.append)
         followed.key, followed.size = storage._cdata, storage.nbytes()
-        if self._kind != "cpu":
+        if self._kind not in ("cpu", "meta"):
             followed.size = math.ceil(followed.size / _CUDA_BLOCK) * _CUDA_BLOCK
         if self._allocated is not None and followed.size > _UNSPLIT:
             uncounted = (devices.allocated(self.device) or 0) - self._allocated - self.level - followed.size

@@ -6,7 +6,6 @@ The twin has parameters, groups and state of its own, so it cannot touch the rea
 import copy
 import inspect
 import warnings
-import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from slicewise.memory.holdings import size_of, state_copies, trained_without_state
+from slicewise.memory.meter import Meter
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
 
@@ -106,44 +106,25 @@ def _measure(optimizer: optim.Optimizer, options: dict[str, Any], like: Tensor, 
     for parameter in parameters:
         parameter.grad = torch.empty_like(parameter)
     generators = RandomState(_CPU)
-    counter = _Counter([tensor for p in parameters for tensor in (p, p.grad) if tensor is not None])
     try:
-        with warnings.catch_warnings(), Collectives().faked(), torch.no_grad(), counter:
+        with warnings.catch_warnings(), Collectives().faked(), torch.no_grad(), Meter(_META) as meter, _AnyValues():
             warnings.simplefilter("ignore")
             inspect.unwrap(type(twin).step)(twin)  # without the wrapper that calls the process's hooks
     except Exception:  # it needs a closure, values or a kernel of its own
         return None
     finally:
         generators.restore()
-    state = counter.held
-    return _Needs(state, counter.peak - state)
+    return _Needs(meter.level, meter.highest - meter.level)
 
 
-class _Counter(TorchDispatchMode):
-    """Counts the bytes of the meta tensors that are made under it."""
+class _AnyValues(TorchDispatchMode):
+    """Gives Python a 1 for the value of a meta tensor, which has none."""
 
-    def __init__(self, given: list[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.held = self.peak = 0
-        self._seen = {tensor.untyped_storage()._cdata for tensor in given}
 
     @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0 if args[0].is_floating_point() else 1
-        result = func(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if (
-                isinstance(leaf, Tensor)
-                and leaf.is_meta
-                and (storage := leaf.untyped_storage())._cdata not in self._seen
-            ):
-                self._seen.add(storage._cdata)
-                self.held += storage.nbytes()
-                weakref.finalize(storage, self._freed, storage._cdata, storage.nbytes())
-        self.peak = max(self.peak, self.held)
-        return result
-
-    def _freed(self, key: int, size: int) -> None:
-        self._seen.discard(key)
-        self.held -= size
+        return func(*args, **(kwargs or {}))

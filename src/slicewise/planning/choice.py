@@ -11,7 +11,7 @@ from slicewise.planning.forecast import Forecast, Span, candidates
 from slicewise.replay.savings import Block, Savings
 
 _PRICES = 7  # how many prices of time in bytes are tried
-_OFFLOAD_WORK = 64  # for each byte; a bus or a disk is that much slower than the device's own memory
+OFFLOAD_WORK = 64  # for each byte; a bus or a disk is that much slower than the device's own memory
 _MOST_REFINED = 4
 
 
@@ -120,7 +120,7 @@ class Chooser:
         at = bisect_left(quotas, True, key=lambda quota: self.forecast.peak(option.spans, quota) + in_flight <= room)
         quota = math.ceil(quotas[min(at, len(quotas) - 1)])
         peak = self.forecast.peak(option.spans, quota) + in_flight
-        return option.work + _OFFLOAD_WORK * quota, Savings(option.blocks, quota, in_flight=in_flight), peak
+        return option.work + OFFLOAD_WORK * quota, Savings(option.blocks, quota, in_flight=in_flight), peak
 
 
 def _schedule(values: Sequence[float], earlier: Sequence[int]) -> list[int]:

@@ -1,300 +1,378 @@
-"""Plans the savings for each batch of one loader: measure, choose, confirm, and learn from failures."""
+"""Predicts what fits. All the routes of a loader share one planner.
+
+A prediction need not be right. The attempt runs under the meter or against the allocator, and one that fails lowers the
+ceiling of its kind of plan. Only an attempt that could not be stopped and undone is rehearsed in a trial first.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from slicewise.errors import SlicingError
-from slicewise.memory.meter import Meter, OverBudget
+from slicewise.batch.cuts import SliceConstraints, balanced
+from slicewise.batch.samples import Indices, Samples
+from slicewise.batch.trim import Padding
+from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
-from slicewise.planning.blame import largest_part
-from slicewise.planning.choice import Chooser
-from slicewise.planning.forecast import Forecast
-from slicewise.planning.profile import Recorder
-from slicewise.replay.blocks import all_blocks
-from slicewise.replay.guards import ReplayFailed
-from slicewise.replay.manager import Activations
+from slicewise.memory.units import readable
+from slicewise.planning.backoff import Backoff
+from slicewise.planning.curves import Curves, Shape, growth
+from slicewise.planning.probes import Probes
+from slicewise.planning.profiles import FORWARD, Needs, Profiles
+from slicewise.planning.remedies import Remedies
+from slicewise.planning.room import Room
+from slicewise.rejection import Cause, Rejected, Rejection, Restart, repeatable_errors
+from slicewise.replay.blocks import is_compiled
 from slicewise.replay.savings import Savings, Shortfall
+from slicewise.settings import SliceSettings
+from slicewise.step.cut import Cut
+from slicewise.step.step import Step
 
-Probe = Callable[[AbstractContextManager[Any], float], Meter]
-"""Runs forward and backward inside a context and under a meter with a limit, and leaves no trace."""
-
-Size = tuple[tuple[float, ...], int]
-"""The shape of a sample, and the number of samples."""
-
-_SHARES = (1, 0.7, 0.45, 0)  # of the room, after so many real failures; 0 asks for the lowest peak there is
-_FIRST_PATIENCE, _MOST_PATIENCE = 8, 512  # batches
-_SMALLER, _LARGER = 0.8, 1.12  # how far a measurement is trusted
-_STEP = 1.04  # rooms that differ by less share a plan
-_MOST_PROBES, _MOST_OVERRUNS = 6, 3
-_MOST_REMEMBERED = 4096
+# What one more slice costs, in positions of a sequence: a pass over the gradients, and idle lanes on an accelerator.
+_SLICE_OVERHEAD = {"cpu": 128}
+_ACCELERATOR_OVERHEAD = 2048
+_ALWAYS_COPIED = 4 * 2**20  # bytes of batch
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """Savings, with the peak that they lead to, for a room."""
-
-    savings: Savings
-    peak: float
-    room: float
-    lowest: bool = False
-
-    def serves(self, room: float) -> bool:
-        return self.peak <= room and (room <= _STEP * self.room or self.room == math.inf)
-
-
-@dataclass
-class _Measurement:
-    """What is known of one size.
+class Fit:
+    """Slices and savings that are predicted to fit.
 
     Attributes:
-        forecast: None if the step could not be profiled.
-        error: By how many bytes real peaks have passed their forecasts.
-        plans: Plans by the number of failures that they answer.
+        cut: The slices.
+        savings: What to checkpoint and offload; None if the slices fit without.
+        time: The predicted time, where a plain step takes 1.
+        backoff: Learns how the attempt fares.
+        size: The size of the attempt, in the unit of `backoff`.
     """
 
-    forecast: Forecast | None
-    chooser: Chooser | None = None
-    error: float = 0
-    plans: list[tuple[int, _Plan]] = field(default_factory=list)
+    cut: Cut
+    savings: Savings | None = None
+    time: float = 1
+    backoff: Backoff | None = None
+    size: float = 0
+
+    def learn(self, failure: Rejection | None) -> None:
+        """The attempt has passed, or failed."""
+        if self.backoff and failure is None:
+            self.backoff.passed(self.size)
+        elif self.backoff and failure and failure.cause is Cause.OUT_OF_MEMORY:
+            self.backoff.failed(self.size, by_meter=isinstance(failure.error, OverBudget))
 
 
 class Planner:
-    """Finds the quickest savings that keep a step within its room.
+    """Sizes the batches of one loader.
 
-    A new size costs two probes: one to profile the step, and one to confirm the choice. Near sizes cost none.
-
-    Args:
-        activations: The module's checkpointing and offloading.
-        offload: Whether to offload what checkpointing leaves.
+    Attributes:
+        size: The user's limit on the samples in a slice.
+        room: The memory that an attempt may take.
+        probes: Measure the step.
+        kept: Bytes for each sample that stay until the batch ends, beside its outputs.
+        refused: The finest cut of this batch, if even that does not fit.
     """
 
-    def __init__(self, activations: Activations, offload: bool) -> None:
-        self._activations = activations
-        self._offload = offload and activations.can_offload
-        self._measurements: dict[Size, _Measurement] = {}
-        self._answers: dict[Size, _Plan] = {}
-        self._shortfalls: dict[Size, tuple[float, Shortfall]] = {}  # each with the room that was too small
-        self._real_failure_age: int | None = None  # in plans, since a probe really ran out of memory
-        self._refusals = 0
-        self._last: _Plan | None = None
-        self._failures = 0
-        self._calm = 0  # batches since the number of failures changed
-        self._patience = _FIRST_PATIENCE
-        self._relaxed = False
-
-    def plan(self, shape: tuple[float, ...], count: int, room: float, probe: Probe) -> Savings | Shortfall:
-        """The savings for `count` samples of a shape, whose activations may take `room` bytes."""
-        self._heed_refusals()
-        if self._failures >= len(_SHARES):
-            self.passed()  # nothing else would ever end the wait
-            return Shortfall(_beyond(room, self._last.peak if self._last else 0))
-        size = shape, count
-        plan: _Plan | Shortfall | None = self._answers.get(size)
-        if not isinstance(plan, _Plan) or not plan.serves(room):
-            plan = self._known_shortfall(size, room) or self._from_near(size, room) or self._own(size, room, probe)
-            if isinstance(plan, Shortfall):
-                self._shortfalls.setdefault(size, (room, plan))
-                return plan
-            if len(self._answers) >= _MOST_REMEMBERED:
-                self._answers.clear()
-            self._answers[size] = plan
-        self._last = plan
-        return plan.savings
-
-    def failed(self) -> None:
-        """The last plan ran out of memory. The next ones will leave more room."""
-        if self._relaxed:
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
-        exhausted = self._last is not None and self._last.lowest
-        self._set_failures(len(_SHARES) if exhausted else self._failures + 1, relaxed=False)
-
-    def passed(self) -> None:
-        """A batch ran. After enough of them, try whether the shortage has passed."""
-        self._calm += 1
-        if self._calm >= self._patience:
-            if self._failures:
-                self._set_failures(min(self._failures, len(_SHARES)) - 1, relaxed=True)
-            else:
-                self._relaxed, self._patience = False, _FIRST_PATIENCE
+    def __init__(self, settings: SliceSettings, room: Room, remedies: Remedies) -> None:
+        self.size, self.room, self.remedies, self.probes = settings.size, room, remedies, Probes()
+        self.kept = 0.0
+        self.refused: Cut | None = None
+        self._multiple_of = settings.multiple_of
+        self._is_prepared = self._has_run_out = self._insists = False
+        self._is_compiled: bool | None = None
+        self._cut: tuple[Samples, Cut | Rejection] | None = None  # several rungs ask for the same one
+        self.forget()
 
     def forget(self) -> None:
-        """Measure anew, since the step's work has changed."""
-        self._measurements.clear()
-        self._answers.clear()
-        self._shortfalls.clear()
+        """The step's work has changed, so measure anew."""
+        self._curves, self._cut = Curves(self.room.device), None
+        self._profiles: dict[bool, Profiles] = defaultdict(partial(Profiles, self.remedies.activations))
+        self._backoffs: dict[Hashable, Backoff] = {}
+        self._rehearsed: dict[Hashable, list[Shape]] = defaultdict(list)
 
-    def _set_failures(self, failures: int, relaxed: bool) -> None:
-        self._failures, self._calm, self._relaxed = failures, 0, relaxed
-        self._answers.clear()
-        self._shortfalls.clear()
+    def prepare(self, step: Step, samples: Samples) -> None:
+        """Comes before the first plan."""
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        count = min(samples.count, SliceConstraints(self._multiple_of, max(2, samples.least)).smallest)
+        if self.probes.look_first(step, samples, count, self.room.limit if self.room.is_strict else math.inf):
+            self.room.recount()  # lazy layers have weights now
+            self.update_room(step)
 
-    def _heed_refusals(self) -> bool:
-        """Drop the plans that may hold a block which has since proved unrepeatable. True if there is a new one."""
-        if self._refusals == len(self._activations.guards.refused):
+    def begin_batch(self) -> None:
+        """A new batch has come."""
+        self._insists = False
+        for backoff in self._backoffs.values():
+            backoff.count_batch()
+
+    def end_batch(self) -> None:
+        """Let go of the batch."""
+        self.refused = self._cut = None
+
+    def update_room(self, step: Step) -> None:
+        """Find the room for the next attempt. Without a reason to measure, it is enough to try and to shrink."""
+        automatic = self.size is None and (self.room.is_strict or self._has_run_out)
+        if self.room.update(step, measure=automatic or self.room.cap is not None or self.cannot_retry(step)):
+            self.forget()
+        self.refused = self._cut = None
+
+    def ran_short(self, samples: Samples, failure: Rejection) -> None:
+        """An attempt has run out of memory, or the whole batch has been stopped at the cap."""
+        self.room.refresh()
+        self._has_run_out = True
+        if failure.cause is Cause.TOO_LARGE:
+            self._curves.stopped(samples, self.room.limit)
+
+    def give_up_reserve(self) -> bool:
+        """Leave less room for a CPU's libraries. False if none was left for them."""
+        if not self.room.give_up_reserve():
             return False
-        self._refusals = len(self._activations.guards.refused)
-        self._answers.clear()
-        for measurement in self._measurements.values():
-            measurement.chooser, measurement.plans = None, []
+        self._backoffs.clear()
         return True
 
-    def _known_shortfall(self, size: Size, room: float) -> Shortfall | None:
-        """What did not fit does not fit when it is larger."""
-        if self._real_failure_age is not None:  # a shortage of real memory may pass
-            self._real_failure_age += 1
-            if self._real_failure_age > self._patience:
-                self._shortfalls.clear()
-                self._real_failure_age, self._patience = None, min(2 * self._patience, _MOST_PATIENCE)
-        for known, (tried, shortfall) in self._shortfalls.items():
-            if _growth(size, known)[0] >= 1 and (room <= tried or room < min(shortfall.needed, _STEP * tried)):
-                return shortfall
-        self._shortfalls.pop(size, None)
-        return None
+    def insist(self) -> bool:
+        """Before a refusal: trust no earlier batch, and unless a cap binds, no prediction. False the second time."""
+        for backoff in self._backoffs.values():
+            backoff.forget_earlier_batches()
+        insisted, self._insists = self._insists, True
+        return not insisted
 
-    def _from_near(self, size: Size, room: float) -> _Plan | None:
-        """A plan from the measurement of a size that is close to this one, on the worst reading of the difference."""
-        if size in self._measurements:
-            return None
-        near = [(*_growth(size, known), measurement) for known, measurement in self._measurements.items()]
-        for least, most, measurement in sorted(near, key=lambda found: max(1 / max(found[0], 1e-9), found[1] ** 2)):
-            if most > _LARGER or not measurement.plans:
-                continue
-            scale = _STEP ** math.ceil(math.log(max(most, 1) ** 2, _STEP))  # attention grows with the square
-            plan = self._remembered(measurement, room / scale)
-            if plan is None and least >= _SMALLER and (plan := self._choose(measurement, room / scale)):
-                measurement.plans.append((self._failures, plan))
-            if plan is not None and (least >= _SMALLER or not plan.savings):
-                savings = replace(plan.savings, offloaded=math.ceil(plan.savings.offloaded * scale))
-                return _Plan(savings, plan.peak * scale, room, plan.lowest)
-        return None
+    def backoff(self, kind: Hashable, **options: Any) -> Backoff:
+        """What failures have shown of one kind of plan."""
+        return self._backoffs.setdefault(kind, Backoff(**options))
 
-    def _remembered(self, measurement: _Measurement, room: float) -> _Plan | None:
-        plans = (plan for failures, plan in measurement.plans if failures == self._failures and plan.serves(room))
-        return next(plans, None)
+    def copies(self, samples: Samples) -> bool:
+        """Whether to copy a batch before the step gets all of it: if steps edit theirs, or if that costs little."""
+        return self.probes.edits_batch or samples.nbytes <= min(_ALWAYS_COPIED, self.room.total / 256)
 
-    def _own(self, size: Size, room: float, probe: Probe) -> _Plan | Shortfall:
-        """A plan from a measurement of this very size, confirmed by running it."""
-        if size not in self._measurements:
-            measured = self._measure(room, probe)
-            if isinstance(measured, Shortfall):
-                return measured
-            self._measurements[size] = measured
-        measurement = self._measurements[size]
-        if plan := self._remembered(measurement, room):
-            return plan
-        overruns = 0
-        for _ in range(_MOST_PROBES):
-            chosen = self._choose(measurement, room * (1 - 0.03 * overruns**2)) if overruns < _MOST_OVERRUNS else None
-            plan = chosen or self._lowest(measurement)
-            if plan.peak - measurement.error > 1.05 * room:
-                return self._shortfall(measurement, room)
-            peak = self._confirm(plan, room, probe)
-            if self._heed_refusals():
-                continue
-            if peak <= room:
-                if measurement.forecast is not None:
-                    measurement.error += max(0, peak - plan.peak)
-                plan = _Plan(plan.savings, peak, room if plan.savings or self._failures else math.inf, plan.lowest)
-                measurement.plans.append((self._failures, plan))
-                return plan
-            if plan.lowest:
-                break
-            overruns += 1
-        return self._shortfall(measurement, room)
+    def cannot_retry(self, step: Step) -> bool:
+        """Whether running out of memory could not be made good, since the step updates weights or communicates."""
+        return step.mode == "manual" or self.probes.communicates
 
-    def _measure(self, room: float, probe: Probe) -> _Measurement | Shortfall:
-        activations = self._activations
-        recorder = Recorder(activations.module, activations.device)
+    def cannot_meter(self, step: Step) -> bool:
+        """Whether the meter must not stop a real attempt. It cannot see inside compiled code."""
+        if self._is_compiled is None:
+            self._is_compiled = step.function.is_compiled or any(map(is_compiled, step.module.modules()))
+        return self._is_compiled or step.sharded or self.cannot_retry(step)
 
-        @contextmanager
-        def around() -> Iterator[None]:
-            with activations.applied(Savings()), recorder.recording():
-                yield
+    def constraints(self, step: Step, samples: Samples) -> SliceConstraints:
+        """What batch norm, `multiple_of`, the shortest of several loaders and the kernels allow."""
+        if not step.norms.any_active():
+            return SliceConstraints(self._multiple_of, max(samples.least, self._curves.least), self._multiple_of)
+        unit = math.lcm(step.norms.ghost or 1, self._multiple_of)
+        return SliceConstraints(unit, max(2, samples.least), self._multiple_of)
 
+    # Slices
+
+    def limit(self, step: Step, samples: Samples) -> int:
+        """The most samples in a slice. Less than the smallest slice means that even that is predicted not to fit."""
+        constraints = self.constraints(step, samples)
+        return self._limit(step, samples, min(samples.count, max(self.size or samples.count, constraints.smallest)))
+
+    def whole(self, step: Step, samples: Samples) -> Fit | Rejection:
+        """All samples at once, as they are. A step that fails on parts of its batch is simply tried."""
+        cut = self._plain_cut(step, samples)
+        is_broken = isinstance(cut, Rejection) and cut.cause is Cause.STEP_ERROR
+        if is_broken and not self.backoff("slices").rules_out(work(samples, samples.count)):
+            cut = self.uncut(step, samples)
+        if isinstance(cut, Cut) and cut.is_whole:
+            return self._confirmed(step, self.plain(cut), always=is_broken)
+        return Rejection(Cause.TOO_LARGE, "the whole batch does not fit")
+
+    def slices(self, step: Step, samples: Samples, even_one: bool = False) -> Fit | Rejection | None:
+        """Slices that fit as they are, or else the smallest, with savings. None for one slice, unless `even_one`."""
+        cut = self._plain_cut(step, samples)
+        if isinstance(cut, Cut):
+            return None if cut.is_whole and not even_one else self._confirmed(step, self.plain(cut), always=False)
+        finest = self.refused
+        if finest is None or not self.remedies.can_save(step) or (finest.is_whole and not even_one):
+            return cut
+        fit = self._with_savings(step, finest, gradients=0)
+        # The smallest slices leave a device idle, so routes that run the forward pass twice come first.
+        return replace(fit, time=fit.time + FORWARD) if isinstance(fit, Fit) else fit
+
+    def trimmed(self, step: Step, samples: Samples, padding: Padding) -> Fit | Rejection:
+        """Slices that are sorted by length, and fit without their padding."""
+        cut = self._fitting_cut(step, samples, padding)
+        return self._confirmed(step, self.plain(cut), always=False) if isinstance(cut, Cut) else cut
+
+    def uncut(self, step: Step, samples: Samples) -> Cut:
+        """One slice of all the samples."""
+        return replace(Cut.whole(samples), constraints=self.constraints(step, samples))
+
+    def plain(self, cut: Cut) -> Fit:
+        """A cut that runs without savings."""
+        return Fit(cut, backoff=self.backoff("slices"), size=work(*cut.heaviest()))
+
+    def _plain_cut(self, step: Step, samples: Samples) -> Cut | Rejection:
+        if self._cut is None or self._cut[0] is not samples:
+            self._cut = samples, self._fitting_cut(step, samples, None)
+        return self._cut[1]
+
+    def _fitting_cut(self, step: Step, samples: Samples, padding: Padding | None) -> Cut | Rejection:
+        longest = padding.take(range(samples.count)) if padding else samples
+        limit, constraints = self.limit(step, longest), self.constraints(step, samples)
+        if padding is None or constraints.smallest > 1:
+            slices = balanced(samples.count, limit, constraints, samples.load)
+            cut = Cut(samples, slices, limit, constraints, padding, [longest] * len(slices))
+        else:
+            cut = self._cut_by_length(step, samples, constraints, padding)
+        if self._curves.broken and self.room.bytes is not None:
+            return self._curves.broken
+        ignores_forecast = self._insists and self.room.total != self.room.cap
+        if self.backoff("slices").rules_out(work(*cut.heaviest())) or not (ignores_forecast or self._fits(step, cut)):
+            self.refused = cut
+            return Rejection(Cause.TOO_LARGE, f"a slice of {max(cut.sizes)} does not fit")
+        return replace(cut, limit=max(cut.limit, constraints.smallest))
+
+    def _fits(self, step: Step, cut: Cut) -> bool:
+        if cut.limit < min(cut.constraints.smallest, cut.samples.count):
+            return False
+        if self.room.bytes is None or cut.padding or max(cut.sizes) <= cut.limit:
+            return True
+        # The remainder has joined the last group, which makes that slice larger than the limit.
+        return self._limit(step, cut.samples, max(cut.sizes)) >= max(cut.sizes)
+
+    def _cut_by_length(self, step: Step, samples: Samples, constraints: SliceConstraints, padding: Padding) -> Cut:
+        order = padding.longest_first()
+        overhead = _SLICE_OVERHEAD.get(step.device.type, _ACCELERATOR_OVERHEAD)
+        slices: list[Indices] = []
+        shapes, limits = [], []
+        for run in [range(len(order))] if self.size else padding.runs(order, overhead):
+            rest = order[run.start : run.stop]
+            while rest:
+                shapes.append(padding.take(rest))
+                limits.append(self.limit(step, shapes[-1]))
+                count = len(balanced(len(rest), limits[-1])[0])
+                slices.append(rest[:count])
+                rest = rest[count:]
+        return Cut(samples, slices if len(slices) > 1 else [range(len(order))], limits[0], constraints, padding, shapes)
+
+    def _limit(self, step: Step, samples: Samples, most: int) -> int:
+        backoff = self.backoff("slices")
+        while True:  # a probe may show larger outputs or groups of samples, which changes the question
+            constraints, output = self.constraints(step, samples), self.probes.output
+            smallest = min(constraints.smallest, samples.count)
+            allowed = max(smallest, int(min(most, backoff.ceiling / work(samples, 1) + 1e-6)))
+            if self.room.bytes is None or backoff.rules_out(work(samples, smallest)):
+                return allowed
+            # Outputs wait for the end of the batch, and joining them makes a second copy.
+            room = self.room.bytes - 2 * output * samples.count
+            try:
+                limit = self._curves.limit(
+                    samples, constraints, allowed, room, partial(self._trace, step, samples, room)
+                )
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                limit = None
+            if limit is None:
+                release(step.device)
+            elif self._multiple_of == 1 < self._curves.group and samples.count % self._curves.group == 0:
+                self._multiple_of = self._curves.group  # as in `view(-1, 4)`; the proof shows whether groups mix
+                self._curves = Curves(step.device)
+            elif not (limit < samples.count and self.room.reserve_for_sums()) and self.probes.output <= 1.1 * output:
+                return limit
+
+    def _trace(self, step: Step, samples: Samples, room: float, count: int) -> list[float]:
         try:
-            recorder.profile.floor = list(probe(around(), room).trace)
-            return _Measurement(Forecast(recorder.profile))
-        except SlicingError:
-            raise
+            return self.probes.trace(step, samples, room, self.kept, count)
         except Exception as error:
-            if not is_out_of_memory(error):  # it cannot bear zeros or hooks; a real fault shows again
-                return _Measurement(None)
-            if not isinstance(error, OverBudget):
-                self._real_failure_age = 0
-        release(activations.device)
-        reached = recorder.meter.peak if recorder.meter else 0
-        return Shortfall(_beyond(room, reached), recorder.running[-1] if recorder.running else None)
+            if is_out_of_memory(error) and not isinstance(error, OverBudget):
+                self.backoff("slices").failed(work(samples, count), by_meter=False)
+            raise
 
-    def _confirm(self, plan: _Plan, room: float, probe: Probe) -> float:
-        """The real peak of a plan; infinite if it does not fit."""
+    # Savings
+
+    def checkpointed(self, step: Step, samples: Samples) -> Fit | Rejection:
+        """All samples at once, with savings. Gradients come as activations go, so the two share their room."""
+        self.room.measured(step)
+        step.gradients.free_stale()
+        return self._with_savings(step, self.uncut(step, samples), self.room.shared_with_gradients(step))
+
+    def needs(self, step: Step, samples: Samples, limit: float, gradients: int) -> Needs:
+        """What some samples would need under each remedy."""
+        probe = partial(self.probes.measure, step, samples, gradients=gradients > 0)
+        return self._profiles[gradients > 0].needs(probe, limit, gradients)
+
+    def _with_savings(self, step: Step, cut: Cut, gradients: int) -> Fit | Rejection:
+        room, samples = self.room.measured(step), _heaviest(cut)
+        backoff, profiling = self.backoff(("savings", cut.is_whole)), self.backoff(("profile", cut.is_whole))
+        if profiling.rules_out(work(samples, samples.count)):
+            return Rejection(Cause.TOO_LARGE, "memory runs out even if no activations are saved")
+        probe = partial(self.probes.measure, step, samples, gradients=gradients > 0)
         try:
-            return probe(self._activations.applied(plan.savings), room).peak
-        except ReplayFailed:
-            return math.inf
+            size = samples.shape, samples.count
+            found = self._profiles[gradients > 0].choose(size, room + gradients, backoff.ceiling, probe)
+        except Exception as error:
+            if is_out_of_memory(error):
+                profiling.failed(work(samples, samples.count), by_meter=False)
+            raise
+        if not isinstance(found, Shortfall):
+            if backoff.rules_out(found.peak):
+                return Rejection(Cause.TOO_LARGE, "even the most that can be saved is not enough")
+            return self._confirmed(step, Fit(cut, found.savings, found.time, backoff, found.peak), True, gradients)
+        if room <= 0:
+            return Rejection(Cause.TOO_LARGE, "the budget leaves nothing for activations")
+        where = f", the largest part in `{found.largest}`" if found.largest else ""
+        needed = readable(found.needed - gradients)
+        return Rejection(Cause.TOO_LARGE, f"activations would still need at least {needed}{where}")
+
+    # Rehearsals
+
+    def rehearse(
+        self,
+        step: Step,
+        fit: Fit,
+        learn: Callable[[Rejection], None],
+        gradients: int,
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        """Run an attempt's largest slice in a trial, if the real one could not be stopped and none as large has run.
+
+        Raises:
+            Restart: It does not fit, and `learn` has been told.
+        """
+        if not self.cannot_retry(step) and not (self.room.is_strict and self.cannot_meter(step)):
+            return
+        samples, passed = _heaviest(fit.cut), self._rehearsed[fit.backoff, fit.savings]
+        shape = (samples.count, fit.size, *samples.bulk)
+        if any(growth(shape, earlier)[1] <= 1 for earlier in passed):
+            return
+        limit = self.room.measured(step) + gradients + self.room.tolerance
+
+        def run() -> None:
+            with self.remedies.applied(fit.savings):
+                self.probes.measure(step, samples, around(), limit, gradients=gradients > 0)
+
+        try:
+            repeatable_errors(run)
+        except Rejected:  # the step's own error, which a real run shows again
+            pass
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if not isinstance(error, OverBudget):
-                self._real_failure_age = 0
-        release(self._activations.device)
-        return math.inf
+            learn(Rejection(Cause.OUT_OF_MEMORY, "memory ran out", error=error))
+            raise Restart("memory ran out in a trial") from None
+        passed.append(shape)
 
-    def _chooser(self, measurement: _Measurement) -> Chooser | None:
-        if measurement.chooser is None and measurement.forecast is not None:
-            activations = self._activations
-            forced = None if activations.can_checkpoint else activations.forced.blocks
-            measurement.chooser = Chooser(measurement.forecast, forced, activations.guards.allows)
-        return measurement.chooser
-
-    def _choose(self, measurement: _Measurement, room: float) -> _Plan | None:
-        chooser = self._chooser(measurement)
-        if chooser is None:
-            return None
-        target = room if not self._failures else _SHARES[self._failures] * min(room, chooser.plain.peak)
-        found = chooser.fitting(target - measurement.error, self._most_offloaded())
-        if found is None:
-            return None
-        return _Plan(self._with_forced(found[0]), found[1] + measurement.error, room)
-
-    def _lowest(self, measurement: _Measurement) -> _Plan:
-        chooser = self._chooser(measurement)
-        if chooser is not None:
-            savings, peak = chooser.lowest(self._most_offloaded())
-        else:
-            activations = self._activations
-            blocks = all_blocks(activations.module) if activations.can_checkpoint else activations.forced.blocks
-            savings, peak = Savings(blocks, offload_all=self._offload), 0
-        return _Plan(self._with_forced(savings), peak + measurement.error, 0, lowest=True)
-
-    def _shortfall(self, measurement: _Measurement, room: float) -> Shortfall:
-        lowest, largest = self._lowest(measurement), None
-        if measurement.forecast is not None:
-            largest = largest_part(measurement.forecast, measurement.forecast.spans(lowest.savings.blocks))
-        return Shortfall(_beyond(room, lowest.peak), largest)
-
-    def _most_offloaded(self) -> float:
-        if self._activations.forced.offload_all:
-            return math.inf
-        return self._activations.offload_capacity() if self._offload else 0
-
-    def _with_forced(self, savings: Savings) -> Savings:
-        return replace(savings, offload_all=True) if self._activations.forced.offload_all else savings
+    def _confirmed(self, step: Step, fit: Fit, always: bool, gradients: int = 0) -> Fit:
+        """A prediction from a curve is trusted, unless a failure would be final."""
+        if always or self.cannot_retry(step):
+            self.rehearse(step, fit, fit.learn, gradients)
+        return fit
 
 
-def _beyond(room: float, peak: float) -> float:
-    """A lower bound on what is needed, given a peak and a room that was not enough."""
-    return peak if room == math.inf else max(peak, room + 1)
+def work(samples: Samples, load: float) -> float:
+    """The size of a slice of so many samples, in a unit that compares across shapes."""
+    return load * max(1, sum(samples.shape))
 
 
-def _growth(size: Size, known: Size) -> tuple[float, float]:
-    """The least and the greatest ratio between the tensors of two sizes."""
-    (shape, count), (known_shape, known_count) = size, known
-    if len(shape) != len(known_shape):
-        return 0, math.inf
-    ratios = [max(new, 1) / max(old, 1) for new, old in zip(shape, known_shape, strict=True)] or [1]
-    samples = count / known_count
-    # Fewer samples make up for longer ones only in part, since the cost of a length may be its square.
-    return min(ratios) * samples, max(ratios) * (samples if samples > 1 else math.sqrt(samples))
+def _heaviest(cut: Cut) -> Samples:
+    """The largest slice, as a batch of its own."""
+    samples = cut.samples
+    if cut.padding:
+        return cut.padding.take(max(cut.slices, key=lambda indices: len(indices) * cut.length(indices)))
+    return samples.subset(max(cut.slices, key=samples.load)) if len(cut.slices) > 1 else samples

@@ -10,11 +10,11 @@ from slicewise.batch.samples import Samples
 from slicewise.batch.trim import Padding
 from slicewise.checks.padding import PaddingCheck
 from slicewise.errors import Notices
+from slicewise.planning.planner import Fit, Planner
 from slicewise.proof import signatures
-from slicewise.rejection import Cause, Rejected, Rejection, StepFailed, repeatable_errors
-from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
+from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed, repeatable_errors
+from slicewise.routes.base import Execution, Outcome, Plan, Route, Variant
 from slicewise.routes.passes import Done, Passes, result_of
-from slicewise.routes.sizing import SliceSizer
 from slicewise.routes.slice_parts import SliceParts
 from slicewise.settings import SliceSettings
 from slicewise.state import graph
@@ -31,8 +31,8 @@ class AccumulateRoute(Route):
     After the proof has failed on several batches in a row, it pauses for ever more batches before it tries again.
     """
 
-    def __init__(self, settings: SliceSettings, sizer: SliceSizer, passes: Passes, notices: Notices) -> None:
-        self._settings, self._sizer, self._passes, self._notices = settings, sizer, passes, notices
+    def __init__(self, settings: SliceSettings, planner: Planner, passes: Passes, notices: Notices) -> None:
+        self._settings, self._planner, self._passes, self._notices = settings, planner, passes, notices
         self._padding = PaddingCheck()
         self._last_failure: Rejection | None = None
         self._pause = self._next_pause = 0
@@ -41,29 +41,24 @@ class AccumulateRoute(Route):
     def begin(self, step: Step, samples: Samples) -> None:
         self._pause = max(0, self._pause - 1)
 
-    def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection | None:
+    def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection | None:
         if synced := step.norms.synced():
             return Rejection(Cause.COLLECTIVE, f"`{synced[0]}` is a SyncBatchNorm, which takes all samples at once")
         if not step.norms.ghost and step.norms.any_active() and self._calls_norm(step, samples):
             return Rejection(Cause.BATCH_NORM, f"batch norm (`{step.norms.active()[0]}`) mixes the samples")
-        found = (
-            self._trimmed(step, samples)
-            if options.trim
-            else self._sizer.cut_with_savings(step, samples, options.saving)
-        )
-        if not isinstance(found, tuple):
-            return found
-        cut, savings = found
-        if cut.is_whole:  # the rungs of the whole batch see to that
+        fit = self._trimmed(step, samples) if variant is Variant.TRIMMED else self._planner.slices(step, samples)
+        if not isinstance(fit, Fit):
+            return fit
+        if fit.cut.is_whole:  # the rungs of the whole batch see to that
             return None
         if step.gradients.needs_one_call:
             return Rejection(Cause.UNREADABLE_LOSS, step.gradients.needs_one_call)
         chooses = self._settings.recompute is None and self._settings.batch_dim == 0
         if chooses and (others := _other_samples(samples)):
             return Rejection(Cause.CANNOT_CUT, f"`{others}` seems to hold other samples, which each slice would repeat")
-        if self._pause and not options.insists:
+        if self._pause and variant is not Variant.LAST_RESORT:
             return self._last_failure
-        return Plan(self, options, cut, savings)
+        return Plan(self, variant, fit)
 
     def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         def attempt() -> Outcome:
@@ -84,7 +79,7 @@ class AccumulateRoute(Route):
             raise
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
-        self._sizer.update(plan, failure)
+        super().update(plan, failure)
         if failure is None:
             self._pause = self._next_pause = 0
         elif failure.cause is Cause.USES_PADDING:
@@ -98,7 +93,7 @@ class AccumulateRoute(Route):
 
         def finish(done: Done) -> Outcome:
             if cut.padding and self._padding.is_new(signatures.structure(done.sweep.proof.runs[0])):
-                raise Rejected(Cause.RESTART, "the step does something new, which may use the padding")
+                raise Restart("the step does something new, which may use the padding")
             if self._passes.declared and (changed := done.sweep.effects.changed):
                 self._notices.warn(f"The step changes `{next(iter(changed))}`, and does so once for each slice.")
             result = result_of(done, parts.joiner)
@@ -115,7 +110,7 @@ class AccumulateRoute(Route):
             self._norms_called[names] = True
             with suppress(Exception), ExitStack() as stack:  # a step that fails here cannot have slices either
                 stack.enter_context(step.trial(samples))
-                stack.enter_context(self._sizer.room.limiting(step))
+                stack.enter_context(self._planner.room.limiting(step))
                 stack.enter_context(graph.nothing_saved())
                 for name in names:
                     stack.enter_context(step.norms.layers[name].register_forward_pre_hook(_stop))
@@ -123,18 +118,16 @@ class AccumulateRoute(Route):
                 self._norms_called[names] = False
         return self._norms_called[names]
 
-    def _trimmed(self, step: Step, samples: Samples) -> tuple[Cut, None] | Rejection | None:
+    def _trimmed(self, step: Step, samples: Samples) -> Fit | Rejection | None:
         mask = self._settings.mask
         assert mask is not None
         if self._pause or (not step.learns and tree.at(step.batch, tuple(mask.split("."))) is None):
             return None
         if self._padding.harmless is not False:
             padding = Padding(samples, mask)
-            cut = self._sizer.cut(step, samples, padding)
-            if isinstance(cut, Rejection):
-                return cut
-            if self._padding.may_drop(step, padding, cut):
-                return cut, None
+            fit = self._planner.trimmed(step, samples, padding)
+            if isinstance(fit, Rejection) or self._padding.may_drop(step, padding, fit.cut):
+                return fit
         if self._padding.harmless is not False:
             return None
         return Rejection(Cause.USES_PADDING, self._padding.reason)

@@ -4,36 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from torch import Tensor
 
 from slicewise.batch.samples import Samples
+from slicewise.planning.planner import Fit
 from slicewise.rejection import Rejection
-from slicewise.replay.savings import Savings
-from slicewise.routes.remedies import Saving
 from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a rung of the ladder asks of its route.
+class Variant(Enum):
+    """What a rung of the ladder asks of its route."""
 
-    Attributes:
-        trim: Drop each slice's padding.
-        insists: Try slices although the proof has failed on earlier batches.
-        saving: How far to shrink the activations, if the route does not fit as it is.
-        measure: Run only what is predicted to fit.
-        stock: No trial has come before, so the step must not do what cannot be undone.
-    """
-
-    trim: bool = False
-    insists: bool = False
-    saving: Saving = Saving.NONE
-    measure: bool = True
-    stock: bool = False
+    PLAIN = auto()
+    STOCK = auto()  # no trial has come before, so the step must not do what cannot be undone
+    TRIMMED = auto()  # without each slice's padding
+    CHECKPOINTED = auto()
+    OFFLOADED = auto()
+    LAST_RESORT = auto()  # although the proof has failed on earlier batches
 
 
 @dataclass(frozen=True)
@@ -42,19 +34,20 @@ class Plan:
 
     Attributes:
         route: The route.
-        options: What the rung asked.
-        cut: The slices.
-        savings: What to checkpoint and offload; None if the route fits without.
+        variant: What the rung asked.
+        fit: The slices and the savings.
         size: Under recompute, the samples' worth of rows in a slice. It may be a fraction.
-        unmeasured: Why it is not known whether the plan keeps to the budget.
     """
 
     route: "Route"
-    options: Options
-    cut: Cut
-    savings: Savings | None = None
+    variant: Variant
+    fit: Fit
     size: float = 0
-    unmeasured: str | None = None
+
+    @property
+    def cut(self) -> Cut:
+        """The slices."""
+        return self.fit.cut
 
 
 @dataclass(frozen=True)
@@ -103,11 +96,8 @@ class Route(ABC):
     def begin(self, step: Step, samples: Samples) -> None:  # noqa: B027
         """A new batch has come, whichever route will run it."""
 
-    def forget(self) -> None:  # noqa: B027
-        """The step's work has changed, so what was measured no longer holds."""
-
     @abstractmethod
-    def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection | None:
+    def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection | None:
         """How this route would run the batch, or why it cannot. None if it has nothing to offer this batch."""
 
     @abstractmethod
@@ -117,6 +107,6 @@ class Route(ABC):
         A route may leave backward to the training loop. What must surround that goes on the `scope`.
         """
 
-    @abstractmethod
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         """Learn from a run. After running out of memory, the next plan must need less, or be a rejection."""
+        plan.fit.learn(failure)

@@ -14,6 +14,7 @@ from slicewise.batch.samples import Samples
 from slicewise.memory.failures import users_code
 from slicewise.outputs.effects import Effects
 from slicewise.outputs.metrics import MetricCalls
+from slicewise.planning.room import Room
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
 from slicewise.proof.places import Place
@@ -26,7 +27,6 @@ from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
 from slicewise.routes.accumulator import Accumulator, Coefficients
 from slicewise.routes.reduction import Declared
-from slicewise.routes.room import Room
 from slicewise.step.result import StepResult, is_differentiable
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step

@@ -1,58 +1,64 @@
 """The route that calls the step once, while its submodules run slice by slice and are replayed in backward."""
 
-from contextlib import ExitStack, nullcontext
+import math
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.memory.units import readable
+from slicewise.planning.backoff import Backoff
+from slicewise.planning.planner import Fit, Planner, work
+from slicewise.planning.profiles import FORWARD
 from slicewise.rejection import Cause, Rejection
 from slicewise.replay.slicing import Slicing
 from slicewise.replay.submodules import Submodules
-from slicewise.routes.base import Options, Outcome, Plan, Route
-from slicewise.routes.recompute_sizing import RecomputeSizer
-from slicewise.routes.remedies import Remedies, Saving
-from slicewise.routes.sizing import SliceSizer
+from slicewise.routes.base import Outcome, Plan, Route, Variant
 from slicewise.routes.whole import WholeRoute
 from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
+TIMES = {Variant.PLAIN: 1 + FORWARD, Variant.CHECKPOINTED: 1 + 2 * FORWARD, Variant.OFFLOADED: math.inf}
+"""The time of each variant, where a plain step takes 1."""
+
+_SHARE_OF_A_SLICE = 0.8  # of the samples that fit in a slice of the step, since the outputs of all are held too
+
 
 class RecomputeRoute(Route):
-    """Also known as a gradient cache: exact for any loss, since only submodules that the proof accepts are sliced."""
+    """Also known as a gradient cache: exact for any loss, since only submodules that the proof accepts are sliced.
 
-    def __init__(self, sizer: SliceSizer, remedies: Remedies, whole: WholeRoute, submodules: Submodules) -> None:
-        self._sizer, self._remedies, self._whole, self._submodules = sizer, remedies, whole, submodules
-        self._sizers: dict[Saving, RecomputeSizer] = {}
-        self._keep_last = True  # keeping the last slice's graph has not run out of memory
-        self._running: tuple[RecomputeSizer, Slicing] | None = None
+    Its time hardly depends on the size of its slices, so that is guessed. If memory runs out inside a slice, the next
+    are half as large. If it runs out elsewhere, the batch does not fit this way.
+    """
 
-    def begin(self, step: Step, samples: Samples) -> None:
-        for sizer in self._sizers.values():
-            sizer.begin()
+    def __init__(self, planner: Planner, whole: WholeRoute, submodules: Submodules) -> None:
+        self._planner, self._whole, self._submodules = planner, whole, submodules
+        self._last: Slicing | None = None
+        self._rows_each: float = 1  # the most rows that a submodule has got for each sample
 
-    def forget(self) -> None:
-        self._sizers.clear()
-
-    def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection:
-        cut = replace(Cut.whole(samples), constraints=self._sizer.constraints(step, samples))
-        plan = self._sized(step, Plan(self, replace(options, saving=Saving.NONE), cut))
-        if isinstance(plan, Rejection) and step.trains and self._remedies.offers(options.saving):
-            return self._sized(step, Plan(self, options, cut, self._remedies.most(step, options.saving)))
+    def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection:
+        planner = self._planner
+        cut, inside = planner.uncut(step, samples), planner.backoff(("inside", variant), first_cut=0.5)
+        least = self._least(cut)
+        if self._outside(variant).rules_out(work(samples, samples.count)) or inside.rules_out(work(samples, least)):
+            return Rejection(Cause.TOO_LARGE, _why_too_large(self._last), unfollowed=_unfollowed(self._last))
+        size = max(least, min(self._guess(step, samples), inside.ceiling / work(samples, 1)))
+        savings = None if variant is Variant.PLAIN else planner.remedies.most(step, variant is Variant.OFFLOADED)
+        plan = Plan(self, variant, Fit(cut, savings, TIMES[variant], inside, work(samples, size)), size)
+        sliced = partial(self._sliced, step, plan, is_measured=True)
+        planner.rehearse(step, plan.fit, partial(self.update, plan), planner.room.before_gradients(step), sliced)
         return plan
 
     def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
-        sizer, room = self._sizer_for(plan), self._sizer.room
-        slicing = sizer.slicing(step, plan.cut.samples.count, plan.size)
-        slicing.keep_last = self._keep_last and step.trains and not (room.bytes is not None and room.budget.strict)
+        sliced, slicing = self._sliced(step, plan, is_measured=False), self._last
+        assert slicing is not None
         slicing.can_restart = lambda: not step.irreversible
-        slicing.limiting = partial(sizer.limiting, step)
-        self._running = sizer, slicing
+        slicing.limiting = partial(self._planner.room.limiting, step)
         scope.callback(setattr, slicing, "can_restart", lambda: False)  # these hold on to the batch
         scope.callback(setattr, slicing, "limiting", nullcontext)
-        outcome = self._whole.call_once(step, plan, start, scope, self._submodules.sliced(slicing))
+        outcome = self._whole.call_once(step, plan, start, scope, sliced)
         outcome.execution = replace(
             outcome.execution,
             route="recompute",
@@ -63,28 +69,37 @@ class RecomputeRoute(Route):
         return outcome
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
-        assert self._running is not None
-        sizer, slicing = self._running
-        if failure is None:
-            sizer.passed(plan.cut.samples, slicing)
-        elif failure.cause is Cause.OUT_OF_MEMORY and slicing.keep_last and not slicing.failed_inside:
-            self._keep_last = False
-        elif failure.cause is Cause.OUT_OF_MEMORY:
-            sizer.failed(plan.cut.samples, slicing)
+        assert self._last is not None
+        samples = plan.cut.samples
+        self._rows_each = max(self._rows_each, self._last.most_rows / samples.count)
+        if failure is None or self._last.failed_inside:
+            plan.fit.learn(failure)
+        if failure is None or not self._last.failed_inside:
+            replace(plan.fit, backoff=self._outside(plan.variant), size=work(samples, samples.count)).learn(failure)
 
-    def _sized(self, step: Step, plan: Plan) -> Plan | Rejection:
-        sizer = self._sizer_for(plan)
-        with self._remedies.applied(plan.savings) if plan.savings else nullcontext():
-            size = sizer.size(step, plan.cut, predict=plan.savings is None)
-        if not size:
-            return Rejection(Cause.TOO_LARGE, _why_too_large(sizer.last), unfollowed=_unfollowed(sizer.last))
-        return replace(plan, size=size, unmeasured=sizer.unmeasured)
+    def _outside(self, variant: Variant) -> Backoff:
+        return self._planner.backoff(("outside", variant))
 
-    def _sizer_for(self, plan: Plan) -> RecomputeSizer:
-        key = plan.options.saving
-        if key not in self._sizers:
-            self._sizers[key] = RecomputeSizer(self._sizer, self._submodules, self._remedies.activations.end_block)
-        return self._sizers[key]
+    def _sliced(self, step: Step, plan: Plan, is_measured: bool) -> AbstractContextManager[None]:
+        end_block = self._planner.remedies.activations.end_block
+        self._last = Slicing(plan.cut.samples.count, plan.size, step.device, step.function.logs, end_block)
+        self._last.is_measured = is_measured
+        return self._submodules.sliced(self._last)
+
+    def _least(self, cut: Cut) -> float:
+        """The size below which slices get no smaller: one row, or what batch norm needs."""
+        if cut.constraints.unit > cut.constraints.multiple_of:  # ghost groups
+            return min(cut.constraints.smallest, cut.samples.count)
+        return 1 / self._rows_each
+
+    def _guess(self, step: Step, samples: Samples) -> float:
+        """The samples' worth of rows in a slice, before any failure."""
+        planner = self._planner
+        most = planner.size or (math.ceil(samples.count / 2) if samples.count > 1 else 0.5)
+        if planner.room.bytes is None and planner.size:
+            return most
+        fits = 0 if samples.shared else planner.limit(step, samples)  # each slice of the step would repeat those
+        return most if fits >= most or not fits else math.ceil(_SHARE_OF_A_SLICE * fits)
 
 
 def _sizes(slicing: Slicing, samples: int | None) -> tuple[int, ...]:

@@ -18,12 +18,12 @@ from slicewise.checks.observation import Observation, checking, observe
 from slicewise.errors import SlicingError
 from slicewise.layers.recurrent import Hiddens, State
 from slicewise.memory.oom import is_out_of_memory, release
+from slicewise.planning.planner import Planner
 from slicewise.proof import signatures, tape
 from slicewise.proof.places import Place
 from slicewise.proof.run import Run
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.routes.passes import Done, Passes, result_of
-from slicewise.routes.sizing import SliceSizer
 from slicewise.routes.window_caller import WindowCaller, Windowing
 from slicewise.routes.window_parts import WindowParts
 from slicewise.state import graph
@@ -45,8 +45,8 @@ class CheckSchedule:
         is_fresh: The batch that is running has been checked.
     """
 
-    def __init__(self, windowing: Windowing, passes: Passes, sizer: SliceSizer | None) -> None:
-        self._windowing, self._passes, self._sizer = windowing, passes, sizer
+    def __init__(self, windowing: Windowing, passes: Passes, planner: Planner | None) -> None:
+        self._windowing, self._passes, self._planner = windowing, passes, planner
         self._seen: set[Hashable] = set()  # what the step did in the batches that were checked
         self._longest = 0
         self._has_seen_padding = self.is_fresh = False
@@ -70,8 +70,8 @@ class CheckSchedule:
         if timeline.length < windowing.settings.overlap + 2:  # one window, and nothing to compare it with
             return
         before = windowing.treatment, windowing.repeated
-        room, size = (self._sizer.room, self._sizer.size) if self._sizer else (None, None)
-        limit = room.bytes if room and room.budget.cap and room.bytes is not None else math.inf
+        room, size = (self._planner.room, self._planner.size) if self._planner else (None, None)
+        limit = room.bytes if room and room.cap and room.bytes is not None else math.inf
         samples = max(2, min(_MOST_SAMPLES, size or _MOST_SAMPLES))  # two at least, so that lengths can differ
         try:
             _Check(step, timeline, windowing, self._passes, limit).run(samples, tries_known=self._longest > 0)

@@ -18,12 +18,12 @@ from slicewise.checks.draws import HOST_GENERATORS
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.recurrent import Hiddens, Layers, State
 from slicewise.memory.holdings import size_of
+from slicewise.planning.planner import Fit, Planner
 from slicewise.proof.run import Run
 from slicewise.proof.whole import Whole
 from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
-from slicewise.routes.base import Execution, Options, Outcome, Plan, Route
+from slicewise.routes.base import Execution, Outcome, Plan, Route, Variant
 from slicewise.routes.passes import Done, Passes, result_of
-from slicewise.routes.sizing import SliceSizer
 from slicewise.routes.window_caller import Windowing
 from slicewise.routes.window_checks import CheckSchedule
 from slicewise.routes.window_parts import WindowParts
@@ -55,20 +55,20 @@ class _Progress:
 
 
 class WindowRoute(Route):
-    """Runs a batch in windows, or its next window if each makes an update. With a `sizer`, in slices as well.
+    """Runs a batch in windows, or its next window if each makes an update. With a `planner`, in slices as well.
 
     Attributes:
         carried: The state that the last batch ended with, under `carry`.
         stored: Such a state from a checkpoint, until the step has shown its structure.
     """
 
-    def __init__(self, settings: WindowSettings, sizer: SliceSizer | None, passes: Passes, notices: Notices) -> None:
+    def __init__(self, settings: WindowSettings, planner: Planner | None, passes: Passes, notices: Notices) -> None:
         self.carried: State | None = None
         self.stored: Mapping[str, Any] | None = None
-        self._settings, self._sizer, self._passes, self._notices = settings, sizer, passes, notices
+        self._settings, self._planner, self._passes, self._notices = settings, planner, passes, notices
         passes.is_ragged = True
         self._windowing = Windowing(settings, passes.prover.time)
-        self._checks = CheckSchedule(self._windowing, passes, sizer)
+        self._checks = CheckSchedule(self._windowing, passes, planner)
         self._time_dim = Axes("time_dim", settings.time_dim, 1)
         self._timeless: set[tree.Path] = set()
         self._given_up: Rejection | None = None
@@ -85,30 +85,31 @@ class WindowRoute(Route):
                 raise
             self._give_up(step, error)
             return
-        if self._sizer:
-            self._sizer.prepare(*self._typical_window(step, self._progress))
+        if self._planner:
+            self._planner.prepare(*self._typical_window(step, self._progress))
 
-    def plan(self, step: Step, samples: Samples, options: Options) -> Plan | Rejection | None:
+    def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection | None:
         if self._progress is None:
             return self._given_up
         window_step, window = self._typical_window(step, self._progress)
-        if self._sizer is None:
-            return Plan(self, options, Cut.whole(window))
+        if self._planner is None:
+            return Plan(self, variant, Fit(Cut.whole(window)))
         if self._settings.full and step.learns:  # one state is kept for each window
             example = self._windowing.example
             state = size_of(tree.tensors(example.nest, objects=True), step.device) / max(len(example.has), 1)
-            self._sizer.kept = state * len(self._windows(self._progress))
-        found = self._sizer.cut_with_savings(window_step, window, options.saving)
+            self._planner.kept = state * len(self._windows(self._progress))
+        found = self._planner.slices(window_step, window, even_one=True)
+        assert found is not None
         if isinstance(found, Rejection):
             if found.cause is not Cause.STEP_ERROR:
                 return found
-            return Plan(self, options, Cut.whole(window), unmeasured=found.detail)
-        if len(found[0].slices) > 1 and (synced := step.norms.synced()):
+            return Plan(self, variant, self._planner.plain(Cut.whole(window)))
+        if len(found.cut.slices) > 1 and (synced := step.norms.synced()):
             raise SlicingError(
                 f"`{synced[0]}` is a SyncBatchNorm, which needs every rank to run the same slices at once. "
                 "Use `GhostBatchNorm` in place of `sync_batchnorm`, or shorter windows."
             )
-        return Plan(self, options, *found)
+        return Plan(self, variant, found)
 
     def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         progress, cut = self._progress, plan.cut
@@ -131,10 +132,6 @@ class WindowRoute(Route):
                 raise
             self._give_up(step, error)
         raise Rejected(Cause.OUTPUTS_DIFFER, failure.detail)
-
-    def update(self, plan: Plan, failure: Rejection | None) -> None:
-        if self._sizer:
-            self._sizer.update(plan, failure)
 
     def advance(self) -> tuple[bool, Tensor | None]:
         """The update is made. Returns whether the batch is done, and then its loss if that is not the last call's."""

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from slicewise.batch.samples import Samples
-from slicewise.memory.cost import Shape, growth
 from slicewise.memory.meter import Meter
-from slicewise.routes.base import Plan
-from slicewise.routes.room import Room
-from slicewise.routes.schedule import Schedule
+from slicewise.planning.curves import Shape, growth
+from slicewise.planning.room import Room
 from slicewise.step.step import Step
 
 _MOST_KEPT = 64  # sizes for each kind of plan
 _MOST_GROWTH = 16  # a step that could take this many times its peak is not metered again
+# Powers of two alone would never meet what a step does on every third or fifth batch.
+_OFF_BEAT = (3, 210)
+_STEADY_GAP = 1021  # a prime
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,18 @@ class CapGuard:
         self._room = room
         self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
         self._seen: deque[Extent] = deque(maxlen=_MOST_KEPT)
-        self._schedule = Schedule()
+        self._batches = 0
 
-    def extent(self, samples: Samples, plan: Plan) -> Extent:
-        """The size of an attempt."""
-        largest = plan.size or max(plan.cut.sizes)
+    def extent(self, kind: Hashable, samples: Samples, largest: float) -> Extent:
+        """The size of an attempt of some `kind`, with so many samples in its `largest` slice."""
         trained = self._room.held.gradient_set if self._room.held else 0
         # A CPU convolves a single sample with a far larger workspace.
-        kind = plan.route, plan.savings, plan.options.trim, trained, largest == 1
-        return Extent(kind, (samples.count, largest), samples.bulk)
+        return Extent((kind, trained, largest == 1), (samples.count, largest), samples.bulk)
 
     def covers(self, extent: Extent, margin: float = 1) -> bool:
         """Whether what has passed shows that an attempt fits, even if it needs `margin` times as much."""
         room = self._room
-        if not room.budget.strict:  # nothing has been measured
+        if not room.is_strict:  # nothing has been measured
             return any(extent.over(passed.extent) == 1 for passed in self._passed[extent.kind])
         return any(
             margin * passed.peak * extent.over(passed.extent) + max(0, room.gradients - passed.gradients) <= room.limit
@@ -83,32 +82,33 @@ class CapGuard:
         )
 
     def must_meter(self, extent: Extent, as_stock: bool) -> bool:
-        """Whether to meter an attempt. A step may come to do more, so now and then any `as_stock` is."""
-        if self._room.budget.cap is None:
-            return as_stock and self._room.budget.strict and not self.covers(extent)
-        again = as_stock and self._schedule.due and not self.covers(extent, margin=_MOST_GROWTH)
-        return again or not self.covers(extent)
+        """Whether to meter an attempt. A step may come to do more, so now and then one that has passed is."""
+        if self._room.cap is None:
+            return as_stock and self._room.is_strict and not self.covers(extent)
+        return not self.covers(extent, margin=_MOST_GROWTH if _is_due(self._batches) else 1)
 
     @contextmanager
-    def guarding(self, step: Step, extent: Extent, copies: Callable[[], list[Tensor]], metered: bool) -> Iterator[None]:
+    def guarding(
+        self, step: Step, extent: Extent, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
+    ) -> Iterator[None]:
         """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
         room, peak = self._room, 0.0
-        if room.budget.cap and extent not in self._seen:
+        if room.cap and extent not in self._seen:
             self._seen.append(extent)
-            room.budget.new_shapes = True
+            room.note_new_shapes()
         if metered:
             with ExitStack() as stack:
                 # The meter cannot see inside compiled code.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-                meter = Meter(step.device, room.limit, guards=True)
+                meter = Meter(step.device, room.limit - (0 if as_stock else room.reserve), guards=True)
                 meter.count([*step.gradients.earlier, *step.gradients.stale, *copies()])  # `zero_grad` frees some
                 with meter:
                     yield
-            peak = meter.worst if room.budget.cap else meter.highest
+            peak = meter.worst if room.cap else meter.highest
         else:
             yield
-        self._schedule.count_batch()
-        if metered or not (room.budget.strict or self.covers(extent)):
+        self._batches += 1
+        if metered or not (room.is_strict or self.covers(extent)):
             others = [passed for passed in self._passed[extent.kind] if passed.extent != extent]
             self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, peak, room.gradients)]
 
@@ -121,3 +121,9 @@ class CapGuard:
     def forget(self) -> None:
         """The step's work has changed."""
         self._passed.clear()
+
+
+def _is_due(batch: int) -> bool:
+    """At batches 0, 1, 2, 4, 8 and so on up to 512, at 3 and 210, and at every 1,021st."""
+    is_power_of_two = batch & (batch - 1) == 0 and batch < _STEADY_GAP
+    return is_power_of_two or batch in _OFF_BEAT or batch % _STEADY_GAP == 0

@@ -92,15 +92,15 @@ def test_unfreezing_is_measured_at_once():
     assert peak.bytes <= 12 * 2**20
 
 
-def test_other_growth_is_noticed_corrected_and_said():
+def test_other_growth_is_noticed_and_corrected():
     def step(m, batch):
         return pooled(m, (batch[0].repeat(1, 4 if m.global_step >= 3 else 1, 1), batch[1]))
 
     got = fit(deep(step=step)(), clips(16, 64, 4), MicroBatch(memory="8MiB"), peak := Peak(), accelerator="cpu")
     assert got.routes == ["whole"] * 3 + ["slices"]
     assert peak.bytes <= 8 * 2**20
-    with pytest.warns(UserWarning, match="may have passed `memory`"):  # in slices from the start
-        fit(deep(step=step)(), clips(32, 64, 6), MicroBatch(memory="8MiB"), peak := Peak(), accelerator="cpu")
+    got = fit(deep(step=step)(), clips(32, 64, 4), MicroBatch(memory="8MiB"), peak := Peak(), accelerator="cpu")
+    assert got.sizes[-1] < got.sizes[0] < 32
     assert peak.bytes <= 8 * 2**20
 
 

@@ -14,6 +14,7 @@ from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.state.compare import HALF_TYPES
+from slicewise.state.operations import active_interceptors
 from slicewise.state.tensors import edits_seen
 from slicewise.step.step import Step
 
@@ -22,37 +23,54 @@ _SMALL = 256  # the optimizer is not measured if the budget holds this many sets
 
 
 class Room:
-    """What the budget leaves beside weights, gradients, optimizer state and the batch.
+    """What the budget leaves of one loader's batches, beside weights, gradients, optimizer state and the batch.
 
     Attributes:
-        budget: The budget.
-        bytes: The room, or None while sizes are not measured.
+        device: The device.
+        cap: The user's cap in bytes, if there is one.
+        is_strict: Going over must be foreseen: no allocator enforces a cap, and Linux kills rather than raises.
+        bytes: The room that plans aim at, or None while sizes are not measured.
         limit: All that an attempt may hold beside weights, optimizer state and the batch, with no margin.
         gradients: The bytes of that which the gradients of earlier batches take when it begins.
         held: What takes the rest of the budget, as of the last measurement.
-        insists: No route was predicted to fit, so this batch tries its smallest slices all the same.
     """
 
     def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+        self.device, self.cap = budget.device, budget.cap
+        self.is_strict = self.cap is not None or self.device.type == "cpu"
         self.bytes: float | None = None
         self.held: Holdings | None = None
         self.limit, self.gradients = math.inf, 0
-        self.insists = False
-        self._updates = 0
+        self._budget, self._updates = budget, 0
         self._optimizers = OptimizerNeeds(budget.device)
         self._counted: object = None  # what was trained at the last count
+        self._most_trained = 0
         self._wide_sums, self._reserved = 0, False
 
-    def update(self, step: Step, measure: bool) -> None:
-        """Find the room for the next attempt."""
+    @property
+    def total(self) -> float:
+        """The whole budget."""
+        return self._budget.total
+
+    @property
+    def reserve(self) -> float:
+        """The part of `limit` that is left to a CPU's libraries."""
+        return self._budget.reserve
+
+    @property
+    def tolerance(self) -> float:
+        """By how much an attempt may pass the room that its plan has aimed at."""
+        return self._budget.margin
+
+    def update(self, step: Step, measure: bool) -> bool:
+        """Find the room for the next attempt. True if more layers train than ever before."""
         self.bytes, self._reserved = None, False
-        if self.budget.cap or step.device.type != "cpu":
+        if self.cap or step.device.type != "cpu":
             step.gradients.free_stale()
         if not measure:
-            return
+            return False
         if self.held is None:
-            self.budget.prepare(step.module, step.learns)
+            self._budget.prepare(step.module, step.learns)
         states = [len(optimizer.state) for optimizer in step.optimization.optimizers]
         trained = [leaf.requires_grad for leaf in step.gradients.leaves], states, edits_seen()
         if self.held is None or trained != self._counted or self._updates % _RECOUNT == 0:
@@ -60,21 +78,39 @@ class Room:
         held = self.held = holdings(step, self.held)
         self._updates += 1
         spare = size_of(step.gradients.stale, step.device)
-        self.bytes = self.budget.room(held, spare) - (held.gradient_set if step.learns else 0) - held.copies
-        self.limit, self.gradients = self.budget.left + held.gradients, held.gradients + spare
+        self.bytes = self._budget.room(held, spare) - (held.gradient_set if step.learns else 0) - held.copies
+        self.limit, self.gradients = self._budget.left + held.gradients, held.gradients + spare
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
+        earlier, self._most_trained = self._most_trained, max(self._most_trained, sum(trained[0]))
+        return 0 < earlier < self._most_trained
+
+    def recount(self) -> None:
+        """Count anew what is held."""
+        self.held = None
+
+    def refresh(self) -> None:
+        """Memory has run short. Look at the system again before the next attempt."""
+        self._budget.refresh()
+
+    def give_up_reserve(self) -> bool:
+        """Leave less room for a CPU's libraries. False if none was left for them."""
+        return self._budget.give_up_reserve()
+
+    def note_new_shapes(self) -> None:
+        """The running batch gives the kernels shapes that they may not have met."""
+        self._budget.new_shapes = True
 
     def _count(self, step: Step) -> Holdings:
         held, optimizers = holdings(step), step.optimization.optimizers
         halves = (leaf for leaf in step.gradients.leaves if leaf.requires_grad and leaf.dtype in HALF_TYPES)
         self._wide_sums = size_of(halves, step.device) if step.learns else 0
-        if not step.trains or _SMALL * held.gradient_set < (self.budget.cap or devices.capacity(step.device)):
+        if not step.trains or _SMALL * held.gradient_set < (self.cap or devices.capacity(step.device)):
             return held
         held = replace(held, optimizer_to_come=self._optimizers.state_to_come(optimizers))
-        if self.budget.cap:
+        if self.cap:
             fixed = held.weights + held.gradient_set + held.optimizer + held.optimizer_to_come + held.batch
-            self.budget.update = fixed + self._optimizers.update_peak(optimizers)
+            self._budget.update = fixed + self._optimizers.update_peak(optimizers)
         return held
 
     def reserve_for_sums(self) -> bool:
@@ -97,23 +133,15 @@ class Room:
 
     def shared_with_gradients(self, step: Step) -> int:
         """The same, if a measurement of one backward pass shows when the gradients come. That of shards does not."""
-        return self.before_gradients(step) if step.recomputes else 0
+        return self.before_gradients(step) if not step.sharded else 0
 
     def limiting(self, step: Step) -> AbstractContextManager[object]:
         """Surrounds a trial that must not take more than there is, where running out would not stop it."""
-        if not self.budget.strict:
+        if not self.is_strict:
             return nullcontext()
-        limit = Room(self.budget).measured(step) if self.bytes is None else self.bytes  # this room stays unmeasured
-        return Meter(step.device, limit, guards=True)
-
-    def stretch(self) -> bool:
-        """When no route fits, give up a safety margin. False if none is left; the user's cap is never passed."""
-        if self.budget.give_up_reserve():
-            return True
-        if self.insists or self.bytes is None or self.budget.total == self.budget.cap:
-            return False
-        self.insists = True
-        return True
+        room = Room(self._budget).measured(step) if self.bytes is None else self.bytes  # this room stays unmeasured
+        outer = (mode for mode in active_interceptors() if isinstance(mode, Meter))
+        return Meter(step.device, min([room, *(meter.limit - meter.level for meter in outer)]), guards=True)
 
 
 def holdings(step: Step, earlier: Holdings | None = None) -> Holdings:

@@ -1,12 +1,13 @@
 """A plan keeps to its room, does no more than that needs, and takes few probes."""
 
 import copy
+import math
 
 import pytest
 import torch
 from torch import nn
 
-from slicewise.planning.planner import Planner
+from slicewise.planning.profiles import Profiles
 from slicewise.replay.savings import Savings, Shortfall
 from tests.replay.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
 from tests.replay.test_checkpointing import Function
@@ -25,14 +26,15 @@ def flat():
 
 
 class Setup:
-    def __init__(self, model, offload=False, **settings):
+    def __init__(self, model, **settings):
         self.model, self.activations = model, manage(model, **settings)
-        self.planner, self.probe = Planner(self.activations, offload), Probe(model, rows())
+        self.profiles, self.probe = Profiles(self.activations), Probe(model, rows())
         self.whole = Probe(model, rows())().peak
 
-    def plan(self, share, count=ROWS):
+    def plan(self, share, count=ROWS, ceiling=math.inf):
         self.probe.loss = rows(count)
-        return self.planner.plan((count * WIDTH,), 1, share * self.whole, self.probe)
+        found = self.profiles.choose(((count * WIDTH,), 1), share * self.whole, ceiling * self.whole, self.probe)
+        return found if isinstance(found, Shortfall) else found.savings
 
     def share(self, savings, count=ROWS):
         return Probe(self.model, rows(count))(self.activations.applied(savings)).peak / self.whole
@@ -41,13 +43,13 @@ class Setup:
 @pytest.mark.parametrize(
     ("build", "share"), [(lambda: deep(nn.Dropout, 8), 0.7), (lambda: deep(depth=8), 0.3), (flat, 0.5)]
 )
-def test_a_plan_fills_its_room_with_stocks_bits_after_two_probes(build, share):
+def test_a_plan_fills_its_room_with_stocks_bits_after_one_probe(build, share):
     setup = Setup(build())
     stock, savings = copy.deepcopy(setup.model), setup.plan(share)
     assert share - 0.12 < setup.share(savings) <= share
     assert_same(outcome(setup.model, rows(), setup.activations.applied(savings)), outcome(stock, rows()))
     assert setup.plan(share) is savings
-    assert setup.probe.calls == 2
+    assert setup.probe.calls == 1
 
 
 def test_a_step_that_fits_needs_nothing():
@@ -76,7 +78,7 @@ def test_what_is_cheap_to_redo_goes_first():
     for layer in layers:
         layer.down.bias.requires_grad_()
     activations, probe = manage(model), Probe(model, loss)
-    savings = Planner(activations, False).plan((), 1, 0.75 * probe().peak, probe)
+    savings = Profiles(activations).choose(((), 1), 0.75 * probe().peak, math.inf, probe).savings
     calls.clear()
     outcome(model, loss, activations.applied(savings))
     assert savings.blocks
@@ -84,7 +86,7 @@ def test_what_is_cheap_to_redo_goes_first():
 
 
 def test_offloading_takes_what_checkpointing_leaves(tmp_path):
-    setup = Setup(deep(depth=16), offload=True, directory=tmp_path)
+    setup = Setup(deep(depth=16), directory=tmp_path)
     assert not setup.plan(0.3).offloaded
     savings = setup.plan(0.15)
     assert savings.blocks
@@ -96,7 +98,7 @@ def test_offloading_takes_what_checkpointing_leaves(tmp_path):
 
 
 def test_only_offloading_if_checkpointing_is_off(tmp_path):
-    setup = Setup(deep(depth=8), offload=True, checkpoint=False, directory=tmp_path)
+    setup = Setup(deep(depth=8), checkpoint=False, directory=tmp_path)
     savings = setup.plan(0.4)
     assert not savings.blocks
     assert 0.3 < setup.share(savings) <= 0.4
@@ -124,39 +126,23 @@ def test_many_lengths_take_few_probes_and_all_fit():
     setup = Setup(deep(depth=6))
     lengths = torch.randint(ROWS // 2, ROWS, (40,)).tolist()
     plans = [setup.plan(0.45, length) for length in lengths]
-    assert setup.probe.calls <= 10
+    assert setup.probe.calls <= 5
     assert all(setup.share(plan, length) <= 0.45 for plan, length in list(zip(plans, lengths, strict=True))[::2])
 
 
-def test_failures_escalate_to_a_shortfall_and_calm_relaxes():
+def test_a_ceiling_asks_for_more_savings_down_to_the_lowest_peak():
     setup = Setup(deep(depth=8))
-    shares = []
-    while not isinstance(savings := setup.plan(0.9), Shortfall):
-        shares.append(setup.share(savings))
-        setup.planner.failed()
-    assert shares == sorted(shares, reverse=True)
-    assert len(shares) <= 4
+    shares = [setup.share(setup.plan(0.9, ceiling=ceiling)) for ceiling in (1, 0.5, 0.01)]
+    assert 0.9 >= shares[0] > 0.5 >= shares[1] > shares[2]
     assert shares[-1] <= setup.share(manage(setup.model, checkpoint=True).forced)
-    for _ in range(60):
-        if not isinstance(savings := setup.plan(0.9), Shortfall):
-            setup.planner.passed()
-    assert setup.share(savings) == shares[0]
 
 
-def test_blocks_that_cannot_be_repeated_are_found_before_the_first_step():
-    numbers = []
-
-    def unrepeatable(_, x):
-        numbers.append(len(numbers) + 1)
-        return x + numbers[-1] % 7
-
-    setup = Setup(deep(lambda: Function(unrepeatable), depth=8))
-    stock, savings = copy.deepcopy(setup.model), setup.plan(0.75)
-    numbers.clear()
-    got = outcome(setup.model, rows(), setup.activations.applied(savings))
-    numbers.clear()
-    assert_same(got, outcome(stock, rows()))
-    assert setup.share(savings) <= 0.75
+def test_offloading_is_predicted_to_take_longer_than_checkpointing(tmp_path):
+    setup = Setup(deep(depth=16), directory=tmp_path)
+    size = (ROWS * WIDTH,), 1
+    times = [setup.profiles.choose(size, share * setup.whole, math.inf, setup.probe).time for share in (2, 0.8, 0.15)]
+    assert 1 == times[0] < times[1] < 4 / 3 < times[2]
+    setup.activations.close()
 
 
 def test_a_step_that_cannot_be_profiled_gets_every_block():
@@ -169,26 +155,5 @@ def test_a_step_that_cannot_be_profiled_gets_every_block():
         return model[1:](first).square().mean()
 
     setup = Setup(deep(depth=8))
-    savings = setup.planner.plan((), 1, 0.5 * setup.whole, Probe(setup.model, loss))
+    savings = setup.profiles.choose(((), 1), 0.5 * setup.whole, math.inf, Probe(setup.model, loss)).savings
     assert savings.checkpointed == tuple("12345678")
-
-
-def test_forgetting_measures_anew():
-    model = deep(depth=8)
-    setup = Setup(model)
-    model[:7].requires_grad_(False)
-    assert not setup.plan(0.5)
-    model.requires_grad_()
-    setup.planner.forget()
-    assert setup.share(setup.plan(0.5)) <= 0.5
-
-
-def test_a_probe_that_really_ran_out_of_memory_is_tried_again_later():
-    def short(*_):
-        raise torch.OutOfMemoryError
-
-    setup = Setup(deep(depth=8))
-    assert isinstance(setup.planner.plan((ROWS * WIDTH,), 1, 0.5 * setup.whole, short), Shortfall)
-    plans = [setup.plan(0.5) for _ in range(10)]
-    assert isinstance(plans[0], Shortfall)
-    assert setup.share(plans[-1]) <= 0.5
