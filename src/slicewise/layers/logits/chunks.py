@@ -42,8 +42,3 @@ def chunk_rows(bytes_per_row: int, device: torch.device, workspace: int | None) 
         most, usual = _MOST_ACCELERATOR_ROWS, _ACCELERATOR_WORKSPACE
     fitting = (usual if workspace is None else workspace) // max(bytes_per_row, 1)
     return max(_FEWEST_ROWS, min(fitting, most))
-
-
-def chunks(rows: int, most: int) -> list[slice]:
-    """Cut rows into chunks. All but the last are full, so that fewer rows never need more memory."""
-    return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]

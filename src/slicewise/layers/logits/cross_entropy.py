@@ -5,8 +5,7 @@ NaN gradients when no row is scored, refuses a second backward by default, and o
 """
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slicewise.layers.logits.chunks import chunk_rows, chunks
+from slicewise.layers.logits import chunked
+from slicewise.layers.logits.expression import Expression, Given, Operand, Projection, RowFunction, Selection
+from slicewise.layers.logits.program import wide
 from slicewise.proof.declared import Rows, row_by_row
 from slicewise.proof.tape import mean_of_sums
 
 REDUCTIONS = ("mean", "sum", "none")
-
-
-_Gradients = list[Tensor | None]  # of the hidden states, the weight and the bias
 
 
 def linear_cross_entropy(
@@ -40,8 +38,8 @@ def linear_cross_entropy(
     Ignored rows are dropped before the projection, and the rest are scored a chunk at a time. Under autocast
     the projection runs in low precision, while the softmax and all sums are in float32.
 
-    The full logits are still built for a `linear_weight` of more than two dimensions, for a `target` or `weight` that
-    requires a gradient, and in a backward pass with ``create_graph=True``.
+    The full logits are still built for a `linear_weight` of more than two dimensions, for a `weight` that requires a
+    gradient, and in a backward pass with ``create_graph=True``.
 
     Args:
         input: Hidden states, ``(..., features)``, with any leading dimensions.
@@ -62,7 +60,7 @@ def linear_cross_entropy(
     """
     _check(input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing)
     ignore_index = -100 if ignore_index is None else ignore_index
-    if linear_weight.ndim > 2 or any(t is not None and t.requires_grad for t in (target, weight)):
+    if linear_weight.ndim > 2 or (weight is not None and weight.requires_grad):
         logits = F.linear(input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten())
         if linear_weight.ndim > 2:
             logits = logits.unflatten(-1, linear_weight.shape[:-1])
@@ -70,11 +68,20 @@ def linear_cross_entropy(
             logits, target = logits.movedim(-1, 1), target.movedim(-1, 1) if target.is_floating_point() else target
         return F.cross_entropy(logits, target, weight, None, ignore_index, None, reduction, label_smoothing)
 
-    input, linear_weight = autocast(input), autocast(linear_weight)
+    criterion = Criterion(F.cross_entropy, weight, ignore_index, reduction, label_smoothing, loss_dtype(input))
     bias = None if linear_bias is None else autocast(linear_bias)
-    criterion = Criterion(weight, ignore_index, reduction, label_smoothing)
-    loss: Tensor = criterion(input, linear_weight, bias, target, loss_dtype(input))
+    loss: Tensor = _in_chunks(criterion, autocast(input), autocast(linear_weight), bias, target)
     return loss
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the number of scored rows depends on the data
+def _in_chunks(criterion: "Criterion", hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    shape, tokens = hidden.shape[:-1], range(hidden.ndim - 1)
+    given = (hidden, [*tokens, None]), (target, [*tokens, None][: target.ndim]), (weight, [None, None])
+    with row_by_row("linear_cross_entropy", *given, (bias, [None]), (criterion.class_weight, [None])) as declared:
+        logits = Projection(hidden.reshape(shape.numel(), hidden.shape[-1]), Operand(weight), bias)
+        soft = Given(target, range(target.ndim), copy=False) if target.is_floating_point() else None
+        return criterion(logits, soft or target, shape, declared, tokens)
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
@@ -94,34 +101,45 @@ def loss_dtype(logits: Tensor) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Criterion:
-    """The options of cross-entropy. Calling it takes operands that are already checked and cast."""
+    """`F.cross_entropy` or `F.nll_loss`, with its options and the dtype of its result."""
 
+    function: Callable[..., Tensor]
     class_weight: Tensor | None
     ignore_index: int
     reduction: str
     smoothing: float
-    workspace: int | None = None  # the bytes that a chunk may take
+    dtype: torch.dtype
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # the number of scored rows depends on the data
     def __call__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype
+        self,
+        logits: Expression,
+        target: Tensor | Expression,
+        shape: Sequence[int],
+        declared: Rows,
+        axes: Sequence[int | None],
     ) -> Tensor:
-        """The loss, in `dtype`."""
-        shape, scored, tokens = hidden.shape[:-1], None, range(hidden.ndim - 1)
-        given = (hidden, [*tokens, None]), (target, [*tokens, None][: target.ndim]), (weight, [None, None])
-        with row_by_row("linear_cross_entropy", *given, (bias, [None]), (self.class_weight, [None])) as declared:
-            hidden = hidden.reshape(shape.numel(), hidden.shape[-1])
-            if target.is_floating_point():
-                target = target.reshape(len(hidden), len(weight))
-            else:
-                target, scored = self.drop_ignored(target)
-            if scored is not None:
-                hidden = hidden.index_select(0, scored)
-            return self.reduce(
-                self.losses(hidden, weight, bias, target), target, scored, shape, dtype, declared, tokens
-            )
+        """The loss for class indices, or for an expression of probabilities, with its role `declared`.
 
-    def drop_ignored(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
+        It has this `shape` and these `axes` if it is not reduced.
+        """
+        count, scored, classes = math.prod(shape), None, None
+        if isinstance(target, Tensor):
+            classes, scored = self._drop_ignored(target)
+            count, target = len(classes), Given(classes[:, None], (0, 1), copy=False)
+        losses = self._losses(logits if scored is None else Selection(logits, scored), target, count, classes is None)
+        if self.reduction == "none":
+            if scored is not None:
+                losses = losses.new_zeros(math.prod(shape)).index_copy(0, scored, losses)
+            return declared.result(losses.view(shape).to(self.dtype), axes)
+        if self.reduction == "sum":
+            return declared.total(losses.sum().to(self.dtype))
+        if classes is None or self.class_weight is None:
+            weight = losses.new_full((), count)
+        else:
+            weight = self.class_weight[classes].sum(dtype=losses.dtype)
+        return declared.total(mean_of_sums(losses.sum(), weight).to(self.dtype), weight)
+
+    def _drop_ignored(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """The class indices that count, flat; and their rows, unless that is all of them."""
         target = target.reshape(-1).long()
         counts = target != self.ignore_index
@@ -130,199 +148,47 @@ class Criterion:
         scored = counts.nonzero().squeeze(1)  # the one host-device sync: it buys not projecting the ignored rows
         return (target, None) if len(scored) == len(target) else (target[scored], scored)
 
-    def losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    def _losses(self, logits: Expression, target: Expression, count: int, soft: bool) -> Any:
         """The loss of each row; or, unless the reduction is "none", a vector with the same sum."""
-        grad = torch.is_grad_enabled()
-        losses: Tensor = _ChunkedLoss.apply(hidden, weight, bias, target, self, grad)  # type: ignore[no-untyped-call]
-        return losses
+        compute = chunked.each_row if self.reduction == "none" else chunked.total
+        is_usual = self.function is F.cross_entropy and not soft and self.class_weight is None and not self.smoothing
+        if is_usual and _is_output_of_head(logits):
+            return compute(RowFunction(_usual_losses, logits, target), count, _usual_losses_and_slopes)
+        dtype = wide(self.dtype)
+        weight = None if self.class_weight is None else self.class_weight.to(dtype)
+        options = {"label_smoothing": self.smoothing} if self.smoothing else {}
 
-    def reduce(
-        self,
-        losses: Tensor,
-        target: Tensor,
-        scored: Tensor | None,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        declared: Rows,
-        axes: Sequence[int | None],
-    ) -> Tensor:
-        """The result in `dtype`, with its role `declared`. It has these `axes` if it is not reduced."""
-        if self.reduction == "none":
-            if scored is not None:
-                losses = losses.new_zeros(math.prod(shape)).index_copy(0, scored, losses)
-            return declared.result(losses.view(shape).to(dtype), axes)
-        if self.reduction == "sum":
-            return declared.total(losses.sum().to(dtype))
-        if target.is_floating_point() or self.class_weight is None:
-            count = losses.new_full((), len(target))
-        else:
-            count = self.class_weight[target].sum(dtype=losses.dtype)
-        return declared.total(mean_of_sums(losses.sum(), count).to(dtype), count)
+        def losses(chunk: Tensor, wanted: Tensor) -> Tensor:
+            wanted = wanted.to(dtype) if soft else wanted.squeeze(1)
+            return self.function(chunk.to(dtype), wanted, weight, reduction="none", **options)
 
-    def score_(self, logits: Tensor, target: Tensor, differentiate: bool) -> Tensor:
-        """Each row's loss. Overwrites `logits`: if `differentiate`, with the gradient of those losses.
-
-        Let q be the target distribution, smoothed and times the class weights, and m its sum over the classes. Then
-        the loss is ``-q @ log_softmax(z)``, and its gradient is ``m * softmax(z) - q``. For a class index, q is
-        `peak` at that class plus `floor` everywhere.
-        """
-        _log_softmax_(logits)
-        if self.class_weight is None and not self.smoothing and not target.is_floating_point():
-            picked = logits.gather(1, target[:, None])  # the usual case, in the fewest kernels
-            if differentiate:
-                logits.exp_().scatter_(1, target[:, None], picked.expm1())
-            return picked.neg_().squeeze(1)
-
-        classes = logits.shape[1]
-        weights = logits.new_ones(classes) if self.class_weight is None else self.class_weight.to(logits.dtype)
-        peak = floor = None
-        if target.is_floating_point():
-            floor = (target.to(logits.dtype) * (1 - self.smoothing)).add_(self.smoothing / classes).mul_(weights)
-            mass, matched = floor.sum(1), torch.linalg.vecdot(floor, logits)
-        else:
-            mass = peak = weights[target] * (1 - self.smoothing)
-            matched = peak * logits.gather(1, target[:, None]).squeeze(1)
-            if self.smoothing:
-                floor = weights * (self.smoothing / classes)
-                mass, matched = mass + floor.sum(), matched + logits @ floor
-        if differentiate:
-            logits.exp_().mul_(mass[:, None])
-            if floor is not None:
-                logits -= floor
-            if peak is not None:
-                logits.scatter_(1, target[:, None], logits.gather(1, target[:, None]) - peak[:, None])
-        losses: Tensor = -matched
-        return losses
+        return compute(RowFunction(losses, logits, target), count)
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """The loss of each row; or, unless the reduction is "none", their total as a vector of one element.
-
-    To save backward from projecting again, forward keeps the smaller of two things: the gradient at the logits (their
-    slopes), or the finished gradients. The latter need one factor for all rows, and in float16 they would underflow,
-    since the loss scale arrives only with backward. In those two cases backward does project again.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, criterion: Criterion, grad: bool
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, target)
-        ctx.criterion, ctx.slopes, ctx.gradients = criterion, None, None
-        needs, reduced = ctx.needs_input_grad[:3], criterion.reduction != "none"
-        sweep = _Sweep(hidden, weight, bias, target, criterion)
-        training = grad and any(needs) and len(hidden) > 0
-        with torch.autocast(hidden.device.type, enabled=False):
-            if training and len(hidden) <= min(weight.shape[1], sweep.most_rows):
-                ctx.slopes = list(sweep.score([slice(0, len(hidden))]))
-            elif training and reduced and weight.dtype != torch.float16:
-                ctx.gradients = sweep.gradients(sweep.score(), needs)
-            else:
-                deque(sweep.score(differentiate=False), maxlen=0)
-        return sweep.losses.sum(0, keepdim=True) if reduced else sweep.losses
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, target = ctx.saved_tensors
-        sweep, needs = _Sweep(hidden, weight, bias, target, ctx.criterion), ctx.needs_input_grad[:3]
-        # What was kept is scaled in place and given away, with no copy. A second backward computes it anew.
-        slopes, gradients, ctx.slopes, ctx.gradients = ctx.slopes, ctx.gradients, None, None
-        # One for each row. So where there are no rows, the infinite factor of their mean meets nothing.
-        factors = factor.expand(len(hidden))
-        with torch.autocast(factor.device.type, enabled=False):
-            if torch.is_grad_enabled():
-                gradients = sweep.differentiable_gradients(needs, factors)
-            elif gradients is None:
-                gradients = sweep.gradients(slopes or sweep.score(), needs, factors)
-            else:
-                gradients = [g if g is None else g.mul_(factor) for g in gradients]
-        return (*gradients, None, None, None)
+def _is_output_of_head(logits: Expression) -> bool:
+    """Whether these are some rows of one call of a head, at most cast to float32. A loss may overwrite their chunks."""
+    while isinstance(logits, Selection) or (isinstance(logits, RowFunction) and logits.function is Tensor.float):
+        logits = logits.inputs[0]
+    return isinstance(logits, Projection)
 
 
-class _Sweep:
-    """One pass over the scored rows. Products are in the dtype of the weight; all else is at least float32."""
-
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, criterion: Criterion
-    ) -> None:
-        self.hidden, self.weight, self.bias, self.target, self.criterion = hidden, weight, bias, target, criterion
-        self.wide = wide(weight.dtype)
-        self.losses = hidden.new_empty(len(hidden), dtype=self.wide)
-        # A narrow product, and the slopes cast back, lie beside the buffer.
-        itemsize = self.wide.itemsize + (0 if weight.dtype == self.wide else 2 * weight.dtype.itemsize)
-        self.most_rows = chunk_rows(len(weight) * itemsize, weight.device, criterion.workspace)
-
-    def score(self, parts: list[slice] | None = None, differentiate: bool = True) -> Iterator[tuple[slice, Tensor]]:
-        """Fill in `losses`, and yield each chunk's slopes, in a buffer that the next chunk overwrites."""
-        weight, bias = self.weight, self.bias
-        parts = parts or chunks(len(self.hidden), self.most_rows)
-        buffer = self.losses.new_empty(parts[0].stop if parts else 0, len(weight))
-        # A bias that is wider than the product is added after it, so as not to be rounded.
-        inside, after = (bias, None) if bias is None or bias.dtype == weight.dtype else (None, bias)
-        for part in parts:
-            rows = self.hidden[part]
-            logits = buffer[: len(rows)]
-            if weight.dtype != self.wide:
-                logits.copy_(F.linear(rows, weight, inside))
-            elif inside is None:
-                torch.mm(rows, weight.T, out=logits)
-            else:
-                torch.addmm(inside, rows, weight.T, out=logits)
-            if after is not None:
-                logits += after
-            self.losses[part] = self.criterion.score_(logits, self.target[part], differentiate)
-            yield part, logits
-
-    def gradients(
-        self, scored: Iterable[tuple[slice, Tensor]], needs: Sequence[bool], factors: Tensor | None = None
-    ) -> _Gradients:
-        """The needed gradients of the sum of the losses, each times its factor."""
-        weight = self.weight
-        of_hidden = self.losses.new_empty(self.hidden.shape) if needs[0] else None
-        of_weight = self.losses.new_zeros(weight.shape) if needs[1] else None
-        of_bias = self.losses.new_zeros(len(weight)) if needs[2] else None
-        for part, slopes in scored:
-            if factors is not None:
-                slopes *= factors[part, None]
-            narrow = slopes.to(weight.dtype)
-            if of_hidden is not None:
-                of_hidden[part] = narrow @ weight
-            if of_weight is not None and weight.dtype == self.wide:
-                of_weight.addmm_(narrow.T, self.hidden[part])
-            elif of_weight is not None:
-                of_weight += narrow.T @ self.hidden[part]
-            if of_bias is not None:
-                of_bias += slopes.sum(0)
-        return [of_hidden, of_weight, of_bias]
-
-    def differentiable_gradients(self, needs: Sequence[bool], factors: Tensor) -> _Gradients:
-        """The same by ordinary operations, for ``create_graph=True``."""
-        # Aliases stop the gradient of a tied weight from also taking the path through the hidden states.
-        hidden, weight = self.hidden.view_as(self.hidden), self.weight.view_as(self.weight)
-        bias = None if self.bias is None else self.bias.view_as(self.bias)
-        logits, class_weight = F.linear(hidden, weight).to(self.wide), self.criterion.class_weight
-        losses = F.cross_entropy(
-            logits if bias is None else logits + bias,
-            self.target,
-            None if class_weight is None else class_weight.to(self.wide),
-            reduction="none",
-            label_smoothing=self.criterion.smoothing,
-        )
-        inputs = [t for t, needed in zip((hidden, weight, bias), needs, strict=True) if needed and t is not None]
-        found = iter(torch.autograd.grad(losses, inputs, factors, create_graph=True))
-        return [next(found) if needed else None for needed in needs]
+def _usual_losses(logits: Tensor, classes: Tensor) -> Tensor:
+    return -_log_softmax_(logits).gather(1, classes).squeeze(1)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of this one are kept."""
-    return torch.promote_types(dtype, torch.float32)
+def _usual_losses_and_slopes(logits: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The slopes are the softmax, less 1 at the target. They take the logits' memory, where torch needs three more."""
+    log_probabilities = _log_softmax_(logits)
+    picked = log_probabilities.gather(1, classes)
+    return -picked.squeeze(1), log_probabilities.exp_().scatter_(1, classes, picked.expm1())
 
 
-def _log_softmax_(logits: Tensor) -> None:
-    if logits.device.type in ("cpu", "cuda"):  # these kernels have reduced a row before they write to it
-        torch.log_softmax(logits, 1, out=logits)
-    else:
-        logits.copy_(logits.log_softmax(1))
+def _log_softmax_(logits: Tensor) -> Tensor:
+    """In at least float32, and in place if it can be."""
+    logits = logits.to(wide(logits.dtype))
+    if logits.requires_grad or logits.device.type not in ("cpu", "cuda"):
+        return logits.log_softmax(1)
+    return torch.log_softmax(logits, 1, out=logits)  # these kernels have reduced a row before they write to it
 
 
 def _is_autocast(tensor: Tensor) -> bool:

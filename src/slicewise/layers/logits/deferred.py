@@ -21,18 +21,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slicewise.errors import SlicingError
 from slicewise.layers.logits import losses, reductions
-from slicewise.layers.logits.block import Block, BlockTensor, compute, view_of
 from slicewise.layers.logits.cross_entropy import autocast
 from slicewise.layers.logits.expression import Operand, Projection, projections_in
 from slicewise.layers.logits.operators import rule_for
 from slicewise.layers.logits.saving import saved_as_they_are
+from slicewise.layers.logits.storage import LazyStorage, LazyTensor, compute, view_of
 from slicewise.proof.declared import as_operation, following, row_by_row
 from slicewise.state.operations import operation_of
 
 aten = torch.ops.aten
 
 
-class DeferredLogits(BlockTensor):
+class DeferredLogits(LazyTensor):
     """The output of a linear layer, not yet computed. It can be used like any tensor.
 
     Views, row indexing, pointwise operations, ``softmax`` and ``log_softmax`` stay deferred. Losses, and reductions
@@ -116,7 +116,7 @@ def defer(
     given, weight, bias = weight, autocast(weight), None if bias is None else autocast(bias).clone()
     projection = Projection(rows, Operand(weight, private=weight is not given), bias, report, workspace)
     like = rows.new_empty(len(rows), len(weight), device="meta")
-    logits = DeferredLogits(Block(projection, *like.shape), like, projection.differentiable)
+    logits = DeferredLogits(LazyStorage(projection, *like.shape), like, projection.differentiable)
     transposed = weight.T
     with torch.autocast(rows.device.type, enabled=False), _Substitute(logits):
         product = torch.mm(rows, transposed) if bias is None else torch.addmm(bias, rows, transposed)
@@ -127,7 +127,7 @@ def defer(
 
 def projections_of(logits: DeferredLogits) -> list[Projection]:
     """The calls of heads that these logits derive from."""
-    return projections_in(logits._block.expression)
+    return projections_in(logits._lazy.expression)
 
 
 def _shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -161,12 +161,12 @@ class _Substitute(TorchDispatchMode):
 class _Materialize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: DeferredLogits) -> Tensor:
-        block = logits._block
-        if block.memory is not None:
-            return view_of(block.memory, logits).clone()
-        if (place := block.locate(logits)) is None:
-            return view_of(block.compute(), logits).clone()
-        values = compute(block.read(place), place.rows.count).view(*place.rows.sizes, logits.shape[place.axis])
+        storage = logits._lazy
+        if storage.memory is not None:
+            return view_of(storage.memory, logits).clone()
+        if (place := storage.locate(logits)) is None:
+            return view_of(storage.compute(), logits).clone()
+        values = compute(storage.read(place), place.rows.count).view(*place.rows.sizes, logits.shape[place.axis])
         return values.movedim(-1, place.axis).contiguous().detach()
 
     @staticmethod
@@ -176,11 +176,11 @@ class _Materialize(torch.autograd.Function):
 
 def _real(logits: DeferredLogits, operation: str) -> Tensor:
     """The memory of the logits, with no graph. It is computed on first use."""
-    block = logits._block
-    memory = block.memory
+    storage = logits._lazy
+    memory = storage.memory
     if memory is None:
         projections_of(logits)[0].report(operation)
-        block.fill(memory := block.compute())
+        storage.fill(memory := storage.compute())
     return view_of(memory, logits)
 
 
@@ -206,8 +206,8 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _adopt(logits: DeferredLogits, real: Tensor) -> None:
     """Make the logits an alias of `real`."""
-    logits._block = copy.copy(logits._block)
-    logits._block.fill(real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0))
+    logits._lazy = copy.copy(logits._lazy)
+    logits._lazy.fill(real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0))
     with torch._C._DisableTorchDispatch():
         logits.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
 

@@ -3,7 +3,7 @@
 Every expression is a matrix with one row for each token, and no row of it depends on another. The soft-capped logits
 of all but the last position of each sequence are::
 
-    Projection(hidden, weight) -> Operation(div) -> Operation(tanh) -> Operation(mul) -> Selection(rows)
+    Projection(hidden, weight) -> RowFunction(div) -> RowFunction(tanh) -> RowFunction(mul) -> Selection(rows)
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -74,10 +74,15 @@ class Expression:
 
 
 class Projection(Expression):
-    """One call of a head. Autocast is already applied, and `hidden`, ``(rows, features)``, and `bias` are private."""
+    """One call of a head. Autocast is already applied, and nothing edits `hidden`, ``(rows, features)``, or `bias`."""
 
     def __init__(
-        self, hidden: Tensor, weight: Operand, bias: Tensor | None, report: Callable[[str], None], workspace: int | None
+        self,
+        hidden: Tensor,
+        weight: Operand,
+        bias: Tensor | None,
+        report: Callable[[str], object] = id,
+        workspace: int | None = None,
     ) -> None:
         super().__init__()
         self.hidden, self.weight, self.bias = hidden, weight, bias
@@ -90,7 +95,7 @@ class Projection(Expression):
         self.watched = False  # the user wants the gradient at the logits, so no reduction may go round them
         self.bypassed = False  # a reduction went round the logits, straight to the operands
         self.preserved = False  # an optimizer may have stepped since the call
-        self.pending: WeakSet[Any] = WeakSet()  # the blocks that may yet be computed from it
+        self.pending: WeakSet[Any] = WeakSet()  # the storages that may yet be computed from it
 
     @property
     def changed(self) -> bool:
@@ -142,14 +147,12 @@ class Selection(Expression):
         self.rows, self.key = rows, object() if key is None else key
 
 
-class Operation(Expression):
-    """A function of the same rows of other expressions. Its `kind` may be "cast", "detach" or "log_softmax"."""
+class RowFunction(Expression):
+    """A function of the same rows of other expressions."""
 
-    def __init__(
-        self, function: Callable[..., Any], *inputs: Expression, pointwise: bool = False, kind: str = ""
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], *inputs: Expression, pointwise: bool = False) -> None:
         super().__init__(*inputs)
-        self.function, self.kind = function, kind
+        self.function = function
         self.pointwise &= pointwise
 
 
@@ -162,7 +165,7 @@ def constant(expression: Expression) -> Expression:
     """The same values, through which no gradient flows."""
     if not expression.differentiable:
         return expression
-    detached = Operation(torch.detach, expression, pointwise=True, kind="detach")
+    detached = RowFunction(torch.detach, expression, pointwise=True)
     detached.differentiable = False
     return detached
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicewise.layers.logits import chunked
-from slicewise.layers.logits.block import BlockTensor
-from slicewise.layers.logits.cross_entropy import REDUCTIONS, Criterion, loss_dtype, wide
-from slicewise.layers.logits.expression import Expression, Given, Operation, Projection, Selection, projections_in
+from slicewise.layers.logits.cross_entropy import REDUCTIONS, Criterion, loss_dtype
+from slicewise.layers.logits.expression import RowFunction
 from slicewise.layers.logits.operators import class_place
+from slicewise.layers.logits.program import wide
 from slicewise.layers.logits.reductions import readable, token_axes, with_autocast
+from slicewise.layers.logits.storage import LazyTensor
 from slicewise.proof.declared import row_by_row
 
 
@@ -28,7 +29,7 @@ def _classification_loss(
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
     """`cross_entropy` or `nll_loss`."""
-    if not isinstance(input, BlockTensor) or size_average is not None or reduce is not None:
+    if not isinstance(input, LazyTensor) or size_average is not None or reduce is not None:
         return None
     place = class_place(input, min(1, input.ndim - 1))
     if place is None or not input.is_floating_point() or reduction not in REDUCTIONS or not 0 <= label_smoothing <= 1:
@@ -44,60 +45,9 @@ def _classification_loss(
     with row_by_row(func.__name__, (input, axes), (target, axes if soft else tokens), (weight, [None])) as declared:
         if (inputs := readable(input, [target] if soft else [])) is None:
             return None
-        workspace = projections_in(inputs[0])[0].workspace
-        criterion, dtype = Criterion(weight, ignore_index, reduction, label_smoothing, workspace), loss_dtype(input)
-        if soft:
-            dtype, scored = torch.promote_types(dtype, loss_dtype(target)), None
-            losses = _unfused(func, criterion, inputs[0], inputs[1], place.rows.count, wide(dtype))
-            target = losses.new_empty(place.rows.count, 0)
-        else:
-            target, scored = criterion.drop_ignored(target)
-            losses = _by_class(
-                func, criterion, inputs[0] if scored is None else Selection(inputs[0], scored), target, dtype
-            )
-        return criterion.reduce(losses, target, scored, place.rows.sizes, dtype, declared, tokens)
-
-
-def _by_class(func: Any, criterion: Criterion, logits: Expression, target: Tensor, dtype: torch.dtype) -> Tensor:
-    if (operands := _fold(logits, len(target), normalized=func is F.nll_loss)) is not None:
-        return criterion.losses(*operands, target)
-    return _unfused(func, criterion, logits, Given(target[:, None], (0, 1), copy=False), len(target), wide(dtype))
-
-
-def _fold(logits: Expression, count: int, normalized: bool) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The operands of the fused kernel, if the logits are rows of one projection, with a log-softmax if need be."""
-    selections, kinds, source = [], set(), logits
-    while isinstance(source, Selection) or (isinstance(source, Operation) and source.kind):
-        if isinstance(source, Selection):
-            selections.append(source.rows)
-        else:
-            kinds.add(source.kind)
-        source = source.inputs[0]
-    if not isinstance(source, Projection) or (normalized and "log_softmax" not in kinds):
-        return None
-    hidden, weight, bias = source.operands(logits.differentiable)
-    if not selections:
-        return hidden[:count] if count < len(hidden) else hidden, weight, bias
-    rows = selections[0][:count]
-    for selected in selections[1:]:
-        rows = selected[rows]
-    return F.embedding(rows, hidden), weight, bias
-
-
-def _unfused(
-    func: Any, criterion: Criterion, logits: Expression, target: Expression, count: int, dtype: torch.dtype
-) -> Tensor:
-    """What `Criterion.losses` gives, by torch's own loss on each chunk."""
-    weight = None if criterion.class_weight is None else criterion.class_weight.to(dtype)
-    options = {"label_smoothing": criterion.smoothing} if criterion.smoothing else {}
-
-    def losses(chunk: Tensor, wanted: Tensor) -> Any:
-        wanted = wanted.to(dtype) if wanted.is_floating_point() else wanted.squeeze(1)
-        return func(chunk.to(dtype), wanted, weight, reduction="none", **options)
-
-    compute = chunked.each_row if criterion.reduction == "none" else chunked.total
-    values: Tensor = compute(Operation(losses, logits, target), count)
-    return values
+        dtype = torch.promote_types(loss_dtype(input), loss_dtype(target)) if soft else loss_dtype(input)
+        criterion = Criterion(func, weight, ignore_index, reduction, label_smoothing, dtype)
+        return criterion(inputs[0], inputs[1] if soft else target, place.rows.sizes, declared, tokens)
 
 
 def _elementwise_loss(
@@ -111,30 +61,22 @@ def _elementwise_loss(
         return None
     if options.get("size_average") is not None or options.get("reduce") is not None:
         return None
+    logits, other = (input, target) if isinstance(input, LazyTensor) else (target, input)
     with row_by_row(func.__name__, (input, range(input.ndim)), (target, range(input.ndim))) as declared:
-        if (total := _elementwise_sum(func, input, target, options)) is None:
+        if not isinstance(logits, LazyTensor) or (inputs := readable(logits, [other])) is None:
             return None
-        declared.total(total[0])
+        empty = [torch.empty(0, dtype=t.dtype, device=t.device) for t in (input, target)]
+        dtype = func(*empty, reduction="none", **options).dtype
+
+        def losses(chunk: Tensor, wanted: Tensor) -> Any:
+            return func(chunk, wanted, reduction="none", **options).sum(1, dtype=wide(dtype))
+
+        place = logits._lazy.locate(logits)
+        assert place is not None
+        each = RowFunction(with_autocast(losses, input.device), *(inputs if logits is input else reversed(inputs)))
+        total = declared.total(chunked.total(each, place.rows.count).sum())
     count = len(input) if reduction == "batchmean" else input.numel()
-    return (total[0] if reduction == "sum" else total[0] / count).to(total[1])
-
-
-def _elementwise_sum(func: Any, input: Tensor, target: Tensor, options: Any) -> tuple[Tensor, torch.dtype] | None:
-    """The sum of the losses, and the type that torch would give it."""
-    logits, other = (input, target) if isinstance(input, BlockTensor) else (target, input)
-    if not isinstance(logits, BlockTensor) or (inputs := readable(logits, [other])) is None:
-        return None
-    if logits is not input:
-        inputs.reverse()
-    empty = [torch.empty(0, dtype=t.dtype, device=t.device) for t in (input, target)]
-    dtype = func(*empty, reduction="none", **options).dtype
-
-    def losses(chunk: Tensor, wanted: Tensor) -> Any:
-        return func(chunk, wanted, reduction="none", **options).sum(1, dtype=wide(dtype))
-
-    place = logits._block.locate(logits)
-    assert place is not None
-    return chunked.total(Operation(with_autocast(losses, input.device), *inputs), place.rows.count).sum(), dtype
+    return (total if reduction == "sum" else total / count).to(dtype)
 
 
 _ELEMENTWISE = (F.kl_div, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)

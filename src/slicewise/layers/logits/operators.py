@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from slicewise.layers.logits.block import (
-    Block,
-    BlockTensor,
+from slicewise.layers.logits.expression import Expression, RowFunction, Selection, projections_in
+from slicewise.layers.logits.storage import (
+    LazyStorage,
+    LazyTensor,
     Place,
     align,
     inference_mode,
@@ -21,7 +22,6 @@ from slicewise.layers.logits.block import (
     meta,
     stays_attached,
 )
-from slicewise.layers.logits.expression import Expression, Operation, Selection, projections_in
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def rule_for(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     if func in _JOINS:
         return _join
     if func in _RULES:
-        return _RULES[func] if isinstance(args[0], BlockTensor) and args[0]._block.memory is None else None
+        return _RULES[func] if isinstance(args[0], LazyTensor) and args[0]._lazy.memory is None else None
     return _pointwise_rule(func)
 
 
@@ -49,14 +49,14 @@ def _pointwise_rule(func: Any) -> Callable[..., Any] | None:
     return _edit if schema.is_mutable else _pointwise
 
 
-def _view(func: Any, logits: BlockTensor, *args: Any, **kwargs: Any) -> Any:
+def _view(func: Any, logits: LazyTensor, *args: Any, **kwargs: Any) -> Any:
     attached = is_attached(logits) and func is not aten.detach.default
     with inference_mode(logits.is_inference()):
         views = func(meta(logits), *args, **kwargs)
-        return tree_map_only(Tensor, lambda view: type(logits)(logits._block, view, attached), views)
+        return tree_map_only(Tensor, lambda view: type(logits)(logits._lazy, view, attached), views)
 
 
-def _create(func: Any, logits: BlockTensor, *args: Any, **options: Any) -> Any:
+def _create(func: Any, logits: LazyTensor, *args: Any, **options: Any) -> Any:
     """`new_zeros` and the like read only the dtype and the device."""
     return func(torch.empty(0, dtype=logits.dtype, device=logits.device), *args, **options)
 
@@ -68,28 +68,28 @@ def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
 
 
 def _edit(func: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """A pointwise operation in place. It gives the block a new expression, which all its views then see."""
-    if not isinstance(logits, BlockTensor) or _result_like(func, (logits, *args), kwargs) is None:
+    """A pointwise operation in place. It gives the storage a new expression, which all its views then see."""
+    if not isinstance(logits, LazyTensor) or _result_like(func, (logits, *args), kwargs) is None:
         return None
-    block, tensors = logits._block, [logits, *(arg for arg in args if isinstance(arg, Tensor))]
-    place = block.locate(logits)
-    if place is None or place.classes != slice(0, block.classes) or 0 in logits.stride() or logits.numel() == 0:
+    storage, tensors = logits._lazy, [logits, *(arg for arg in args if isinstance(arg, Tensor))]
+    place = storage.locate(logits)
+    if place is None or place.classes != slice(0, storage.classes) or 0 in logits.stride() or logits.numel() == 0:
         return None
     # An edit that autograd does not see, as through `.data`, changes the values but not their gradient.
-    if block.expression.differentiable and not (is_attached(logits) and stays_attached(tensors)):
+    if storage.expression.differentiable and not (is_attached(logits) and stays_attached(tensors)):
         return None
     order = _memory_order(logits, place.axis)
     if (inputs := _inputs(tensors, logits.shape, place.axis, order)) is None:
         return None
     edit = _of_tensors(func, (logits, *args), kwargs)
-    edited = Operation(lambda values, *others: edit(values.clone(), *others), *inputs, pointwise=True)
+    edited = RowFunction(lambda values, *others: edit(values.clone(), *others), *inputs, pointwise=True)
     logits._attached = stays_attached(tensors)
-    block.write({place.rows.flattened(order): edited})
-    block.edits += 1
+    storage.write({place.rows.flattened(order): edited})
+    storage.edits += 1
     return logits
 
 
-def _copy(func: Any, logits: BlockTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
+def _copy(func: Any, logits: LazyTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
     if options.get("device", logits.device) != logits.device or options.get("pin_memory"):
         return None
     if options.get("layout", torch.strided) != torch.strided:
@@ -98,20 +98,19 @@ def _copy(func: Any, logits: BlockTensor, *, dtype: torch.dtype | None = None, *
     like = torch.empty_like(meta(logits), dtype=dtype, memory_format=options.get("memory_format"))
     if dtype == logits.dtype:
         return _apply(None, [logits], like)
-    return _apply(lambda values: values.to(dtype), [logits], like, True, "cast" if dtype == torch.float32 else "")
+    return _apply(Tensor.float if dtype == torch.float32 else lambda values: values.to(dtype), [logits], like, True)
 
 
-def _softmax(func: Any, logits: BlockTensor, dim: int, half_to_float: bool) -> Tensor | None:
+def _softmax(func: Any, logits: LazyTensor, dim: int, half_to_float: bool) -> Tensor | None:
     if class_place(logits, dim) is None or not logits.is_floating_point():
         return None
     like = torch.empty(logits.shape, dtype=torch.float32 if half_to_float else logits.dtype, device="meta")
-    kind = "log_softmax" if func is aten._log_softmax.default else ""
-    return _apply(lambda values: func(values, 1, half_to_float), [logits], like, kind=kind)
+    return _apply(lambda values: func(values, 1, half_to_float), [logits], like)
 
 
-def _across(func: Any, logits: BlockTensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> Any:
+def _across(func: Any, logits: LazyTensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> Any:
     """A reduction along a short axis of tokens, such as that of a stack, is pointwise in its parts."""
-    place, like = logits._block.locate(logits), _result_like(func, (logits, dims, keepdim), options)
+    place, like = logits._lazy.locate(logits), _result_like(func, (logits, dims, keepdim), options)
     if place is None or like is None or not dims or len(dims) > 1:
         return None
     dim = dims[0] % logits.ndim
@@ -125,10 +124,10 @@ def _across(func: Any, logits: BlockTensor, dims: Sequence[int] | None, keepdim:
 
 def _join(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     """`stack`, or `cat` along an axis of tokens."""
-    parts = [tensor for tensor in tensors if isinstance(tensor, BlockTensor) and tensor.numel() > 0]
+    parts = [tensor for tensor in tensors if isinstance(tensor, LazyTensor) and tensor.numel() > 0]
     if len(parts) != len(tensors) or len(parts) > _MOST_PARTS or len({(p.dtype, p.device) for p in parts}) > 1:
         return None
-    first, like = parts[0]._block.locate(parts[0]), _result_like(func, (parts, dim), {})
+    first, like = parts[0]._lazy.locate(parts[0]), _result_like(func, (parts, dim), {})
     if first is None or like is None:
         return None
     dim, stacks = dim % like.ndim, func is aten.stack.default
@@ -141,14 +140,14 @@ def _join(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     # Until the other parts are written, every row is the first row of the first.
     count = like.numel() // like.shape[axis]
     filler = Selection(expressions[0], torch.zeros(count, dtype=torch.long, device=parts[0].device))
-    block = Block(filler, count, like.shape[axis], like.stride(axis))
+    storage = LazyStorage(filler, count, like.shape[axis], like.stride(axis))
     views = like.unbind(dim) if stacks else like.split([part.shape[dim] for part in parts], dim)
-    places = [place for view in views if (place := block.locate(view)) is not None]
-    block.write({place.rows.flattened(): expression for place, expression in zip(places, expressions, strict=True)})
-    return type(parts[0])(block, like, stays_attached(parts))
+    places = [place for view in views if (place := storage.locate(view)) is not None]
+    storage.write({place.rows.flattened(): expression for place, expression in zip(places, expressions, strict=True)})
+    return type(parts[0])(storage, like, stays_attached(parts))
 
 
-def _index(func: Any, logits: BlockTensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+def _index(func: Any, logits: LazyTensor, indices: Sequence[Tensor | None]) -> Tensor | None:
     place = class_place(logits, -1)
     indexed = sum(i.ndim if i is not None and i.dtype in (torch.bool, torch.uint8) else 1 for i in indices)
     if place is None or indexed >= logits.ndim:
@@ -156,61 +155,57 @@ def _index(func: Any, logits: BlockTensor, indices: Sequence[Tensor | None]) -> 
     return _select(logits, place, func(_row_numbers(logits, place), indices))
 
 
-def _index_select(func: Any, logits: BlockTensor, dim: int, index: Tensor) -> Tensor | None:
+def _index_select(func: Any, logits: LazyTensor, dim: int, index: Tensor) -> Tensor | None:
     place = class_place(logits, -1)
     if place is None or not 0 <= (dim := dim + logits.ndim if dim < 0 else dim) < logits.ndim - 1:
         return None
     return _select(logits, place, func(_row_numbers(logits, place), dim, index))
 
 
-def _select(logits: BlockTensor, place: Place, rows: Tensor) -> Tensor | None:
+def _select(logits: LazyTensor, place: Place, rows: Tensor) -> Tensor | None:
     if (inputs := _inputs([logits], logits.shape, place.axis, range(logits.ndim - 1))) is None:
         return None
     like = torch.empty(*rows.shape, logits.shape[-1], dtype=logits.dtype, device="meta")
-    block = Block(Selection(inputs[0], rows.reshape(-1)), rows.numel(), logits.shape[-1])
-    return type(logits)(block, like, stays_attached([logits]))
+    storage = LazyStorage(Selection(inputs[0], rows.reshape(-1)), rows.numel(), logits.shape[-1])
+    return type(logits)(storage, like, stays_attached([logits]))
 
 
-def class_place(logits: BlockTensor, dim: int) -> Place | None:
-    """Where the logits lie in their block, if `dim` is their class axis."""
-    place = logits._block.locate(logits)
+def class_place(logits: LazyTensor, dim: int) -> Place | None:
+    """Where the logits lie in their storage, if `dim` is their class axis."""
+    place = logits._lazy.locate(logits)
     return place if place is not None and dim in (place.axis, place.axis - logits.ndim) else None
 
 
-def _row_numbers(logits: BlockTensor, place: Place) -> Tensor:
+def _row_numbers(logits: LazyTensor, place: Place) -> Tensor:
     """The tokens of the logits, numbered in their own order."""
     return torch.arange(place.rows.count, device=logits.device).view(place.rows.sizes)
 
 
 def _apply(
-    function: Callable[..., Tensor] | None,
-    tensors: Sequence[Tensor],
-    like: Tensor,
-    pointwise: bool = False,
-    kind: str = "",
+    function: Callable[..., Tensor] | None, tensors: Sequence[Tensor], like: Tensor, pointwise: bool = False
 ) -> Tensor | None:
-    """New logits in a block of their own: a function of the same rows of `tensors`, or a copy. `like` is dense."""
-    logits = next(tensor for tensor in tensors if isinstance(tensor, BlockTensor))
-    if (place := logits._block.locate(logits)) is None:
+    """New logits in a storage of their own: a function of the same rows of `tensors`, or a copy. `like` is dense."""
+    logits = next(tensor for tensor in tensors if isinstance(tensor, LazyTensor))
+    if (place := logits._lazy.locate(logits)) is None:
         return None
     axis = place.axis + like.ndim - logits.ndim
     if (inputs := _inputs(tensors, like.shape, axis, _memory_order(like, axis))) is None:
         return None
-    expression = inputs[0] if function is None else Operation(function, *inputs, pointwise=pointwise, kind=kind)
-    block = Block(expression, like.numel() // like.shape[axis], like.shape[axis], like.stride(axis))
-    return type(logits)(block, like, stays_attached(tensors))
+    expression = inputs[0] if function is None else RowFunction(function, *inputs, pointwise=pointwise)
+    storage = LazyStorage(expression, like.numel() // like.shape[axis], like.shape[axis], like.stride(axis))
+    return type(logits)(storage, like, stays_attached(tensors))
 
 
 def _inputs(
     tensors: Sequence[Tensor], shape: Sequence[int], axis: int, order: Sequence[int]
 ) -> list[Expression] | None:
-    blocks = [tensor._block for tensor in tensors if isinstance(tensor, BlockTensor)]
-    if any(tensor.device != blocks[0].device and not (tensor.is_cpu and tensor.ndim == 0) for tensor in tensors):
+    storages = [tensor._lazy for tensor in tensors if isinstance(tensor, LazyTensor)]
+    if any(tensor.device != storages[0].device and not (tensor.is_cpu and tensor.ndim == 0) for tensor in tensors):
         return None
     # Autograd's own formulas read saved logits too. The gradients that they return must be real.
-    if projections_in(blocks[0].expression)[0].backward_pass != torch._C._current_graph_task_id():
+    if projections_in(storages[0].expression)[0].backward_pass != torch._C._current_graph_task_id():
         return None
-    if sum(block.expression.size for block in blocks) > _LARGEST_EXPRESSION:
+    if sum(storage.expression.size for storage in storages) > _LARGEST_EXPRESSION:
         return None
     aligned = [align(tensor, shape, axis, order, copy=True) for tensor in tensors]
     inputs = [expression for expression in aligned if expression is not None]

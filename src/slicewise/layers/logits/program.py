@@ -1,20 +1,20 @@
 """Computes an expression a chunk of rows at a time, and does so again in backward to find its gradients."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slicewise.layers.logits.chunks import chunk_rows, chunks
-from slicewise.layers.logits.cross_entropy import wide
+from slicewise.layers.logits.chunks import chunk_rows
 from slicewise.layers.logits.expression import (
     Expression,
     Given,
-    Operation,
     Projection,
+    RowFunction,
     Selection,
     differentiable_leaves,
     projections_in,
@@ -25,21 +25,16 @@ Index = slice | Tensor
 Tensors = Sequence[Any]  # the operands of a program, or their gradients, with None for what is absent
 
 
-@dataclass
-class _Apply:
-    """A step that calls a function on the values of earlier steps."""
-
-    function: Callable[..., Any]
-    inputs: list[int]
-    frees: list[int] = field(default_factory=list)  # the values that no later step reads
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums of this one are kept."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 @dataclass
 class _Project:
-    """A step that calls a head. Its hidden states, weight and bias are the three operands from `first` on."""
+    """Calls a head. Its hidden states, weight and bias are the three operands from `first` on."""
 
     first: int
-    rows: int
 
     def read(self, operands: Tensors, rows: Index, columns: Tensor | None) -> Tensor:
         hidden, weight, bias = operands[self.first : self.first + 3]
@@ -52,22 +47,22 @@ class _Project:
     def accumulate(self, gradients: Tensors, operands: Tensors, rows: Index, slopes: Tensor) -> None:
         hidden, weight, _ = operands[self.first : self.first + 3]
         of_hidden, of_weight, of_bias = gradients[self.first : self.first + 3]
+        if of_bias is not None:
+            of_bias += slopes.sum(0, dtype=of_bias.dtype)
+        slopes = slopes.to(weight.dtype)
         if of_hidden is not None:
             _add_rows(of_hidden, rows, slopes @ weight)
         if of_weight is not None and of_weight.dtype == weight.dtype:
             of_weight.addmm_(slopes.T, hidden[rows])
         elif of_weight is not None:
             of_weight += slopes.T @ hidden[rows]
-        if of_bias is not None:
-            of_bias += slopes.sum(0, dtype=of_bias.dtype)
 
 
 @dataclass
 class _Read:
-    """A step that takes rows of the operand `first`, which is ``(..., columns)``. A single row stands for all."""
+    """Takes rows of the operand `first`, which is ``(..., columns)``. A single row stands for all."""
 
     first: int
-    rows: int
 
     def read(self, operands: Tensors, rows: Index, columns: Tensor | None) -> Tensor:
         tensor: Tensor = operands[self.first]
@@ -91,147 +86,182 @@ class _Read:
             _add_rows(gradient.view(-1, gradient.shape[-1]), rows, slopes)
 
 
+class _Step(NamedTuple):
+    """Makes the next value from some earlier ones. Value 0 is the chunk's rows."""
+
+    action: _Project | _Read | Callable[..., Any]
+    inputs: list[int]
+
+
+Slopes = list[tuple[_Project | _Read, Index, Tensor]]
+"""For one chunk: the gradient at each value that was made from operands, with the rows that it took of them."""
+
+ByHand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a head's own output and targets to losses and their gradient at that output, which it may overwrite."""
+
+
 @dataclass
 class Program:
-    """An expression as a list of steps. It holds no operands, so that autograd alone decides how long they live."""
+    """An expression as a list of steps. It holds no operands, so that autograd alone decides how long they live.
 
-    steps: list[_Apply | _Project | _Read]
-    # The rows that steps read are numbered. Number 0 is the chunk; each entry here makes the next from an earlier one.
-    selections: list[tuple[int, Tensor]]
-    parts: list[slice]
+    Attributes:
+        steps: The last gives the result.
+        chunks: The rows of each. All but the last are full, so that fewer rows never need more memory.
+        device: Where it runs.
+        by_hand: Takes the place of the last step and of autograd, where gradients are wanted.
+    """
+
+    steps: list[_Step]
+    chunks: list[slice]
     device: torch.device
+    by_hand: ByHand | None
 
     @property
     def count(self) -> int:
         """The number of rows."""
-        count: int = self.parts[-1].stop
+        count: int = self.chunks[-1].stop
         return count
 
     def whole(self, operands: Tensors, columns: Tensor | None = None) -> Any:
         """All rows at once, by ordinary operations; only some `columns`, ``(rows, k)``, if they are given."""
-        return self._run(operands, slice(0, self.count), columns)[0]
+        return self._run(self.steps, operands, slice(0, self.count), columns)[0]
 
     def values(self, operands: Tensors) -> Any:
         """All rows, with no graph. The last step may return a tuple of tensors, and so does this."""
         outputs: list[Tensor] = []
-        for part in self.parts:
-            result = self._run(operands, part)[0]
+        for chunk in self.chunks:
+            result = self._run(self.steps, operands, chunk)[0]
             pieces = result if isinstance(result, tuple) else (result,)
             outputs = outputs or [piece.new_empty(self.count, *piece.shape[1:]) for piece in pieces]
             for output, piece in zip(outputs, pieces, strict=True):
-                output[part] = piece
+                output[chunk] = piece
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     def gradients(self, operands: Tensors, needs: Sequence[bool], factors: Tensor | None) -> tuple[Tensor, Tensors]:
         """The total of the values, and the needed gradients of their sum, each value times its factor."""
-        operands = [None if t is None else t.detach() for t in operands]
-        gradients = [
-            t.new_zeros(t.shape, dtype=wide(t.dtype)) if needed else None
-            for t, needed in zip(operands, needs, strict=True)
-        ]
+        gradients = zero_gradients(operands, needs)
         total: Any = 0
-        for part in self.parts:
-            total = total + self._add_gradients(gradients, operands, part, None if factors is None else factors[part])
+        for chunk in self.chunks:
+            subtotal, slopes = self.slopes(operands, needs, chunk, None if factors is None else factors[chunk])
+            self.accumulate(gradients, operands, slopes)
+            total = total + subtotal
+            del slopes  # before the next chunk's are made
         return total, gradients
 
-    def _add_gradients(self, gradients: Tensors, operands: Tensors, part: slice, factors: Tensor | None) -> Tensor:
-        def is_needed(step: _Project | _Read) -> bool:
-            width = 3 if isinstance(step, _Project) else 1
-            return any(gradient is not None for gradient in gradients[step.first : step.first + width])
+    def slopes(
+        self, operands: Tensors, needs: Sequence[bool], chunk: slice, factors: Tensor | None
+    ) -> tuple[Tensor, Slopes]:
+        """The total of one chunk's values, and the slopes of their sum, each value times its factor."""
+        operands = [None if t is None else t.detach() for t in operands]
+        if self.by_hand:
+            steps = [*self.steps[:-1], _Step(self.by_hand, self.steps[-1].inputs)]
+            (values, at_logits), leaves = self._run(steps, operands, chunk, needs=needs)
+            found: Tensors = [at_logits if factors is None else at_logits.mul_(factors[:, None])]
+        else:
+            with torch.enable_grad(), saved_privately():
+                result, leaves = self._run(self.steps, operands, chunk, needs=needs)
+            values = result[0] if isinstance(result, tuple) else result
+            seed = torch.ones_like(values) if factors is None else factors
+            found = torch.autograd.grad(values, [leaf for _, _, leaf in leaves], seed, allow_unused=True)
+        slopes = [
+            (read, rows, slope) for (read, rows, _), slope in zip(leaves, found, strict=True) if slope is not None
+        ]
+        return values.detach().sum(0, keepdim=True), slopes
 
-        with torch.enable_grad(), saved_privately():
-            result, leaves = self._run(operands, part, watch=is_needed)
-        values: Tensor = result[0] if isinstance(result, tuple) else result
-        seed = torch.ones_like(values) if factors is None else factors
-        found = torch.autograd.grad(values, [leaf for _, _, leaf in leaves], seed, allow_unused=True)
+    def accumulate(self, gradients: Tensors, operands: Tensors, slopes: Slopes) -> None:
+        """Add what one chunk gives to the operands' gradients."""
         with torch.autocast(self.device.type, enabled=False):
-            for (step, rows, _), slopes in zip(leaves, found, strict=True):
-                if slopes is not None:
-                    step.accumulate(gradients, operands, rows, slopes)
-        return values.detach().sum(0, keepdim=True)
+            for read, rows, slope in slopes:
+                read.accumulate(gradients, operands, rows, slope)
 
     def _run(
-        self, operands: Tensors, part: slice, columns: Tensor | None = None, watch: Callable[[Any], bool] | None = None
-    ) -> tuple[Any, list[tuple[_Project | _Read, Index, Tensor]]]:
-        """The result for one chunk; and for each step that `watch` picks, its rows and its value, as a leaf."""
-        rows: list[Index] = [part]
-        for earlier, selected in self.selections:
-            rows.append(selected[rows[earlier]])
-        values: dict[int, Any] = {}
-        leaves = []
+        self,
+        steps: list[_Step],
+        operands: Tensors,
+        chunk: slice,
+        columns: Tensor | None = None,
+        needs: Sequence[bool] = (),
+    ) -> tuple[Any, Slopes]:
+        """The result for one chunk; and as leaves, the values made from an operand that `needs` a gradient."""
+        last_use = {used: number for number, step in enumerate(steps, 1) for used in step.inputs}
+        values: dict[int, Any] = {0: chunk}
+        leaves: Slopes = []
         with torch.autocast(self.device.type, enabled=False):
-            for number, step in enumerate(self.steps):
-                if isinstance(step, _Apply):
-                    values[number] = step.function(*(values[i] for i in step.inputs))
-                    for freed in step.frees:
-                        del values[freed]
+            for number, (action, inputs) in enumerate(steps, 1):
+                if isinstance(action, _Project | _Read):
+                    values[number] = action.read(operands, values[inputs[0]], columns)
+                    if any(needs[action.first : action.first + (3 if isinstance(action, _Project) else 1)]):
+                        leaf = values[number].requires_grad_(torch.is_grad_enabled())
+                        leaves.append((action, values[inputs[0]], leaf))
                 else:
-                    values[number] = step.read(operands, rows[step.rows], columns)
-                    if watch is not None and watch(step):
-                        leaves.append((step, rows[step.rows], values[number].requires_grad_()))
-        return values[len(self.steps) - 1], leaves
+                    values[number] = action(*(values[used] for used in inputs))
+                values = {used: value for used, value in values.items() if last_use.get(used, math.inf) > number}
+        return values[len(steps)], leaves
 
 
-def compile_rows(expression: Expression, count: int) -> tuple[Program, list[Tensor | None]]:
+def zero_gradients(operands: Tensors, needs: Sequence[bool]) -> Tensors:
+    """A sum for each operand that needs a gradient."""
+    return [
+        t.new_zeros(t.shape, dtype=wide(t.dtype)) if need else None for t, need in zip(operands, needs, strict=True)
+    ]
+
+
+def compile_rows(expression: Expression, count: int, by_hand: ByHand | None = None) -> tuple[Program, Tensors]:
     """The program for the first `count` rows of an expression, and its operands."""
     compiler = _Compiler(differentiable_leaves(expression))
     compiler.add(expression, 0)
-    steps = compiler.steps
-    last_readers = {number: step for step in steps if isinstance(step, _Apply) for number in step.inputs}
-    for number, step in last_readers.items():
-        step.frees.append(number)
-
     projections = projections_in(expression)
-    device = projections[0].hidden.device
+    first = projections[0]
     row = max(len(p.weight.tensor) * wide(p.hidden.dtype).itemsize for p in projections)
-    held = 2 + sum(not isinstance(step, _Read) for step in steps)  # at most a tensor for each step, and two gradients
-    parts = chunks(count, chunk_rows(row * held, device, projections[0].workspace)) or [slice(0, 0)]
-    return Program(steps, compiler.selections, parts, device), compiler.operands
+    held = compiler.tensors + 2  # with two gradients
+    if by_hand:  # the logits' own memory, and a copy if they are cast
+        held = 1 if compiler.tensors == 2 and first.hidden.dtype == wide(first.hidden.dtype) else 2
+    most = chunk_rows(row * held, first.hidden.device, first.workspace)
+    chunks = [slice(start, min(start + most, count)) for start in range(0, max(count, 1), most)]
+    return Program(compiler.steps, chunks, first.hidden.device, by_hand), compiler.operands
 
 
 class _Compiler:
     """Lists the steps of an expression, so that what it uses twice is computed once."""
 
     def __init__(self, differentiable: set[Projection | Given]) -> None:
-        self.differentiable = differentiable
-        self.steps: list[_Apply | _Project | _Read] = []
-        self.selections: list[tuple[int, Tensor]] = []
+        self.steps: list[_Step] = []
         self.operands: list[Tensor | None] = []
-        self._step_numbers: dict[tuple[Expression, int], int] = {}
-        self._row_numbers: dict[tuple[Hashable, int], int] = {}
-        self._first_operands: dict[Expression, int] = {}
+        self.tensors = 0  # the steps whose value may be as large as the logits
+        self._differentiable = differentiable
+        self._numbers: dict[tuple[Hashable, int], int] = {}
+        self._readers: dict[Expression, _Project | _Read] = {}
 
     def add(self, expression: Expression, rows: int) -> int:
-        """The number of the step that computes these rows of the expression."""
-        if isinstance(expression, Selection):
-            if (expression.key, rows) not in self._row_numbers:
-                self.selections.append((rows, expression.rows))
-                self._row_numbers[expression.key, rows] = len(self.selections)
-            return self.add(expression.inputs[0], self._row_numbers[expression.key, rows])
-        if (expression, rows) not in self._step_numbers:
+        """The number of the value that holds some rows of the expression, given that of the value that lists them."""
+        key = expression.key if isinstance(expression, Selection) else expression, rows
+        if key not in self._numbers:
             self.steps.append(self._step(expression, rows))
-            self._step_numbers[expression, rows] = len(self.steps) - 1
-        return self._step_numbers[expression, rows]
+            self._numbers[key] = len(self.steps)
+        number = self._numbers[key]
+        return self.add(expression.inputs[0], number) if isinstance(expression, Selection) else number
 
-    def _step(self, expression: Expression, rows: int) -> _Apply | _Project | _Read:
-        if isinstance(expression, Operation):
-            return _Apply(expression.function, [self.add(source, rows) for source in expression.inputs])
+    def _step(self, expression: Expression, rows: int) -> _Step:
+        if isinstance(expression, Selection):
+            return _Step(expression.rows.__getitem__, [rows])
+        self.tensors += not isinstance(expression, Given)
+        if isinstance(expression, RowFunction):
+            return _Step(expression.function, [self.add(source, rows) for source in expression.inputs])
         assert isinstance(expression, Projection | Given)
-        if expression not in self._first_operands:
-            self._first_operands[expression] = len(self.operands)
+        if expression not in self._readers:
+            self._readers[expression] = (_Read if isinstance(expression, Given) else _Project)(len(self.operands))
             for operand in self._operands_of(expression):
-                unsavable = self.differentiable and operand is not None and operand.is_inference()
+                unsavable = self._differentiable and operand is not None and operand.is_inference()
                 self.operands.append(operand.clone() if unsavable and operand is not None else operand)
-        first = self._first_operands[expression]
-        return _Project(first, rows) if isinstance(expression, Projection) else _Read(first, rows)
+        return _Step(self._readers[expression], [rows])
 
     def _operands_of(self, leaf: Projection | Given) -> Sequence[Tensor | None]:
         if isinstance(leaf, Given):
-            return [leaf.operand(leaf in self.differentiable)]
-        if self.differentiable and leaf not in self.differentiable:
+            return [leaf.operand(leaf in self._differentiable)]
+        if self._differentiable and leaf not in self._differentiable:
             # Stock backward would not read this weight, so the step is free to edit it, as a moving average does.
             leaf.weight.preserve()
-        return leaf.operands(leaf in self.differentiable)
+        return leaf.operands(leaf in self._differentiable)
 
 
 def _add_rows(total: Tensor, rows: Index, values: Tensor) -> None:

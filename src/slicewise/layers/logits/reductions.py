@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from slicewise.layers.logits import chunked
-from slicewise.layers.logits.block import BlockTensor, Place, align, is_attached
-from slicewise.layers.logits.cross_entropy import wide
-from slicewise.layers.logits.expression import Expression, Given, Operation
+from slicewise.layers.logits.expression import Expression, Given, RowFunction
 from slicewise.layers.logits.operators import class_place
+from slicewise.layers.logits.program import wide
+from slicewise.layers.logits.storage import LazyTensor, Place, align, is_attached
 from slicewise.proof.declared import row_by_row
 
 
-def readable(logits: BlockTensor, others: Sequence[Tensor] = ()) -> list[Expression] | None:
+def readable(logits: LazyTensor, others: Sequence[Tensor] = ()) -> list[Expression] | None:
     """The logits and some tensors of their shape as expressions, if a reduction can stand in for their graph."""
-    tensors, place = [logits, *others], logits._block.locate(logits)
+    tensors, place = [logits, *others], logits._lazy.locate(logits)
     if place is None or any(tensor.device != logits.device for tensor in others):
         return None
     for tensor in tensors:
         needs_graph = tensor.requires_grad and torch.is_grad_enabled()
-        if needs_graph and isinstance(tensor, BlockTensor) and not is_attached(tensor):
+        if needs_graph and isinstance(tensor, LazyTensor) and not is_attached(tensor):
             return None
     aligned = [align(tensor, logits.shape, place.axis, range(logits.ndim - 1), copy=False) for tensor in tensors]
     expressions = [expression for expression in aligned if expression is not None]
@@ -48,7 +48,7 @@ def with_autocast(function: Callable[..., Any], device: torch.device) -> Callabl
     return call
 
 
-def _sum(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _sum(func: Any, logits: LazyTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     """`sum` or `mean`. Partial results are kept in at least float32, as torch keeps its own."""
     dtype = func(torch.empty(0, 1, dtype=logits.dtype, device=logits.device), 1, dtype=dtype).dtype
     partial = wide(dtype) if dtype.is_floating_point else dtype
@@ -56,10 +56,10 @@ def _sum(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool = False,
     return None if result is None else result.to(dtype)
 
 
-def _in_two_steps(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _in_two_steps(func: Any, logits: LazyTensor, dim: Any = None, keepdim: bool = False) -> Any:
     """A reduction that can run over the classes first, and then over any other axes."""
     dims = list(range(logits.ndim)) if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
-    place = logits._block.locate(logits)
+    place = logits._lazy.locate(logits)
     if place is None or not all(isinstance(d, int) and -logits.ndim <= d < logits.ndim for d in dims):
         return None
     if place.axis not in [d % logits.ndim for d in dims]:
@@ -70,41 +70,41 @@ def _in_two_steps(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool
     return None if per_token is None else func(per_token, dims, keepdim)
 
 
-def _extreme(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(func: Any, logits: LazyTensor, dim: Any = None, keepdim: bool = False) -> Any:
     """`max` or `min`. Over all elements they share the gradient among ties, which two steps would not do evenly."""
     if dim is None and not (logits.requires_grad and torch.is_grad_enabled()):
         return _in_two_steps(torch.amax if func.__name__ == "max" else torch.amin, logits)
     return _named(func, _over_classes(func, logits, dim, keepdim))
 
 
-def _position(func: Any, logits: BlockTensor, dim: Any, keepdim: bool = False) -> Any:
+def _position(func: Any, logits: LazyTensor, dim: Any, keepdim: bool = False) -> Any:
     """`argmax` or `argmin`."""
     with torch.no_grad():
         return _over_classes(func, logits, dim, keepdim)
 
 
-def _truth(func: Any, logits: BlockTensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _truth(func: Any, logits: LazyTensor, dim: Any = None, keepdim: bool = False) -> Any:
     """`any` or `all`."""
     with torch.no_grad():
         return _in_two_steps(func, logits, dim, keepdim)
 
 
-def _over_classes(func: Any, logits: BlockTensor, dim: Any, keepdim: bool = False) -> Any:
+def _over_classes(func: Any, logits: LazyTensor, dim: Any, keepdim: bool = False) -> Any:
     return _per_token(lambda chunk: func(chunk, 1, True), logits, dim, keepdim)
 
 
-def _spread(func: Any, logits: BlockTensor, dim: Any, *, keepdim: bool = False, **options: Any) -> Any:
+def _spread(func: Any, logits: LazyTensor, dim: Any, *, keepdim: bool = False, **options: Any) -> Any:
     """`var` or `std`."""
     if options.keys() - {"unbiased", "correction"}:
         return None
     return _per_token(lambda chunk: func(chunk, 1, keepdim=True, **options), logits, dim, keepdim)
 
 
-def _topk(func: Any, logits: BlockTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(func: Any, logits: LazyTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return _named(func, _per_token(lambda chunk: func(chunk, k, 1, largest, sorted), logits, dim))
 
 
-def _gather(func: Any, logits: BlockTensor, dim: Any, index: Tensor) -> Any:
+def _gather(func: Any, logits: LazyTensor, dim: Any, index: Tensor) -> Any:
     place = class_place(logits, dim) if type(dim) is int else None
     if place is None or type(index) is not Tensor or index.dtype != torch.long or index.device != logits.device:
         return None
@@ -117,7 +117,7 @@ def _gather(func: Any, logits: BlockTensor, dim: Any, index: Tensor) -> Any:
             return None
         if columns.shape[1] == 1 and inputs[0].pointwise:
             return declared.result(_shaped(chunked.pick(inputs[0], columns), place), axes)
-        gathered = Operation(lambda chunk, at: chunk.gather(1, at), *inputs, Given(columns, (0, 1), copy=False))
+        gathered = RowFunction(lambda chunk, at: chunk.gather(1, at), *inputs, Given(columns, (0, 1), copy=False))
         return declared.result(_shaped(chunked.each_row(gathered, len(columns)), place), axes)
 
 
@@ -126,13 +126,13 @@ def token_axes(logits: Tensor, classes: int, keepdim: bool = True) -> list[int |
     return [None if axis == classes else axis for axis in range(logits.ndim) if keepdim or axis != classes]
 
 
-def _take_along_dim(func: Any, logits: BlockTensor, indices: Tensor, dim: Any) -> Any:
+def _take_along_dim(func: Any, logits: LazyTensor, indices: Tensor, dim: Any) -> Any:
     if type(dim) is not int or type(indices) is not Tensor:
         return None
     return _gather(func, logits, dim, _from_the_start(indices, logits, dim))
 
 
-def _getitem(func: Any, logits: BlockTensor, indices: Any) -> Any:
+def _getitem(func: Any, logits: LazyTensor, indices: Any) -> Any:
     """``logits[torch.arange(tokens), labels]``: one index for every axis."""
     if type(indices) is not tuple or len(indices) != logits.ndim or logits.ndim < 2 or not class_place(logits, -1):
         return None
@@ -141,7 +141,7 @@ def _getitem(func: Any, logits: BlockTensor, indices: Any) -> Any:
         return None
     *tokens, classes = torch.broadcast_tensors(*(t.to(logits.device) for t in tensors))
     rows = logits[tuple(tokens)]
-    if not isinstance(rows, BlockTensor):
+    if not isinstance(rows, LazyTensor):
         return None
     picked = _gather(func, rows, -1, _from_the_start(classes, logits, -1)[..., None])
     return None if picked is None else picked.squeeze(-1)
@@ -151,7 +151,7 @@ def _from_the_start(indices: Tensor, logits: Tensor, dim: int) -> Tensor:
     return torch.where(indices < 0, indices + logits.size(dim), indices)
 
 
-def _per_token(function: Callable[[Tensor], Any], logits: BlockTensor, dim: Any, keepdim: bool = True) -> Any:
+def _per_token(function: Callable[[Tensor], Any], logits: LazyTensor, dim: Any, keepdim: bool = True) -> Any:
     """Apply a function from ``(rows, classes)`` to one or more ``(rows, k)``, if `dim` is the class axis."""
     place = class_place(logits, dim) if type(dim) is int else None
     if place is None:
@@ -159,7 +159,7 @@ def _per_token(function: Callable[[Tensor], Any], logits: BlockTensor, dim: Any,
     with row_by_row("a reduction", (logits, token_axes(logits, place.axis))) as declared:
         if (inputs := readable(logits)) is None:
             return None
-        result = chunked.each_row(Operation(with_autocast(function, logits.device), *inputs), place.rows.count)
+        result = chunked.each_row(RowFunction(with_autocast(function, logits.device), *inputs), place.rows.count)
         axes = token_axes(logits, place.axis, keepdim)
         if isinstance(result, tuple):
             return tuple(declared.result(_shaped(values, place, keepdim), axes) for values in result)

@@ -12,8 +12,8 @@ from typing_extensions import Self
 from slicewise.layers.logits.expression import (
     Expression,
     Given,
-    Operation,
     Projection,
+    RowFunction,
     Selection,
     constant,
     projections_in,
@@ -22,7 +22,7 @@ from slicewise.layers.logits.program import compile_rows
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowGrid:
     """A strided grid of row numbers."""
 
     sizes: tuple[int, ...]
@@ -33,7 +33,7 @@ class Rows:
     def count(self) -> int:
         return math.prod(self.sizes)
 
-    def flattened(self, order: Sequence[int] | None = None) -> "Rows":
+    def flattened(self, order: Sequence[int] | None = None) -> "RowGrid":
         """The same numbers with the axes in this order, in as few axes as possible, so that equal rows are equal."""
         axes: list[tuple[int, int]] = []
         for dim in range(len(self.sizes)) if order is None else order:
@@ -42,7 +42,7 @@ class Rows:
                 axes[-1] = (axes[-1][0] * size, stride)
             elif size != 1:
                 axes.append((size, stride))
-        return Rows(tuple(size for size, _ in axes), tuple(stride for _, stride in axes), self.offset)
+        return RowGrid(tuple(size for size, _ in axes), tuple(stride for _, stride in axes), self.offset)
 
     def numbers(self, device: torch.device) -> Tensor:
         extent = _extent(self.sizes, self.strides)
@@ -57,15 +57,15 @@ class Rows:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a view lies in its block."""
+    """Where a view lies in its storage."""
 
     axis: int  # the view's class axis
-    rows: Rows  # along its other axes
+    rows: RowGrid  # along its other axes
     classes: slice
 
 
-class Block:
-    """Takes the place of a storage. Views share a block, and so see each other's in-place edits; copies do not.
+class LazyStorage:
+    """An expression in place of memory. Views share one, and so see each other's in-place edits; copies do not.
 
     Its layout is ``(outer, classes, inner)``, contiguous. The rows of the expression are ``(outer, inner)``, flattened.
     """
@@ -76,11 +76,11 @@ class Block:
         self.memory: Tensor | None = None
         self.edits = 0  # how many in-place operations were deferred
         self._inference = torch.is_inference_mode_enabled()
-        self._parts: dict[Rows, Expression] = {}  # plainer expressions for some of the rows
+        self._parts: dict[RowGrid, Expression] = {}  # plainer expressions for some of the rows
         self._set(expression)
 
     def locate(self, view: Tensor) -> Place | None:
-        """None if the block has been computed, or if the view has no axis that runs over classes alone."""
+        """None if the storage has been computed, or if the view has no axis that runs over classes alone."""
         inner, plane = self.inner, self.classes * self.inner
         axes = list(zip(view.shape, view.stride(), strict=True))
         axis = next((dim for dim, (size, stride) in enumerate(axes) if size > 1 and stride == inner), None)
@@ -95,7 +95,7 @@ class Block:
             return None
         strides = tuple(stride if stride % plane else stride // self.classes for _, stride in axes)
         return Place(
-            axis, Rows(tuple(size for size, _ in axes), strides, outer * inner + within), slice(first, first + width)
+            axis, RowGrid(tuple(size for size, _ in axes), strides, outer * inner + within), slice(first, first + width)
         )
 
     def read(self, place: Place, order: Sequence[int] | None = None) -> Expression:
@@ -104,9 +104,9 @@ class Block:
         expression = self._parts.get(rows) or rows.of(self.expression, self.device)
         if place.classes == slice(0, self.classes):
             return expression
-        return Operation(lambda values: values[:, place.classes], expression)
+        return RowFunction(lambda values: values[:, place.classes], expression)
 
-    def write(self, parts: dict[Rows, Expression]) -> None:
+    def write(self, parts: dict[RowGrid, Expression]) -> None:
         """Put expressions in the place of some rows. Other rows keep their values."""
         expression = self.expression
         for rows, part in parts.items():
@@ -118,20 +118,20 @@ class Block:
                 0, numbers, torch.arange(rows.count, device=self.device)
             )
             written = Given((positions >= 0)[:, None], (0, 1), copy=False)
-            expression = Operation(
+            expression = RowFunction(
                 torch.where, written, Selection(part, positions.clamp(min=0)), expression, pointwise=True
             )
         self._parts = parts
         self._set(expression)
 
     def compute(self) -> Tensor:
-        """New memory with the block's values, flat."""
+        """New memory with the storage's values, flat."""
         with inference_mode(self._inference):
             logits = compute(self.expression, self.count)
             return logits.view(self.count // self.inner, self.inner, self.classes).mT.reshape(-1)
 
     def fill(self, memory: Tensor) -> None:
-        """From now on the block is this memory, and its expression no longer says what it holds."""
+        """From now on the storage is this memory, and its expression no longer says what it holds."""
         self.memory = memory
         for projection in projections_in(self.expression):
             projection.pending.discard(self)
@@ -142,36 +142,36 @@ class Block:
             projection.pending.add(self)
 
 
-class BlockTensor(Tensor):
-    """A tensor that has a block in place of a storage."""
+class LazyTensor(Tensor):
+    """A tensor that has a `LazyStorage` in place of memory."""
 
-    _block: Block
+    _lazy: LazyStorage
     # Whether the graph behind this tensor is just that of the deferred operations. Not so after `detach` or a step
     # without gradients, which is also how the forward of a custom Function looks from here.
     _attached: bool
 
-    def __new__(cls, block: Block, like: Tensor, attached: bool) -> Self:
+    def __new__(cls, storage: LazyStorage, like: Tensor, attached: bool) -> Self:
         self: Self = Tensor._make_wrapper_subclass(
             cls,
             like.shape,
             strides=like.stride(),
             storage_offset=like.storage_offset(),
             dtype=like.dtype,
-            device=block.device,
+            device=storage.device,
             storage_size=0,
         )
-        self._block, self._attached = block, attached
+        self._lazy, self._attached = storage, attached
         return self
 
-    def __init__(self, block: Block, like: Tensor, attached: bool) -> None:
-        """Logits in `block`, with the shape, strides and dtype of `like`."""
+    def __init__(self, storage: LazyStorage, like: Tensor, attached: bool) -> None:
+        """Logits in `storage`, with the shape, strides and dtype of `like`."""
 
 
-def is_attached(logits: BlockTensor) -> bool:
+def is_attached(logits: LazyTensor) -> bool:
     """Whether the expression gives the logits' own gradient now. `mark_dirty` shows in the version alone."""
     if not logits._attached or not torch.is_grad_enabled() or logits.is_inference():
         return False
-    return logits._version == logits._block.edits
+    return logits._version == logits._lazy.edits
 
 
 def stays_attached(tensors: Sequence[Tensor]) -> bool:
@@ -179,7 +179,7 @@ def stays_attached(tensors: Sequence[Tensor]) -> bool:
     needing = [tensor for tensor in tensors if tensor.requires_grad]
     if not needing or not torch.is_grad_enabled():
         return False
-    return all(is_attached(tensor) for tensor in needing if isinstance(tensor, BlockTensor))
+    return all(is_attached(tensor) for tensor in needing if isinstance(tensor, LazyTensor))
 
 
 def align(tensor: Tensor, shape: Sequence[int], axis: int, order: Sequence[int], copy: bool) -> Expression | None:
@@ -187,11 +187,11 @@ def align(tensor: Tensor, shape: Sequence[int], axis: int, order: Sequence[int],
 
     Its rows are counted along the other axes, in this `order`. With `copy`, later edits of the tensor do no harm.
     """
-    if isinstance(tensor, BlockTensor):
-        place = tensor._block.locate(meta(tensor).expand(*shape) if tensor.shape != shape else tensor)
+    if isinstance(tensor, LazyTensor):
+        place = tensor._lazy.locate(meta(tensor).expand(*shape) if tensor.shape != shape else tensor)
         if place is None or place.axis != axis:
             return None
-        expression = tensor._block.read(place, order)
+        expression = tensor._lazy.read(place, order)
     elif type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
         expression = _given(tensor, shape, axis, order, copy)
     else:
@@ -209,7 +209,7 @@ def _given(tensor: Tensor, shape: Sequence[int], axis: int, order: Sequence[int]
     if math.prod(own) == 1:
         return given
     strides = tuple(0 if size == 1 else math.prod(own[i + 1 :]) for i, size in enumerate(own))
-    return Rows(tuple(shape[dim] for dim in dims), strides).flattened().of(given, tensor.device)
+    return RowGrid(tuple(shape[dim] for dim in dims), strides).flattened().of(given, tensor.device)
 
 
 def compute(expression: Expression, count: int) -> Tensor:
