@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from slicewise.errors import Notices, SlicingError
 from slicewise.proof.ranks import rank_shares
-from slicewise.rejection import Cause, Rejected
+from slicewise.rejection import Restart
 from slicewise.sharding.lockstep import Kind
 from slicewise.sharding.root import Root
 from slicewise.sharding.traffic import Traffic
@@ -141,7 +141,7 @@ class ShardedGradients(Gradients):
                 self._weight = self._known
         return self._weight
 
-    def _repeat(self, weight: float) -> Exception:
+    def _repeat(self, weight: float) -> BaseException:
         """Note the right weight for the next attempt, and return what ends this one."""
         self._known, self._repeats = weight, self._repeats + 1
         if self._repeats > _MOST_REPEATS:
@@ -149,7 +149,7 @@ class ShardedGradients(Gradients):
                 "The denominators of the loss change whenever the batch is run again, so the ranks cannot be weighed. "
                 "State them with `MicroBatch(reduction=...)`."
             )
-        return Rejected(Cause.RESTART, "the ranks' estimates of their denominators were wrong in different ways")
+        return Restart("the ranks' estimates of their denominators were wrong in different ways")
 
 
 def _sendable(denominators: list[float] | None) -> Counts:

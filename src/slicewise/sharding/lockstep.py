@@ -18,7 +18,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from slicewise.errors import SlicingError
-from slicewise.rejection import Cause, Rejected
+from slicewise.rejection import Restart
 from slicewise.sharding.link import Link
 
 MESSAGE_BYTES = 1024  # beside one bit for each parameter of a unit
@@ -63,7 +63,7 @@ class Lockstep:
         """Serve the others until they are ready for this rank's collective, which must follow at once.
 
         Raises:
-            Rejected: Another rank has given up the attempt.
+            Restart: Another rank has given up the attempt.
             SlicingError: Another rank cannot go on.
         """
         self._ask(request, None)
@@ -134,4 +134,4 @@ class Lockstep:
         if self._ended is not None:
             raise SlicingError(self._ended)
         if self._overtaken is not None:
-            raise Rejected(Cause.RESTART, self._overtaken)
+            raise Restart(self._overtaken)

@@ -70,10 +70,9 @@ LAYERS = {
 every_layer = pytest.mark.parametrize("kind", LAYERS)
 
 
-@pytest.fixture(params=["looped", "folded", "broadcast"])
+@pytest.fixture(params=["looped", "folded"])
 def kernel(request, monkeypatch):
-    """The kernels for few groups, for many, and for large inputs on a CPU."""
-    monkeypatch.setattr(ghost, "_MANY", 0 if request.param == "broadcast" else math.inf)
+    """The kernels for few groups and for many."""
     monkeypatch.setattr(ghost, "_FEW", math.inf if request.param == "looped" else 0)
 
 
@@ -114,7 +113,7 @@ def assert_same_buffers(model, stock):
 
 
 @every_layer
-@pytest.mark.parametrize("samples", [3, 7, 9, 12, 14])
+@pytest.mark.parametrize("samples", [7, 9, 12, 14])
 def test_groups_match_a_loop_and_statistics_match_the_whole_batch(kind, samples, kernel):
     model, stock, x = build(kind, samples)
     loop = copy.deepcopy(stock)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from types import MethodType
 from typing import Any
 
@@ -19,9 +18,8 @@ from typing_extensions import override
 
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.ghost import normalise
-from slicewise.layers.batchnorm.moments import Groups
 from slicewise.layers.batchnorm.relay import address_of, relay
-from slicewise.layers.batchnorm.running import Move
+from slicewise.layers.batchnorm.running import Groups, Move, Pool
 from slicewise.proof.declared import row_by_row
 from slicewise.state.methods import call_unpatched, calling_clone
 from slicewise.state.patch import never_compiled
@@ -33,43 +31,35 @@ class NormMode:
 
     Attributes:
         ghost: The samples in a group.
-        samples: As long as there are samples. Dynamo lets a length vary, but would compile anew for each integer.
+        samples: The samples of the pass, if they are known.
+        sample_axis: As long as that. Dynamo lets a length vary, but would compile anew for each integer.
         sink: Takes the move of each call, or is None if nothing is to move.
         immediate: Whether the sink applies moves at once, as stock layers do.
+        pool: Takes the moves of slices.
+        silent: Nothing moves in inner scopes either.
     """
 
     ghost: int | None
-    samples: Tensor | None
-    sink: Callable[[Move], None] | None
-    immediate: bool
+    samples: int | None = None
+    sample_axis: Tensor | None = None
+    sink: Callable[[Move], None] | None = Move.apply
+    immediate: bool = True
+    pool: Pool | None = None
+    silent: bool = False
 
     def rows(self, x: Tensor) -> int | None:
         """The rows of `x` in a group."""
-        if self.ghost is None or self.samples is None:
+        if self.ghost is None or self.sample_axis is None:
             return self.ghost
-        samples, rows = self.samples.shape[0], x.shape[0]
+        samples, rows = self.sample_axis.shape[0], x.shape[0]
         return self.ghost if rows == samples or rows % samples else self.ghost * (rows // samples)
 
 
-# Patched forwards find their mode here, by a number that is reused from step to step. A tensor that Dynamo reaches
-# through a layer has a fixed shape, which would make a graph for each count of samples.
-_BOARD: dict[int, NormMode] = {}
+MODE_BY_SLOT: dict[int, NormMode] = {}
+"""Patched forwards find their mode here, by a number that is reused from step to step.
 
-
-@contextmanager
-def posted(mode: NormMode, slot: int | None) -> Iterator[int]:
-    """Put a mode in force for the patched forwards of a slot, or of the first free one. Yields the slot."""
-    previous = None if slot is None else _BOARD[slot]
-    if slot is None:
-        slot = next(number for number in count() if _BOARD.setdefault(number, mode) is mode)
-    _BOARD[slot] = mode
-    try:
-        yield slot
-    finally:
-        if previous is None:
-            del _BOARD[slot]
-        else:
-            _BOARD[slot] = previous
+A tensor that Dynamo reaches through a layer has a fixed shape, which would make a graph for each count of samples.
+"""
 
 
 def is_active(layer: _BatchNorm) -> bool:
@@ -93,28 +83,23 @@ class PatchedForward:
                 if clone is not None:
                     return call_unpatched(clone, "forward", self.earlier, args, kwargs)
             # A deep copy of the layer, or a reference to its forward, may outlive the patch.
-            if layer is not self.layer or self.slot not in _BOARD:
+            if layer is not self.layer or self.slot not in MODE_BY_SLOT:
                 return type(layer).forward(layer, *args, **kwargs)
-            mode = _BOARD[self.slot]
+            mode = MODE_BY_SLOT[self.slot]
             if not is_active(layer) or (mode.ghost is None and mode.immediate):
                 return self._original(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 self.normalised = True
             if self.earlier is None and type(layer).forward is _BatchNorm.forward:
                 return self._stock_forward(mode, *args, **kwargs)
-            return self._own_forward(args, kwargs)
+            return self._own_forward(mode, args, kwargs)
 
         # Like torch's own layers, it is traced as part of a caller but never alone. After a graph break, Dynamo
         # would otherwise compile it for each width of layer, up to its limit.
         self._forward = MethodType(never_compiled(forward), layer)
 
-    @property
-    def mode(self) -> NormMode:
-        """The mode now in force."""
-        return _BOARD[self.slot]
-
     def install(self, slot: int) -> None:
-        """Become the layer's forward, under the modes that are posted in a slot."""
+        """Become the layer's forward, under the modes of a slot."""
         attributes = vars(self.layer)
         self.slot, self.earlier = slot, attributes.get("forward")
         attributes["forward"] = self._forward
@@ -129,7 +114,7 @@ class PatchedForward:
 
     def observe(self, seen: list[Groups]) -> None:
         """Hand the move of one call to the sink."""
-        layer, sink = self.layer, self.mode.sink if self.slot in _BOARD else None
+        layer, sink = self.layer, MODE_BY_SLOT[self.slot].sink if self.slot in MODE_BY_SLOT else None
         mean, variance = layer._buffers["running_mean"], layer._buffers["running_var"]
         if sink is not None and mean is not None and variance is not None:
             sink(Move(mean, variance, _filled(seen), layer.momentum, layer._buffers["num_batches_tracked"]))
@@ -153,16 +138,16 @@ class PatchedForward:
         return _observed(self.observe, input, weight, bias, layer.eps, mode, tracked)
 
     @torch.compiler.disable(reason="a subclass of batch norm, under slicewise")  # type: ignore[untyped-decorator]
-    def _own_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _own_forward(self, mode: NormMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = partial(self._original, *args, **kwargs)
         if not isinstance(self.layer, nn.SyncBatchNorm):
-            return self._redirected(call)
-        if self.mode.immediate:
+            return self._redirected(mode, call)
+        if mode.immediate:
             return call()
         with _copied(self.layer, "running_mean", "running_var", "num_batches_tracked"):
             return call()
 
-    def _redirected(self, call: Callable[[], Any]) -> Any:
+    def _redirected(self, mode: NormMode, call: Callable[[], Any]) -> Any:
         """Run a subclass's forward once, with its batch norm calls by groups and their moves handed to the sink."""
         layer = self.layer
         moves: list[Move] = []
@@ -180,32 +165,26 @@ class PatchedForward:
                 if mean is not None and variance is not None:
                     moves.append(Move(mean, variance, _filled(seen), momentum))
 
-            return _observed(observe, x, weight, bias, eps, self.mode, None if mean is None else mean.dtype)
+            return _observed(observe, x, weight, bias, eps, mode, None if mean is None else mean.dtype)
 
         counter, before = layer.num_batches_tracked, _versions(layer)
         with _copied(layer, "num_batches_tracked"), _Redirect(by_groups):
             try:
                 output = call()
             finally:  # a checkpoint ends its second forward pass with an exception
-                self._hand_over(moves, counter)
+                if moves and counter is not None and layer.num_batches_tracked is not None:
+                    moves[0].counter, moves[0].increment = counter, layer.num_batches_tracked - counter
+                    if layer.momentum is None:  # its weight came from a counter that lacks the moves still held back
+                        moves[0].momentum = None
+                for move in moves:
+                    if mode.sink:
+                        mode.sink(move)
         if _versions(layer) != before:
             raise SlicingError(
                 f"`{self.name}` ({type(layer).__name__}) updates its running statistics by itself, so they cannot be "
                 "pooled over groups or slices. Have it call `torch.nn.functional.batch_norm`, or put it in eval mode."
             )
         return output
-
-    def _hand_over(self, moves: list[Move], counter: Tensor | None) -> None:
-        """Give the sink the moves of a subclass's call, with what it has added to its copy of the counter."""
-        counted, sink = self.layer.num_batches_tracked, self.mode.sink
-        if sink is None:
-            return
-        if moves and counter is not None and counted is not None:
-            moves[0].counter, moves[0].increment = counter, counted - counter
-            if self.layer.momentum is None:  # its weight came from a counter that lacks the moves still held back
-                moves[0].momentum = None
-        for move in moves:
-            sink(move)
 
 
 def _observed(
@@ -220,7 +199,7 @@ def _observed(
     """Normalise by groups, and show the statistics to `observe` if they are `tracked`."""
     rows, axes = mode.rows(x), [0, *[None] * (x.ndim - 1)]
     with row_by_row("batch_norm", (x, axes)) as declared:
-        declared.require_groups(mode.ghost and (len(x) if mode.samples is None else len(mode.samples)), len(x))
+        declared.require_groups(mode.ghost and (mode.samples or len(x)), len(x))
         try:
             output, seen = normalise(x, weight, bias, eps, rows, tracked)
         except _StopRecomputationError:  # a checkpoint has all that it needs. A stock layer has made its move by now.

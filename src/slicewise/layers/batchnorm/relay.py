@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from slicewise.layers.batchnorm.moments import Groups
+from slicewise.layers.batchnorm.running import Groups
 
 
 class Listener(Protocol):

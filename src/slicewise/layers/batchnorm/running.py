@@ -1,14 +1,52 @@
-"""Moves of batch norm's running statistics, held back until all slices of a batch have run."""
+"""Batch norm's running statistics, moved once by what all the groups and slices of a batch have seen.
 
+Only deviations are squared: E[x²] - E[x]² cancels to noise under a large mean.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from slicewise.layers.batchnorm.moments import Groups, pool, pool_each
+_MOST_HELD = 4  # parts whose statistics are kept apart before they are pooled, which takes a few operations
 
-HELD_SLICES = 4  # whose statistics are kept apart before they are pooled, which takes a few operations
+
+class Groups(NamedTuple):
+    """Means and unbiased variances of groups of `size` values, with a row for each group."""
+
+    size: int
+    means: Tensor
+    variances: Tensor
+
+
+def pool(parts: Sequence[Groups]) -> Groups:
+    """All the groups as a single one."""
+    sizes = dict.fromkeys(part.size for part in parts)
+    return reduce(_pool_two, (_pool_equal([part for part in parts if part.size == size]) for size in sizes))
+
+
+def _pool_equal(parts: list[Groups]) -> Groups:
+    size, dtype = parts[0].size, torch.promote_types(parts[0].means.dtype, torch.float32)
+    means = torch.cat([part.means for part in parts]).to(dtype)
+    variances = torch.cat([part.variances for part in parts]).to(dtype)
+    if len(means) == 1:
+        return Groups(size, means, variances)
+    total = size * len(means)
+    between, mean = torch.var_mean(means, 0, correction=0, keepdim=True)
+    within = variances.sum(0, keepdim=True)
+    return Groups(total, mean, between.mul_(total / (total - 1)).add_(within, alpha=(size - 1) / (total - 1)))
+
+
+def _pool_two(a: Groups, b: Groups) -> Groups:
+    total = a.size + b.size
+    variance = (a.means - b.means).square_().mul_(a.size * b.size / total / (total - 1))
+    for part in (a, b):
+        variance.add_(part.variances, alpha=(part.size - 1) / (total - 1))
+    return Groups(total, a.means.lerp(b.means, b.size / total), variance)
 
 
 @dataclass(slots=True)
@@ -37,67 +75,31 @@ class Move:
             self.counter.add_(self.increment)
         if not self.seen:
             return
+        _, mean, variance = pool(self.seen)
         weight: Tensor | float = self.momentum or 0.0
         if self.momentum is None and self.counter is not None:
-            wide = torch.promote_types(self.mean.dtype, torch.float32)
-            weight = self.counter.to(wide).reciprocal().to(self.mean.dtype)
-        _, mean, variance = pool(self.seen)
-        if mean.dtype != self.mean.dtype:
-            mean, variance = mean.to(self.mean.dtype), variance.to(self.mean.dtype)
+            weight = self.counter.to(mean.dtype).reciprocal().to(self.mean.dtype)
         # Through `.data`: the stock kernel bumps no version either, and a live graph may have saved these buffers.
-        self.mean.data.lerp_(mean, weight)
-        self.variance.data.lerp_(variance, weight)
-
-
-def apply_all(moves: Sequence[Move]) -> None:
-    """Apply pooled moves in order. Those of ordinary layers that are called once take two operations in all."""
-    buffers, targets, weights, counters = [], [], [], []
-    moved, others = set(), []
-    for move in moves:
-        ordinary = len(move.seen) == 1 and move.seen[0].means.dtype == move.mean.dtype and type(move.increment) is int
-        if ordinary and move.momentum is not None and move.counter is not None and id(move.mean) not in moved:
-            buffers += [move.mean.data, move.variance.data]
-            targets += [move.seen[0].means, move.seen[0].variances]
-            weights += [move.momentum, move.momentum]
-            counters.append(move.counter)
-        else:
-            others.append(move)
-        moved.add(id(move.mean))
-    if buffers:
-        torch._foreach_lerp_(buffers, targets, weights)
-        torch._foreach_add_(counters, 1)
-    for move in others:
-        move.apply()
+        self.mean.data.lerp_(mean[0].to(self.mean.dtype), weight)
+        self.variance.data.lerp_(variance[0].to(self.mean.dtype), weight)
 
 
 class Pool:
-    """One move for each call that the whole batch would have made: the j-th calls of a layer in all slices are one."""
+    """One move for each call that the whole batch would have made: the j-th calls of a layer in all slices are one.
+
+    Attributes:
+        moves: By the layer's running mean and the number of the call. Each layer's are in call order.
+    """
 
     def __init__(self) -> None:
-        self._moves: dict[tuple[int, int], Move] = {}
-        self._held = 0
+        self.moves: dict[tuple[int, int], Move] = {}
 
     def add(self, moves: list[Move]) -> None:
         """Take over the moves of one slice, given in call order."""
-        calls: dict[int, int] = {}
+        calls: Counter[int] = Counter()
         for move in moves:
-            buffer = id(move.mean)
-            call = calls[buffer] = calls.get(buffer, 0) + 1
-            earlier = self._moves.setdefault((buffer, call), move)
+            calls[id(move.mean)] += 1
+            earlier = self.moves.setdefault((id(move.mean), calls[id(move.mean)]), move)
             if earlier is not move:
-                earlier.seen = earlier.seen + move.seen
-        self._held += 1
-        if self._held == HELD_SLICES:
-            self._pool()
-
-    def moves(self) -> list[Move]:
-        """The pooled moves, each layer's in call order."""
-        if self._held:
-            self._pool()
-        return list(self._moves.values())
-
-    def _pool(self) -> None:
-        moves = [move for move in self._moves.values() if move.seen]
-        for move, pooled in zip(moves, pool_each([move.seen for move in moves]), strict=True):
-            move.seen = [pooled]
-        self._held = 0
+                seen = earlier.seen + move.seen
+                earlier.seen = [pool(seen)] if len(seen) > _MOST_HELD else seen

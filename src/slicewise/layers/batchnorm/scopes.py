@@ -1,29 +1,19 @@
 """Batch norm under slicing: ghost groups, and running statistics that move once a batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from slicewise.layers.batchnorm.patched_forward import NormMode, PatchedForward, is_active, posted
-from slicewise.layers.batchnorm.running import Move, Pool, apply_all
-from slicewise.rejection import Cause, Rejected
-
-
-@dataclass(frozen=True)
-class _Scope:
-    """How the layers behave for now. `sink` takes each call's move; `silent` passes to inner scopes."""
-
-    samples: int | None = None
-    sink: Callable[[Move], None] | None = Move.apply
-    pool: Pool | None = None
-    silent: bool = False
-    grouped: bool = True
+from slicewise.layers.batchnorm.patched_forward import MODE_BY_SLOT, NormMode, PatchedForward, is_active
+from slicewise.layers.batchnorm.running import Move, Pool
+from slicewise.rejection import Restart
 
 
 class BatchNorms:
@@ -49,7 +39,7 @@ class BatchNorms:
         self.layers: dict[str, _BatchNorm] = {}
         self._names: dict[_BatchNorm, str] = {}
         self._switched: set[_BatchNorm] = set()  # those that the step puts in training mode for a while
-        self._scope = _Scope()
+        self._mode = NormMode(ghost)
         self._slot: int | None = None  # Where the patched forwards read their mode, while they are installed.
         self.follow(module)
 
@@ -63,7 +53,7 @@ class BatchNorms:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes patches of its own."""
-        state = {**vars(self), "_scope": _Scope(), "_slot": None}
+        state = {**vars(self), "_mode": NormMode(self.ghost), "_slot": None}
         state.pop("_patches", None)
         return state
 
@@ -74,7 +64,7 @@ class BatchNorms:
     @property
     def samples(self) -> int | None:
         """The samples of the innermost scope."""
-        return self._scope.samples
+        return self._mode.samples
 
     def among(self, modules: Iterable[nn.Module]) -> list[str]:
         """The names of the layers that are among some modules."""
@@ -101,7 +91,7 @@ class BatchNorms:
         """A block that was planned for the layers that are active now.
 
         Raises:
-            Rejected: The step put another layer in training mode, and back again. That one is active from now on.
+            Restart: The step put another layer in training mode, and back again. That one is active from now on.
         """
         idle = [patch for patch in self._patches if not self.is_active(patch.layer)]
         for patch in idle:
@@ -111,7 +101,7 @@ class BatchNorms:
         for patch in switched:
             self._switched.add(patch.layer)
         if switched:
-            raise Rejected(Cause.RESTART, f"the step puts `{switched[0].name}` in training mode")
+            raise Restart(f"the step puts `{switched[0].name}` in training mode")
 
     def whole(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass over a whole batch: running statistics move with each call, by the statistics of all its groups."""
@@ -123,14 +113,11 @@ class BatchNorms:
 
         Calls outside a `slice` are not recorded. Inside a slice of another pool, the moves count towards that slice.
         """
-        held, sink = Pool(), self._scope.sink
+        held, sink = Pool(), self._mode.sink
         with self._enter(sink=None, pool=held):
             yield
-            moves = held.moves()
-        if sink is Move.apply:
-            apply_all(moves)
-        elif sink is not None:
-            for move in moves:
+        if sink is not None:
+            for move in held.moves.values():
                 sink(move)
 
     @contextmanager
@@ -140,8 +127,8 @@ class BatchNorms:
         A model's own checkpoint runs its layers again in backward, which moves their statistics again, as in stock.
         """
         moves: list[Move] = []
-        with self.pooled() if self._scope.pool is None else nullcontext():
-            pool = self._scope.pool
+        with self.pooled() if self._mode.pool is None else nullcontext():
+            pool = self._mode.pool
             with self._enter(samples=samples, sink=moves.append):
                 yield
             if pool is not None:
@@ -149,7 +136,7 @@ class BatchNorms:
 
     def ungrouped(self) -> AbstractContextManager[None]:
         """Slices that may divide ghost groups. The layers are stock, so the proof sees any that mixes samples."""
-        return nullcontext() if self._slot is None else self._enter(grouped=False, sink=Move.apply, pool=None)
+        return nullcontext() if self._slot is None else self._enter(ghost=None, sink=Move.apply, pool=None)
 
     def silent(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass that stock Lightning would not make, such as a replay: the same normalisation, but nothing moves."""
@@ -158,46 +145,48 @@ class BatchNorms:
     @property
     def mode(self) -> NormMode | None:
         """How the layers behave now, or None if they are stock."""
-        return None if self._slot is None else self._patches[0].mode
+        return None if self._slot is None else self._mode
 
-    @contextmanager
-    def replaying(self, mode: NormMode) -> Iterator[None]:
+    def replaying(self, mode: NormMode) -> AbstractContextManager[None]:
         """Normalise as under an earlier `mode`, whose scope may have ended, and report no statistics."""
-        with posted(replace(mode, sink=None), self._slot) as slot:  # noqa: SIM117
-            with self._installed(slot) if self._slot is None else nullcontext():
-                yield
+        return self._in_mode(replace(mode, sink=None, pool=None, silent=True))
 
     @contextmanager
     def _enter(self, **changes: Any) -> Iterator[None]:
         if not self.layers:
             yield
             return
-        scope = replace(self._scope, **changes)
-        if scope.silent:
-            scope = replace(scope, sink=None)
-        immediate = scope.sink is Move.apply
-        outer, self._scope = self._scope, scope
-        try:
-            # Even an idle patch would change what `torch.compile` makes of the model, so stock behaviour gets none.
-            if self._slot is None and self.ghost is None and immediate:
-                yield
-                return
-            ghost = self.ghost if scope.grouped else None
-            samples = torch.empty((scope.samples, 0), device="cpu") if scope.samples and ghost else None
-            mode = NormMode(ghost, samples, scope.sink, immediate)
-            with posted(mode, self._slot) as slot, self._installed(slot) if self._slot is None else nullcontext():
-                yield
-        finally:
-            self._scope = outer
+        mode = replace(self._mode, **changes)
+        sink = None if mode.silent else mode.sink
+        axis = torch.empty((mode.samples, 0), device="cpu") if mode.samples and mode.ghost else None
+        with self._in_mode(replace(mode, sample_axis=axis, sink=sink, immediate=sink is Move.apply)):
+            yield
 
     @contextmanager
-    def _installed(self, slot: int) -> Iterator[None]:
-        self._slot = slot
+    def _in_mode(self, mode: NormMode) -> Iterator[None]:
+        outer, slot = self._mode, self._slot
+        try:
+            self._mode = mode
+            if slot is not None:
+                MODE_BY_SLOT[slot] = mode
+            # Even an idle patch would change what `torch.compile` makes of the model, so stock behaviour gets none.
+            is_stock = self.ghost is None and mode.sink is Move.apply
+            with nullcontext() if slot is not None or is_stock else self._installed(mode):
+                yield
+        finally:
+            self._mode = outer
+            if slot in MODE_BY_SLOT:
+                MODE_BY_SLOT[slot] = outer
+
+    @contextmanager
+    def _installed(self, mode: NormMode) -> Iterator[None]:
+        self._slot = slot = next(number for number in count() if MODE_BY_SLOT.setdefault(number, mode) is mode)
         try:
             for patch in self._patches:
                 patch.install(slot)
             yield
         finally:
             self._slot = None
+            del MODE_BY_SLOT[slot]
             for patch in self._patches:
                 patch.remove()
