@@ -164,9 +164,11 @@ class BatchRun:
         """The same attempt as in stock Lightning, for which nothing is done but to save the way back."""
         step, routine = self.step, self._loader.routine
         try:
-            start = self._start = Rollback(step, trusted=routine.skeleton)
+            start = self._start = Rollback(step, routine=True)
+            if not start.snapshot.is_familiar:
+                routine.pause()
             start.save_plain_batch(routine.copies_batch)
-            start.begin(self._attempt, watch=False, observe=not self._loader.unobservable)
+            start.begin(self._attempt)
             if self.backward:
                 self.backward.watch(self._attempt)
             with step.collectives.watched():
@@ -203,7 +205,7 @@ class BatchRun:
         try:
             self._start = Rollback(step, self._settings.retries)
             enter(loader.guarding(step, self._extent, self._start, as_stock=rung is STOCK))
-            self._start.begin(self._attempt, watch=rung is STOCK and loader.is_new, observe=not loader.unobservable)
+            self._start.begin(self._attempt, watch=rung is STOCK and loader.is_new and not loader.unobservable)
             self._observed = rung is STOCK and bool(active_interceptors())
             enter(loader.remedies.applied(plan.fit.savings))
             if rung is STOCK and self.backward:

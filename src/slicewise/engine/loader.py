@@ -184,7 +184,7 @@ class LoaderState:
         elif not (step.trains or self.planner.copies(samples)):  # in inference mode no version counter shows an edit
             self.routine.pause()
         else:
-            self.routine.note(samples, report, start.snapshot.skeleton)
+            self.routine.note(samples, report, start.snapshot.is_familiar)
             self.routine.copies_batch = self.planner.copies(samples)
 
     def _whole_plan(self, samples: Samples) -> Plan:

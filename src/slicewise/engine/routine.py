@@ -29,7 +29,7 @@ class Routine:
     """
 
     def __init__(self) -> None:
-        self.copies_batch, self.skeleton = False, True
+        self.copies_batch = False
         self._reports: dict[Hashable, Report] = {}
         self._left, self._ran = 0, False
 

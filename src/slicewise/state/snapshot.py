@@ -60,7 +60,7 @@ class Snapshot:
         self._again = partial(Snapshot, module, batch, copy_batch, others=others, for_replay=for_replay)
         self._strict, self._exempt, self._for_replay = strict, exempt, for_replay
         settled = None if module is None else Settled.of(module, routine)
-        self.skeleton = self.is_familiar = settled is not None and settled.is_reused
+        self.is_familiar = settled is not None and settled.is_reused
         self._habits = settled.habits if settled else Habits()
 
         own = Inventory(self._habits, settled.inventory.seen if settled else (), strict)

@@ -20,14 +20,14 @@ class Rollback:
     Args:
         step: The step.
         retries: Whether there can be a second attempt. If not, the module and the batch go unsaved.
-        trusted: The batch is expected to fit, so little is saved but what has been seen to change.
+        routine: The batch is expected to fit, so little is saved but what has been seen to change.
 
     Attributes:
         snapshot: The module.
     """
 
-    def __init__(self, step: Step, retries: bool = True, trusted: bool = False) -> None:
-        self.snapshot = step.snapshot(trusted) if retries else Snapshot(None)
+    def __init__(self, step: Step, retries: bool = True, routine: bool = False) -> None:
+        self.snapshot = step.snapshot(routine) if retries else Snapshot(None)
         self._step, self._retries, self._generators = step, retries, RandomState(step.device)
         self._batch: Snapshot | _PlainBatch | None = None
         self._optimizers = OptimizerStates(manual.optimizers if (manual := step.optimization.manual) else ())
@@ -35,12 +35,12 @@ class Rollback:
         self._watcher: WriteWatcher | None = None
         self._watching = ExitStack()
 
-    def begin(self, attempt: ExitStack, watch: bool = False, observe: bool = True) -> None:
+    def begin(self, attempt: ExitStack, watch: bool = False) -> None:
         """An attempt begins. With `watch`, a dispatch mode copies whatever it writes to, until `stop_watching`."""
         if not self._retries:
             return
         attempt.enter_context(self._optimizers.watched())
-        if watch and observe:
+        if watch:
             watcher = WriteWatcher(self.snapshot.watcher(), is_too_late=lambda: self._step.irreversible)
             self._watcher = attempt.enter_context(self._watching).enter_context(watcher)
 
