@@ -281,6 +281,16 @@ def test_a_large_buffer_is_saved_once_a_trial_has_written_to_it(write, monkeypat
     assert torch.equal(module.bank, before)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.rand(3, 2))])
+def test_the_buffers_of_torchscript_are_restored(convert):
+    module = holding(scripted=convert(nn.Sequential(nn.BatchNorm1d(2))))
+    before, snapshot = copy.deepcopy(module.state_dict()), Snapshot(module)
+    module.scripted(torch.rand(3, 2))
+    assert snapshot.restore() == []
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_metric_collection_forms_no_groups_on_a_trial():
     module = holding(scores=MetricCollection({f"top{k}": MulticlassAccuracy(3, k, "macro") for k in (1, 2)}))
     scores = torch.tensor([[0.7, 0.2, 0.1]] * 2)

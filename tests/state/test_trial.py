@@ -1,5 +1,6 @@
 """A trial leaves no trace."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from benchmarks.harness import Setup, call
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import _without_tf32, trial
 
@@ -99,8 +99,10 @@ def precisions_in_and_after_a_trial(switch):
     return inside, now()
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize("switch", ["older", "newer"])
 def test_reduced_precision_is_switched_off_and_back_on_by_either_of_its_switches(switch):
-    inside, after = call(Setup(), precisions_in_and_after_a_trial, switch)  # in a fork: the switches are global
+    with multiprocessing.get_context("fork").Pool(1) as fork:  # the switches are global
+        inside, after = fork.apply_async(precisions_in_and_after_a_trial, [switch]).get(timeout=60)
     assert "tf32" not in inside
     assert after == ("tf32", "tf32")

@@ -182,12 +182,12 @@ class Inventory:
         # A metric's private attributes are defaults and caches. A collection's hold its compute groups.
         private = {key for key in vars(module) if key.startswith("_")} if isinstance(module, Metric) else ()
         self._add_table(vars(module), name, options, _TRANSIENT, not_entered=private or _NOT_ENTERED)
-        for table in map(vars(module).get, _TABLES):
+        for table in (getattr(module, key) for key in _TABLES):
             quiet = options.quiet or (table is module._buffers and isinstance(module, _BatchNorm))
             if isinstance(table, dict):
                 self._add_table(table, name, options._replace(quiet=quiet))
             else:  # TorchScript has tables of its own kind
-                for key, value in table.items():  # type: ignore[union-attr]
+                for key, value in table.items():
                     self.add(value, path_of(name, key), options)
 
     def _add_table(
