@@ -11,9 +11,9 @@ from slicewise.batch.join import Joiner
 from slicewise.proof import signatures
 from slicewise.proof.escapes import escapes_watched
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.run import Extent, Run
+from slicewise.proof.run import Differs, Extent, Run
 from slicewise.proof.sites import Sites
-from slicewise.proof.totals import Differs, TimeRules
+from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import Trace
 from slicewise.proof.whole import LOSS, Whole
 from slicewise.rejection import Rejected

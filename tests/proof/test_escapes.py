@@ -71,7 +71,9 @@ def test_a_log_that_python_computes_from_totals(name, size, sizes):
         return losses.mean()
 
     got = like_stock(step, None, points(*sizes), size)
-    assert set(got.routes) <= ({SLICES, ONE_CALL} if name in ("rate with a ceiling", "errors") else {SLICES})
+    assert set(got.routes) <= (
+        {SLICES, ONE_CALL} if name in ("rate with a ceiling", "errors", "rounded percent") else {SLICES}
+    )
 
 
 def one_in_each_slice(at, n):
@@ -153,7 +155,7 @@ def test_rounding_that_no_slice_shows():
         m.log("percent", round(100 * (y > 2).sum().item() / len(y), 1))
         return mean(m, x, y)
 
-    like_stock(step, SLICES, points(32, 32, 32, 32), 8)
+    like_stock(step, ONE_CALL, points(32, 32, 32, 32), 8)
 
 
 def test_the_samples_are_indexed_by_a_range():

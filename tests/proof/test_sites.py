@@ -41,7 +41,7 @@ def test_the_number_of_samples_in_the_loss(step, route, samples):
 REPORTED = {
     "a test": lambda n: n > 8,
     "a ceiling": lambda n: min(n, 8),
-    "a remainder": lambda n: n % 4,
+    "a remainder": lambda n: n % 7,
     "words": lambda n: ["sample"] * n,
     "a text": lambda n: f"{n} samples",
     "an array": np.zeros,
@@ -50,8 +50,7 @@ REPORTED = {
 
 @pytest.mark.parametrize("name", REPORTED)
 def test_the_number_of_samples_in_an_output(name):
-    route = ONE_CALL if name == "words" else SLICES  # a probe of the whole batch gives the others
-    like_stock(lambda m, x, y: {"loss": mean(m, x, y), "size": REPORTED[name](len(x))}, route, points(15, 15))
+    like_stock(lambda m, x, y: {"loss": mean(m, x, y), "size": REPORTED[name](len(x))}, ONE_CALL, points(15, 15))
 
 
 def attends(m, x, y):

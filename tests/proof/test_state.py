@@ -22,8 +22,10 @@ ASSIGNED = {
     "a moving average": (torch.zeros(()), lambda old, e: 0.9 * old + 0.1 * e.mean(), SLICES),
     "rows": (None, lambda old, e: {"each": e, "mean": e.mean()}, SLICES),
     "a bank of rows": (torch.zeros(1), lambda old, e: torch.cat([e, old.to(e)])[:8], ONE_CALL),
-    "an array that counts samples": (np.zeros(2), lambda old, e: old + len(e), SLICES),
-    "a pointer into a ring": (0, lambda old, e: (old + len(e)) % 4, SLICES),
+    "an array that counts samples": (np.zeros(2), lambda old, e: old + len(e), ONE_CALL),
+    "a count of samples": (0, lambda old, e: old + len(e), SLICES),
+    "a running sum": (1e6, lambda old, e: old + e.mean().item() * len(e), SLICES),
+    "a pointer into a ring": (0, lambda old, e: (old + len(e)) % 7, ONE_CALL),
 }
 EDITED = {
     "a counter": (torch.zeros(()), lambda own, e: own.add_(1), SLICES),

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.outputs.metrics import MetricCalls
+from slicewise.proof.numbers import is_number
 from slicewise.proof.roles import Mixed
-from slicewise.proof.run import Run
-from slicewise.proof.totals import Differs, is_number
+from slicewise.proof.run import Differs, Run
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause
 from slicewise.state.compare import close

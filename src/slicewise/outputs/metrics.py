@@ -20,11 +20,11 @@ from torchmetrics.utilities import data as reductions
 
 from slicewise.batch import tree
 from slicewise.memory.failures import users_code
+from slicewise.proof.numbers import is_number
 from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.run import Differs, Each
 from slicewise.proof.tape import Key
-from slicewise.proof.totals import Differs, is_number
 from slicewise.proof.trace import Trace, rejected
-from slicewise.proof.whole import Each
 from slicewise.rejection import Cause
 from slicewise.state.methods import replaced
 from slicewise.state.patch import never_compiled, patched

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.proof.declared import vouched
+from slicewise.proof.numbers import is_number
 from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split, Visit
 from slicewise.proof.run import Draw, Entry
-from slicewise.proof.totals import is_number
 from slicewise.proof.trace import Trace, running
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.methods import Replacement, replaced

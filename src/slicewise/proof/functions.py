@@ -19,6 +19,7 @@ from typing_extensions import override
 from slicewise.proof import views
 from slicewise.proof.places import caller, running_layer
 from slicewise.proof.roles import Mixed, Split, covers
+from slicewise.proof.signatures import comparable
 from slicewise.proof.tape import Source, Step
 from slicewise.proof.trace import Trace, running
 from slicewise.rejection import Cause
@@ -112,7 +113,7 @@ def _adds_up(trace: Trace, apply: Callable[..., Any], args: tuple[Any, ...], all
     with trace.pausing():
         generators.restore()
         trace.draws.lose_track()
-    trace.sign_numbers(numbers)
+    trace.sign("numbers", None, comparable(trace.run.numbers[numbers:]))  # unlike others, they may not grow
     if linear.goes_to_python or len(trace.run.pulls) > pulls:  # backward itself would get the value of one slice
         return False
     has_rows = any(trace.role(out) is not None for out in outputs)

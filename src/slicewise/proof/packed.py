@@ -22,7 +22,6 @@ from slicewise.batch.splitters import packed_lengths
 from slicewise.proof.declared import following
 from slicewise.proof.places import Place, caller
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.run import Entry
 from slicewise.proof.trace import Trace
 from slicewise.state.patch import never_compiled
 
@@ -41,14 +40,16 @@ _packings = WeakKeyDictionary[Trace, list[_Packing]]()
 
 
 @contextmanager
-def packing_followed(lengths_vary: bool = False, only_if_off: bool = False) -> Iterator[None]:
-    """A block in which traces have these rules. If `lengths_vary`, a check has shown that padding has no effect."""
-    if only_if_off and pack_padded_sequence.__code__ is _stub.__code__:
+def packing_followed(lengths_vary: bool = False) -> Iterator[None]:
+    """A block in which traces have these rules."""
+    if lengths_vary and (trace := following()):
+        trace.lengths_vary = True
+    if pack_padded_sequence.__code__ is _stub.__code__:  # a trace inside another
         yield
         return
     with ExitStack() as stack:
         stack.enter_context(_diverted(pack_padded_sequence, _pack))
-        stack.enter_context(_diverted(pad_packed_sequence, partial(_pad, lengths_vary)))
+        stack.enter_context(_diverted(pad_packed_sequence, _pad))
         for kind in (nn.RNN, nn.GRU, nn.LSTM):
             stack.enter_context(_diverted(kind.forward, _recur))
         yield
@@ -100,7 +101,6 @@ def _recur(trace: Trace, original: Any, layer: nn.RNNBase, input: Any, hx: Any =
 
 
 def _pad(
-    lengths_vary: bool,
     trace: Trace,
     original: Any,
     sequence: Any,
@@ -110,8 +110,8 @@ def _pad(
 ) -> Any:
     if (packing := _packing_of(trace, sequence)) is None:
         return original(sequence, batch_first, padding_value, total_length)
-    longest = _longest(trace, sequence, packing.steps) if total_length is None and not lengths_vary else None
-    _sign(trace, "pad_packed_sequence", padding_value, None if lengths_vary else longest or total_length)
+    longest = _longest(trace, sequence, packing.steps) if total_length is None and not trace.lengths_vary else None
+    _sign(trace, "pad_packed_sequence", padding_value, None if trace.lengths_vary else longest or total_length)
     with trace.pausing():
         if longest is None:
             padded, lengths = original(sequence, batch_first, padding_value, total_length)
@@ -146,8 +146,7 @@ def _packing_of(trace: Trace, packed: Any) -> _Packing | None:
 
 def _sign(trace: Trace, name: str, *arguments: Hashable) -> Place:
     place = caller(sys._getframe(1)).place
-    trace.run.signature.append(Entry(name, None, arguments))
-    trace.run.places.append(place)
+    trace.sign(name, place, *arguments)
     return place
 
 

@@ -8,9 +8,9 @@ Each slice is traced. That shows all that the function does with tensors, and le
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +20,16 @@ from slicewise.batch.join import Joiner
 from slicewise.proof import pulls, signatures
 from slicewise.proof.calls import Calls
 from slicewise.proof.draws import Generators
-from slicewise.proof.escapes import escapes_watched
-from slicewise.proof.functions import functions_proved
-from slicewise.proof.packed import packing_followed
-from slicewise.proof.probes import Function, Probe, Probes, Shown
-from slicewise.proof.run import Extent, Pull, Run
+from slicewise.proof.probes import Probe, Probes, Shown
+from slicewise.proof.run import Differs, Extent, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Key, Node
-from slicewise.proof.totals import Differs, TimeRules
-from slicewise.proof.trace import Trace, rejected
-from slicewise.proof.whole import Whole, read
+from slicewise.proof.totals import TimeRules
+from slicewise.proof.trace import rejected
+from slicewise.proof.tracer import Function, Tracer
+from slicewise.proof.whole import Whole
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.state.compare import close
-from slicewise.state.hooks import new_hooks
 
 T = TypeVar("T")
 
@@ -114,6 +111,7 @@ class Proof:
         witnesses: By window, the probe that shows how the numbers among its totals grow.
         known: The whole's values of the totals that go to Python, from an earlier pass.
         is_spoilt: A part has had a wrong one of those, and it has made a difference. The pass will be made again.
+        runs_again: It has ended so that another can be made.
         branches: Python has branched on a number that it has read. It may have compared that with a size.
         informs: Python is given the whole's totals. If not, each part gets its own.
         parts: Their number.
@@ -130,18 +128,20 @@ class Proof:
         calls: Calls | None = None,
     ) -> None:
         self.runs: list[Run] = []
+        self.witnesses: dict[int, Run] = {}
         self.known: dict[Key, Tensor] = {}
-        self.is_spoilt = self.branches = self.may_probe_all = False
+        self.is_spoilt = self.runs_again = self.branches = self.may_probe_all = False
         self.informs = True
         self.parts = len(extents)
         self.generators = Generators(device)
-        self._prover, self._device, self._extents, self.strict = prover, device, extents, strict
-        self._constraints = constraints
-        self._calls = calls or Calls(prover.module.modules(), prover.independent, by_position=strict)
+        self._prover, self._extents, self.strict = prover, extents, strict
+        calls = calls or Calls(prover.module.modules(), prover.independent, by_position=strict)
+        group = constraints.multiple_of
+        self._tracer = Tracer(device, prover.sites, calls, self.generators, group, strict, prover.closes_over)
+        self._probes = Probes(prover.shown, self._tracer, extents, constraints)
         self._first: dict[int, Run] = {}
-        self.witnesses: dict[int, Run] = {}
-        self._probes = Probes(prover.shown, device, extents, constraints, self._probe, self._follow_probe)
-        self._latest: tuple[Run, Probe] | None = None
+        self._latest: Run | None = None
+        self._informed: list[Run] | None = None
         self._whole: Whole | None = None
         self._truths: dict[Key, Tensor] = {}
         self._reshapes = dict(prover.sites.reshapes)
@@ -153,12 +153,16 @@ class Proof:
 
     def close(self) -> None:
         """Let go of the batch. No more probes can be made."""
-        self._latest = None
-        self._probes.close()
+        self._probes.probe = None
+
+    def run_again(self) -> NoReturn:
+        """End this pass. `Prover.prove` undoes it and makes another, with what this one has found."""
+        self.runs_again = True
+        raise Again
 
     def remember(self) -> None:
         """The batch has held, so what its probes have shown holds for others like it."""
-        self._probes.remember(self.runs[-1])
+        self._probes.remember()
 
     def share_of(self, run: Run) -> float:
         """How much of the batch a part is."""
@@ -167,7 +171,7 @@ class Proof:
     def follow(self, function: Function, probe: Probe, made: list[Any] | None = None) -> Run:
         """Trace the next part. `made` gets a weak reference for each new tensor that is not shared."""
         run = Run(self._extents[len(self.runs)])
-        self._latest = run, probe
+        self._latest, self._probes.probe = run, probe
         is_last = len(self.runs) == len(self._extents) - 1
         first = self._first.get(run.extent.window, run)
 
@@ -183,7 +187,7 @@ class Proof:
             return own if known is None else known
 
         self.generators.before(run.extent.window)
-        self._trace(function, run, answer, lambda: pulls.had_the_same(run, first), made=made)
+        self._tracer.trace(function, run, answer, lambda: pulls.had_the_same(run, first), made)
         self._first[run.extent.window] = first
         self.runs.append(run)
         self.generators.note(run.draws)
@@ -198,27 +202,21 @@ class Proof:
     def replay(self, function: Function, run: Run) -> Run:
         """Trace a part again, as it ran before."""
         again, first = Run(run.extent), self._first[run.extent.window]
-        return self._trace(
-            function, again, pulls.as_in(run), (lambda: pulls.had_the_same(again, first)) if run.stepped_aside else None
-        )
+        may_step_aside = (lambda: pulls.had_the_same(again, first)) if run.stepped_aside else None
+        return self._tracer.trace(function, again, pulls.as_in(run), may_step_aside)
 
     def certify(self, force: bool = False) -> None:
         """After a part: if it is the first of several slices, or with `force`, compare it with one of another size."""
-        assert self._latest is not None
-        run = self._latest[0]
+        run = self.runs[-1]
         is_alone = sum(extent.window == run.extent.window for extent in self._extents) == 1
         if run is not self._first[run.extent.window] or (is_alone and not force):
             return
-        witness = self._probes.witness(run, self.strict, self.may_probe_all, self.branches)
+        witness = self._probes.witness(run, self.may_probe_all, self.branches)
         if witness is not None:
             self.witnesses[run.extent.window] = witness
 
     def settle(self) -> Whole:
-        """After the last part: the whole that they give.
-
-        Raises:
-            Again: Python has had a wrong value of a total, and it may have made a difference.
-        """
+        """After the last part: the whole that they give. They run again if a wrong total may have misled Python."""
         if self._whole is None:
             whole, last = self.whole(), self.runs[-1]
             for key, pull in last.pulls.items() if self.informs else ():
@@ -229,11 +227,9 @@ class Proof:
             if misled and (self.is_spoilt or last in misled or not self._made_no_difference(misled, whole)):
                 self.known = self._truths
                 self.branches |= any(pulls.chooses_numbers(run, last) for run in misled)
-                raise Again
+                self.run_again()
             if self.strict and len(self._first) == 1 and (self.is_spoilt or last.pulls.keys() - self._truths.keys()):
                 raise Differs("the step gives Python a sum that does not follow from those of its slices")
-            if self.runs[0] in misled:
-                self._probes.find_size_free(self.runs[0], last)
             self._whole = whole
         return self._whole
 
@@ -243,29 +239,21 @@ class Proof:
 
     def joined(self, name: str, joiner: Joiner, weights: Sequence[float] | None = None) -> Any:
         """What the whole would have given under one key of the report."""
-        whole, shown = self.settle(), self._prover.shown
-        whole.decimals, whole.copies = shown.decimals, shown.copies
-        may_probe_all = self.may_probe_all and len(self._first) == 1 and not weights
-        try:
-            for with_witness in () if shown.needs_whole and may_probe_all else (False, True):
-                with suppress(Differs):
-                    return whole.joined(name, self.informed(with_witness), joiner, None, shown.may_hide_size)
-            total = sum(extent.size for extent in self._extents)
-            if may_probe_all and all(run.extent.size != total for run in self.informed()):
-                self._probes.first_that_runs(self.runs[-1], [total])
-            return whole.joined(name, self.informed(with_witness=True), joiner, weights)
-        finally:
-            shown.needs_whole |= whole.needs_whole
+        return self.settle().joined(name, self.informed(), joiner, weights)
 
-    def informed(self, with_witness: bool = False) -> list[Run]:
-        """The traces in which Python has had the whole's totals, perhaps with a probe so that there are two sizes."""
-        last = self.runs[-1]
-        informed = [run for run in (*self.runs, *self._probes.made) if self._is_informed(run)]
-        sizes = {run.extent.size for run in informed if run.extent.window == last.extent.window}
-        needs_witness = with_witness and len(sizes) == 1 and len(self._first) < len(self.runs)
-        if needs_witness and (witness := self._probes.witness_of_values(last)):
-            informed.append(witness)
-        return informed
+    def informed(self, with_witness: bool = True) -> list[Run]:
+        """After the last part: those in which Python has had the whole's totals. All get the laws of their values."""
+        if self._informed is None:
+            self.settle()
+            numbers, self._informed = self._prover.shown.numbers, list(filter(self._is_informed, self.runs))
+            if len(self._first) < len(self.runs):
+                for window in {run.extent.window for run in self._informed}:
+                    numbers.compare([run for run in self._informed if run.extent.window == window])
+                self._probes.compare_values(self.runs[-1])
+            laws = numbers.laws_of(self.runs[-1])
+            for run in self.runs:
+                run.laws = laws
+        return self._informed
 
     def is_constant(self, name: str) -> bool:
         """Whether the whole would have given, under one key of the report, the Python values that the last part did."""
@@ -276,43 +264,9 @@ class Proof:
         """After a failure, find out which sizes in the function are the slice's. Returns whether that was news."""
         if self._latest is None or not self.strict:
             return False
-        run, probes = self._latest[0], self._probes
-        sites, lone = self._prover.sites, self._is_lone(run.extent.size)
-        if not run.sizes and not lone:
-            return False
-        first = probes.first_that_runs(run, probes.other_sizes(0), strict=False)
-        second = first and probes.first_that_runs(run, probes.other_sizes(first.extent.size), strict=False)
-        news = bool(first and second and sites.learn(first.sizes, second.sizes))
-        if news and first and lone:  # now its reshapings are followed too
-            probes.first_that_runs(run, [first.extent.size], strict=False)
-        return news or (lone and sites.reshapes != self._reshapes)
-
-    def _trace(
-        self,
-        function: Function,
-        run: Run,
-        answer: Callable[[Key, Node, Tensor], Tensor],
-        may_step_aside: Callable[[], bool] | None,
-        strict: bool = True,
-        made: list[Any] | None = None,
-    ) -> Run:
-        prover, strict, hooks = self._prover, strict and self.strict, list[object]()
-        lone = self._is_lone(run.extent.size)
-        trace = Trace(run, self._device, prover.sites, answer, strict, lone, prover.closes_over)
-        trace.marks.made = made
-        with ExitStack() as stack:
-            stack.enter_context(new_hooks(hooks))
-            stack.enter_context(escapes_watched(trace))
-            stack.enter_context(functions_proved())
-            stack.enter_context(packing_followed(only_if_off=True))
-            stack.enter_context(self._calls.followed(trace, run.extent.window if strict else None, may_step_aside))
-            stack.enter_context(trace.active())
-            read(trace, function(trace))
-            if conflict := trace.draws.conflict():
-                trace.object(conflict)
-        run.tape.find_roots()
-        run.has_hooks = bool(hooks)
-        return run
+        lone = self._latest.extent.size <= self._tracer.group
+        news = bool(self._latest.sizes or lone) and self._probes.learn_sizes(self._latest)
+        return news or (lone and self._prover.sites.reshapes != self._reshapes)
 
     def _truth(self, runs: list[Run], key: Key, node: Node, like: Tensor, whole: Whole | None = None) -> Tensor | None:
         """The whole's value of a total that goes to Python; None if the parts do not give it."""
@@ -342,14 +296,3 @@ class Proof:
         except Differs:
             return False
         return True
-
-    def _probe(self, size: int) -> AbstractContextManager[Function]:
-        assert self._latest is not None
-        return self._latest[1](size)
-
-    def _follow_probe(self, function: Function, run: Run, like: Run, strict: bool, made: list[Any] | None) -> None:
-        self.generators.before(run.extent.window)
-        self._trace(function, run, pulls.as_in(like), None, strict, made)
-
-    def _is_lone(self, size: int) -> bool:
-        return size <= self._constraints.multiple_of

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slicewise.proof.numbers import is_number
 from slicewise.proof.run import Run
 from slicewise.proof.tape import Key, Node
-from slicewise.proof.totals import is_number
 
 
 def as_in(run: Run) -> Callable[[Key, Node, Tensor], Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from slicewise.proof.proof import Proof
-from slicewise.proof.totals import Differs
+from slicewise.proof.run import Differs
 
 _NEARLY = 1e-3  # a count may have an epsilon added
 

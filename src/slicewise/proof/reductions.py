@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from slicewise.proof.call import BY_POSITION, Answer, Call, CountsRows, Formula, Mixes, Reduced, axes, rule
+from slicewise.proof.run import Differs
 from slicewise.proof.tape import widened
-from slicewise.proof.totals import Differs
 
 _NONE, _MEAN = 0, 1  # torch's codes for `reduction`
 _REDUCTIONS = {

@@ -1,6 +1,6 @@
 """What is kept of one traced call."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.sites import Sizes
 from slicewise.proof.tape import Key, Node, Tape
+
+Measures = tuple[float, float]
+"""What a number may be in proportion to: the samples or the time steps of a part, and all its positions."""
+
+
+class Differs(Exception):
+    """The parts do not give the whole. The message can follow "because"."""
 
 
 class Extent(NamedTuple):
@@ -27,6 +35,11 @@ class Extent(NamedTuple):
     size: int
     steps: int = 1
     window: int = 0
+
+    @property
+    def measures(self) -> Measures:
+        """Those of a slice."""
+        return self.size, self.size * self.steps
 
 
 class Entry(NamedTuple):
@@ -55,6 +68,15 @@ class Draw(NamedTuple):
     shared: bool
 
 
+class Each:
+    """A leaf of a report that is not joined. The whole has a list of the parts' values."""
+
+    __slots__ = ("get",)
+
+    def __init__(self, value: Any) -> None:
+        self.get = lambda: value  # out of the reach of whatever walks a nest
+
+
 @dataclass(eq=False)
 class Run:
     """One traced call.
@@ -76,6 +98,7 @@ class Run:
         report: What it gave, as a nest.
         leaves: The leaves of that, without graphs.
         roles: The role of each leaf that is not shared.
+        laws: How each Python value among the leaves grows with the samples, where that has been shown.
     """
 
     extent: Extent
@@ -94,6 +117,7 @@ class Run:
     report: Any = None
     leaves: dict[Path, Any] = field(default_factory=dict)
     roles: dict[Path, Split | Node | Mixed] = field(default_factory=dict)
+    laws: Mapping[Path, Any] = field(default_factory=dict)
 
     def node(self, name: Path | Key) -> Node | None:
         """The total at a path of the report, or that of a pull."""
@@ -119,3 +143,19 @@ class Run:
             path: None if isinstance(leaf, Tensor) or path in self.roles else leaf for path, leaf in self.leaves.items()
         }
         return self
+
+
+def rebuilt(nest: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
+    """A nest with other leaves."""
+    if path in leaves:
+        return leaves[path]
+    members = tree.children(nest, objects=True) or {}
+    return tree.rebuild(nest, {key: rebuilt(member, leaves, (*path, str(key))) for key, member in members.items()})
+
+
+def described(path: Path) -> str:
+    """What the user calls a leaf of a report."""
+    if path[0] == "output":
+        return f"the output `{tree.dotted(path[1:])}`" if path[1:] else "the output"
+    kinds = {"logs": "the log", "metrics": "the input of", "appended": "the entry of", "state": "the new value of"}
+    return f"{kinds[path[0]]} `{path[1].split('#')[0]}`" if path[0] in kinds and path[1:] else f"the {path[0]}"

@@ -1,28 +1,17 @@
 """From the tapes of all parts of a batch to the values of the whole, and to each sum's coefficient in the loss."""
 
-import math
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from slicewise.proof.run import Run
+from slicewise.proof.numbers import Law, is_number, laws
+from slicewise.proof.run import Differs, Measures, Run
 from slicewise.proof.tape import Node, Source, Step, mean_of_sums, widened
 
 T = TypeVar("T")
-Measures = tuple[float, float]
-"""What a number may be in proportion to: the samples or the time steps of a part, and all its positions."""
-Law = tuple[int, int]
-"""Which measure a number grows with, and to which power."""
-
-_LAWS: tuple[Law, ...] = ((0, 0), (0, 1), (1, 1), (0, -1), (1, -1))
-
-
-class Differs(Exception):
-    """The parts do not give the whole. The message can follow "because"."""
 
 
 def unrolled(start: Generator[Any, Any, T]) -> T:
@@ -36,34 +25,6 @@ def unrolled(start: Generator[Any, Any, T]) -> T:
             stack.pop()
             result = stop.value
     return result  # type: ignore[return-value]
-
-
-def is_number(value: Any) -> bool:
-    """Whether a value is a real number of Python's or NumPy's."""
-    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-
-
-def laws(values: Sequence[Any], measures: Sequence[Measures]) -> list[Law]:
-    """The laws that some parts' values of one number follow."""
-    if not all(map(is_number, values)):
-        return [_LAWS[0]] if all(value is values[0] or value == values[0] for value in values) else []
-    found = []
-    for at, power in _LAWS:
-        units = [value / own[at] ** power for value, own in zip(values, measures, strict=True)]
-        if all(
-            math.isclose(unit, units[0], rel_tol=1e-12) or (unit != unit and units[0] != units[0]) for unit in units
-        ):
-            found.append((at, power))
-    return found
-
-
-def scaled(value: Any, law: Law, own: Measures, whole: Measures) -> Any:
-    """A part's number, as the whole would have it."""
-    at, power = law
-    if not power:
-        return value
-    result = value * whole[at] / own[at] if power > 0 else value * own[at] / whole[at]
-    return round(result) if isinstance(value, int) and math.isclose(result, round(result)) else result
 
 
 class Slices:
@@ -95,7 +56,7 @@ class Slices:
         if not (found := laws(values, measures)):
             where = f" at {key[0]}" if isinstance(key, tuple) and key[0] else ""
             raise Differs(f"a number{where} is neither the same in all parts of the batch nor in proportion to them")
-        return scaled(values[0], self._choose(found, key, measures), measures[0], self.whole)
+        return self._choose(found, key, measures).scaled(values[0], measures[0], self.whole)
 
     def _choose(self, found: list[Law], key: Hashable, measures: Sequence[Measures]) -> Law:
         return found[0]

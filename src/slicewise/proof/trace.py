@@ -73,6 +73,7 @@ class Trace(Interceptor):
         trusted: The user vouches for the code that is running.
         has_graphs: The batch has graphs, whose libraries read the sizes of all their selections.
         has_selections: Some tensor's size has depended on values.
+        lengths_vary: A check has shown that padding has no effect, so sequences may be padded to any length.
         hides_gradients: The code that is running without gradients will run again with them.
         function_mode: Sees what does not dispatch. It is off torch's stack while the trace pauses.
         may_write: Whether a change to a tensor that is older than the call can be taken back.
@@ -91,7 +92,7 @@ class Trace(Interceptor):
         self.events = 0
         self.lengths: dict[int, Hashable] = {}
         self.columns: list[PythonColumn] = []
-        self.trusted = self.has_graphs = self.has_selections = self.hides_gradients = False
+        self.trusted = self.has_graphs = self.has_selections = self.lengths_vary = self.hides_gradients = False
         self.function_mode: TorchFunctionMode | None = None
         self.may_write: Callable[[Tensor], bool] = lambda _: False
         self.objection: Rejected | None = None
@@ -434,15 +435,10 @@ class Trace(Interceptor):
         self.run.signature.append(signatures.entry(operation, args, kwargs, role, sizes))
         self.run.places.append(by.place)
 
-    def sign(self, name: str, place: Place, *arguments: Hashable) -> None:
-        """Add something to the signature that is no operation."""
+    def sign(self, name: str, place: Place | None, *arguments: Hashable) -> None:
+        """Add something to the signature that is no operation. Without a `place`, it has the last one."""
         self.run.signature.append(Entry(name, None, arguments))
-        self.run.places.append(place)
-
-    def sign_numbers(self, since: int) -> None:
-        """The latest numbers among the totals may not grow with the slice, as others may."""
-        self.run.signature.append(Entry("numbers", None, (signatures.comparable(self.run.numbers[since:]),)))
-        self.run.places.append(self.run.places[-1] if self.run.places else Place("?", 0))
+        self.run.places.append(place or next(reversed(self.run.places), Place("?", 0)))
 
     def _draw(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
         device = next((tensor.device for tensor in _tensors(args)), kwargs.get("device") or torch.device("cpu"))

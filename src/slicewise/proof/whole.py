@@ -1,89 +1,24 @@
 """What a function would have given for the whole batch, from the traces of its parts."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from slicewise.batch import tree
 from slicewise.batch.join import Joiner
 from slicewise.batch.tree import Array, Path
-from slicewise.memory.cuda_graphs import keep
-from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.run import Entry, Pull, Run
+from slicewise.proof.numbers import before, is_number, require_same_paths
+from slicewise.proof.roles import Split
+from slicewise.proof.run import Differs, Each, Run, described, rebuilt
 from slicewise.proof.tape import Key, Node, Source
-from slicewise.proof.totals import Differs, Measures, Slices, TimeRules, Values, Windows, is_number, laws, scaled
-from slicewise.proof.trace import Trace
+from slicewise.proof.totals import Slices, TimeRules, Values, Windows
 from slicewise.state.compare import close
-from slicewise.state.containers import equal
 
 LOSS: Path = ("loss",)
-
-
-class Each:
-    """A leaf of a report that is not joined. The whole has a list of the parts' values."""
-
-    __slots__ = ("get",)
-
-    def __init__(self, value: Any) -> None:
-        self.get = lambda: value  # out of the reach of whatever walks a nest
-
-
-def read(trace: Trace, report: Any) -> None:
-    """Keep what a call gave, with the role of each leaf."""
-    run = trace.run
-    if not all(equal(column.before, column.value, values=False) for column in trace.columns):
-        trace.object(Mixed("the step edits a list or an array of its batch"))
-    _read(trace, report, (), ())
-    with trace.pausing():
-        run.report = rebuilt(report, run.leaves)
-    kinds = [(path, role.dim if isinstance(role, Split) else None) for path, role in run.roles.items()]
-    shared = {path: leaf for path, leaf in run.leaves.items() if path not in run.roles}
-    shapes = [tuple(leaf.shape) for leaf in shared.values() if isinstance(leaf, Tensor)]
-    run.signature.append(Entry("the result", None, (*kinds, *shapes, *(one for one in shared if one[0] == "state"))))
-    run.places.append(run.places[-1] if run.places else None)  # type: ignore[arg-type]
-
-
-def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...]) -> None:
-    axis = next((column.axis for column in trace.columns if column.value is node), None)
-    members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
-    for key, member in (members or {}).items():
-        _read(trace, member, (*path, str(key)), (*above, id(node)))
-    if members:
-        return
-    role: Split | Node | Mixed | None = None if axis is None else Split(axis)
-    if isinstance(node, Tensor):
-        with torch._C.DisableTorchFunction():
-            role = trace.role(node)
-        with trace.pausing():
-            node = keep(node)
-    if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
-        role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
-    if isinstance(role, Mixed):
-        trace.object(role)
-    if role is not None:
-        trace.run.roles[path] = role
-    trace.run.leaves[path] = np.array(node) if isinstance(node, np.ndarray) else node
-
-
-def rebuilt(nest: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
-    """A nest with other leaves."""
-    if path in leaves:
-        return leaves[path]
-    members = tree.children(nest, objects=True) or {}
-    return tree.rebuild(nest, {key: rebuilt(member, leaves, (*path, str(key))) for key, member in members.items()})
-
-
-def measures(run: Run) -> Measures:
-    """What a number in a slice may be in proportion to."""
-    return run.extent.size, run.extent.size * run.extent.steps
 
 
 class Whole:
@@ -98,28 +33,23 @@ class Whole:
 
     Attributes:
         given: The value of each source that comes from elsewhere.
-        decimals: The most that each Python number has been seen with.
-        copies: The Python numbers that two sizes have shown to be just what was read.
-        needs_whole: Some Python value has come out right only from a probe of the whole batch.
     """
 
     def __init__(
         self, runs: Sequence[Run], witnesses: Mapping[int, Run], time: TimeRules, times: int = 1, scale: float = 1
     ) -> None:
-        self.runs, self.given, self.needs_whole = runs, dict[Key, Tensor](), False
-        self.decimals: dict[Path, int] = {}
-        self.copies: set[Path] = set()
+        self.runs, self.given = runs, dict[Key, Tensor]()
         grouped = defaultdict(list)
         for run in [*runs] * times:
             grouped[run.extent.window].append(run)
         self._windows = [grouped[window] for window in sorted(grouped)]
         self._witnesses = [[witnesses[window]] if window in witnesses else [] for window in sorted(grouped)]
         pairs = zip(self._windows, self._witnesses, strict=True)
-        self._slices = [Slices([measures(run) for run in (*own, *other)], len(own)) for own, other in pairs]
+        self._slices = [Slices([run.extent.measures for run in (*own, *other)], len(own)) for own, other in pairs]
         self._steps = [own[-1].extent.steps for own in self._windows]
         self._lengths = [(steps, one.whole[1]) for steps, one in zip(self._steps, self._slices, strict=True)]
         self._time, self._references = time, [time.reference] if time.reference and len(grouped) > 1 else []
-        self._lengths += [(run.extent.steps, measures(run)[1]) for run in self._references]
+        self._lengths += [(run.extent.steps, run.extent.measures[1]) for run in self._references]
         self._sequence = Windows(self._lengths, len(grouped), time)
         self._values = Values(partial(_value_of, self.given, scale))
         for slices in self._slices if times > 1 else ():
@@ -152,14 +82,7 @@ class Whole:
         """The gradient of the whole's loss with respect to each part's sums."""
         return self._values.coefficients(self.node(LOSS)) if any(LOSS in run.roles for run in self.runs) else {}
 
-    def joined(
-        self,
-        name: str,
-        informed: Sequence[Run],
-        joiner: Joiner,
-        weights: Sequence[float] | None,
-        is_wary: Callable[[Path], bool] = lambda _: False,
-    ) -> Any:
+    def joined(self, name: str, informed: Sequence[Run], joiner: Joiner, weights: Sequence[float] | None) -> Any:
         """One part of the report.
 
         Args:
@@ -167,65 +90,19 @@ class Whole:
             informed: Traces in which Python has had the whole's totals, so that its own values can be believed.
             joiner: Joins the slices' rows.
             weights: On the user's word, a number that cannot be followed is the parts' with these weights.
-            is_wary: Whether a Python value needs all parts to bear it out, and not just the informed ones.
         """
         last = self.runs[-1]
         paths = [path for path in last.leaves if path[0] == name]
-        for run in informed:
-            if differing := {path for path in run.leaves if path[0] == name}.symmetric_difference(paths):
-                raise Differs(f"only some parts of the batch give {described(min(differing))}")
+        require_same_paths([*informed, last], name)
         leaves = {}
         for path in paths:
             try:
-                leaves[path] = self._leaf(path, informed, joiner, is_wary(path))
+                leaves[path] = self._leaf(path, informed, joiner)
             except Differs as error:
                 leaves[path] = self._averaged(path, weights, error)
         return rebuilt(last.report[name], leaves, (name,))
 
-    def _find_loops(self) -> None:
-        """Compare finished calls of unequal length."""
-        runs = [run for run in (*(own[-1] for own in self._windows), *self._references) if run.leaves]
-        if len({run.extent.steps for run in runs}) < 2:
-            return
-        sums = [[(source.key[0], source.value.shape) for source in run.tape.sources.values()] for run in runs]
-        self._time.loops |= _varying(sums)
-        self._time.reads_in_loop |= _varying([[(place, None) for place, _ in run.pulls] for run in runs])
-
-    def _multiple(self, path: Path) -> Any:
-        """The whole's number, if each window's is a multiple of what it has read at one place; else None."""
-        runs, known = [*self.runs, *self._references], self._time.multiples
-        for place in {key[0] for key in runs[-1].pulls} if self._references else {known.get(path)} - {None}:
-            reads = [[pull.given for key, pull in run.pulls.items() if key[0] == place] for run in runs]
-            if any(not own or any(one.ndim for one in own) for own in reads):
-                continue
-            sums = [sum(one.item() for one in own) for own in reads]
-            shown = [(run, total) for run, total in zip(runs, sums, strict=True) if total and total == total]
-            if not shown or not all(is_number(run.leaves.get(path)) for run in runs):
-                continue
-            with suppress(Differs):
-                lengths = [(run.extent.steps, measures(run)[1]) for run, _ in shown]
-                factor = self._sequence.number([run.leaves[path] / total for run, total in shown], (path,), lengths)
-                in_loop = place in self._time.reads_in_loop
-                total = sum(sums[: len(self.runs)]) if in_loop else self.value((place, 0), reads[0][0]).item()
-                if len({total / run.extent.steps for run, total in shown}) > 1 < len({total for _, total in shown}):
-                    known[path] = place
-                if known.get(path) == place:
-                    return round(factor * total) if isinstance(runs[0].leaves[path], int) else factor * total
-        return None
-
-    def _count(self, path: Path) -> Any:
-        """The sum of the windows' numbers, if a reference has shown that to be the whole's; else None."""
-        values: list[Any] = [run.leaves.get(path) for run in self.runs]
-        if not all(map(is_number, values)):
-            return None
-        for reference in self._references:
-            if sum(values) != reference.leaves.get(path):
-                self._time.counts.discard(path)
-            elif all(values):
-                self._time.counts.add(path)
-        return sum(values) if path in self._time.counts else None
-
-    def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner, wary: bool) -> Any:
+    def _leaf(self, path: Path, informed: Sequence[Run], joiner: Joiner) -> Any:
         last = self.runs[-1]
         value, role = last.leaves[path], last.roles.get(path)
         if last.node(path) is not None:
@@ -236,58 +113,12 @@ class Whole:
             return self._rows(path, role if isinstance(role, Split) else None, joiner)
         if isinstance(value, Tensor) or (len(path) == 1 and path[0] != "output"):  # the report has nothing of a kind
             return value
-        calls = list(dict.fromkeys([*self.runs, *informed]))
-        if len(self._windows) == 1:
-            if whole := next((run for run in informed if measures(run) == self._slices[0].whole), None):
-                return self._read_from(whole, path)
-            if is_number(value) and (number := self._explained(path, calls)) is not None:
-                return number
-            if wary and (is_number(value) or (value is not None and len({run.extent.size for run in calls}) < 2)):
-                raise Differs(f"the parts do not show how {described(path)} grows")
-        if is_number(value):
-            return self._number(path, informed)
-        if not all(close(run.leaves.get(path), value, 0) for run in (calls if wary else informed)):
+        if is_number(value) and len(self._windows) > 1:
+            return self._over_time(path, informed)
+        others = () if is_number(value) else informed if len(self._windows) > 1 else self.runs
+        if not all(close(run.leaves.get(path, value), value, 0) for run in others):
             raise Differs(f"{described(path)} is another in each part of the batch")
-        return value
-
-    def _read_from(self, whole: Run, path: Path) -> Any:
-        """A call on the whole batch has given the value. The caller is told if the parts alone would not have."""
-        value, last = whole.leaves[path], self.runs[-1]
-        if whole is not last and is_number(value):
-            self.needs_whole |= self._explained(path, [*self.runs, whole]) is None
-        elif whole is not last:
-            self.needs_whole |= not all(close(run.leaves.get(path), value, 0) for run in self.runs)
-        return value
-
-    def _explained(self, path: Path, calls: Sequence[Run]) -> Any:
-        """The whole's number, if in all calls it is a power of their size, perhaps times a total that Python has read.
-
-        That may be added to the value that an attribute had. Returns None if there is no such law.
-        """
-        last = self.runs[-1]
-        values: list[Any] = [run.leaves.get(path) for run in calls]
-        if not all(map(is_number, values)):
-            return None
-        before = last.leaves.get(("before", *path[1:]), 0) if path[0] == "state" else 0
-        for start, key in product(dict.fromkeys((0, before)), (None, *last.pulls)):
-            factors = [1 if key is None else _scalar(run.pulls.get(key)) for run in calls]
-            rows = list(zip(calls, values, factors, strict=True))
-            if any(factor is None or (not factor and value != start) for _, value, factor in rows):
-                continue
-            shown = [(measures(run), (value - start) / factor) for run, value, factor in rows if factor]
-            is_copy, sizes = key is not None and all(one == 1 for _, one in shown), {own[0] for own, _ in shown}
-            if is_copy and len(sizes) > 1:
-                self.copies.add(path)
-            if len(sizes) < 2 and not (is_copy and shown and path in self.copies):
-                continue
-            if found := laws([one for _, one in shown], [own for own, _ in shown]):
-                own = last.leaves[path]
-                if not found[0][1]:
-                    return own
-                number = start + scaled(own - start, found[0], measures(last), self._slices[0].whole)
-                self.decimals[path] = max(self.decimals.get(path, 0), *map(_decimals, values))
-                return number if _decimals(number) <= self.decimals[path] else None  # else Python may round it
-        return None
+        return self._over_slices(last, path)
 
     def _rows(self, path: Path, role: Split | None, joiner: Joiner) -> Any:
         if any(path not in run.roles for run in self.runs) or not getattr(self.runs[-1].leaves[path], "ndim", 1):
@@ -307,34 +138,17 @@ class Whole:
         axis = self._time.axes.get(path)
         return pieces[-1] if axis is None else Joiner(self._steps).rows(pieces, axis)
 
-    def _number(self, path: Path, informed: Sequence[Run]) -> Any:
-        """It is what Python was given for a total, or else it grows with the batch by one of the laws."""
-        last = self.runs[-1]
-        for rule in (self._multiple, self._count) if len(self.runs) == len(self._windows) > 1 else ():
-            if (number := rule(path)) is not None:
-                with suppress(Differs):  # slices will need its law, which a reference shows
-                    self._by_law(path, informed)
-                return number
-        is_multiple = self._time.laws.get((path,), (0, 0))[1]
-        for key in () if is_multiple or len(self._windows) == 1 else last.pulls:
-            pulled = [(run.pulls.get(key), run.leaves.get(path)) for run in self.runs]
-            is_copy = all(pull and not pull.given.ndim and pull.given.item() == value for pull, value in pulled)
-            if is_copy and len({value for _, value in pulled}) > 1:
-                return type(last.leaves[path])(self.value(key, last.pulls[key].given).item())
-        return self._by_law(path, informed)
-
-    def _by_law(self, path: Path, informed: Sequence[Run]) -> Any:
-        numbers, lengths = [], []
-        for own, slices, length in zip(self._windows, self._slices, self._lengths, strict=False):
-            heard = [run for run in informed if run.extent.window == own[0].extent.window]
-            if heard and (len(own) == 1 or len({run.extent.size for run in heard}) > 1):
-                numbers.append(slices.number([run.leaves[path] for run in heard], None, list(map(measures, heard))))
-                lengths.append(length)
-        if not numbers:
-            raise Differs(f"no two slices of unequal size show how {described(path)} grows")
-        numbers += [run.leaves.get(path) for run in self._references]
-        lengths += self._lengths[len(self._windows) :]
-        return numbers[0] if len(self._windows) == 1 else self._sequence.number(numbers, (None, path), lengths)
+    def _over_slices(self, run: Run, path: Path) -> Any:
+        """A slice's Python value, as all the samples of its window would have it."""
+        at = next(at for at, own in enumerate(self._windows) if own[0].extent.window == run.extent.window)
+        value = run.leaves.get(path)
+        if len(self._windows[at]) == 1 or value is None:
+            return value
+        if law := run.laws.get(path):
+            whole = law.scaled(value, run.extent.measures, self._slices[at].whole, before(run, path))
+            if isinstance(whole, int) or not isinstance(value, int):  # else Python has rounded it
+                return whole
+        raise Differs("it is not shown to be the same for any number of samples, or in proportion to it")
 
     def _averaged(self, path: Path, weights: Sequence[float] | None, error: Differs) -> Any:
         values: list[Any] = [run.leaves.get(path) for run in self.runs]
@@ -344,13 +158,65 @@ class Whole:
             raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
 
+    # Windows of time
 
-def _decimals(number: Any) -> int:
-    return next((digits for digits in range(9) if math.isclose(round(number, digits), number, rel_tol=1e-13)), 9)
+    def _find_loops(self) -> None:
+        """Compare finished calls of unequal length."""
+        runs = [run for run in (*(own[-1] for own in self._windows), *self._references) if run.leaves]
+        if len({run.extent.steps for run in runs}) < 2:
+            return
+        sums = [[(source.key[0], source.value.shape) for source in run.tape.sources.values()] for run in runs]
+        self._time.loops |= _varying(sums)
+        self._time.reads_in_loop |= _varying([[(place, None) for place, _ in run.pulls] for run in runs])
 
+    def _over_time(self, path: Path, informed: Sequence[Run]) -> Any:
+        """A Python number of whole sequences. The reference of a check shows in which of three ways it follows."""
+        runs = [*(own[-1] for own in self._windows), *self._references]
+        numbers = [self._over_slices(run, path) for run in runs[: len(self._windows)]]
+        numbers += [run.leaves.get(path) for run in self._references]
+        found = None
+        if all(map(is_number, numbers)):
+            found = self._multiple(path, runs, numbers)
+            found = self._sum(path, numbers) if found is None else found
+        heard = [at for at, run in enumerate(runs) if run in informed or run in self._references]
+        try:  # in any case, so that a reference shows the law
+            by_law = self._sequence.number(
+                [numbers[at] for at in heard], (None, path), [self._lengths[at] for at in heard]
+            )
+        except Differs:
+            if found is None:
+                raise
+        return by_law if found is None else found
 
-def _scalar(pull: Pull | None) -> Any:
-    return pull.given.item() if pull is not None and not pull.given.ndim else None
+    def _multiple(self, path: Path, runs: Sequence[Run], numbers: Sequence[Any]) -> Any:
+        """The whole's number, if each window's is a multiple of what it has read at one place; else None."""
+        known = self._time.multiples
+        for place in {key[0] for key in runs[-1].pulls} if self._references else {known.get(path)} - {None}:
+            reads = [[pull.given for key, pull in run.pulls.items() if key[0] == place] for run in runs]
+            if any(not own or any(one.ndim for one in own) for own in reads):
+                continue
+            sums = [sum(one.item() for one in own) for own in reads]
+            if not (shown := [at for at, total in enumerate(sums) if total and total == total]):
+                continue
+            with suppress(Differs):
+                factors, lengths = [numbers[at] / sums[at] for at in shown], [self._lengths[at] for at in shown]
+                factor, in_loop = self._sequence.number(factors, (path,), lengths), place in self._time.reads_in_loop
+                total = sum(sums[: len(self._windows)]) if in_loop else self.value((place, 0), reads[0][0]).item()
+                if len({sums[at] / self._lengths[at][0] for at in shown}) > 1 < len({sums[at] for at in shown}):
+                    known[path] = place
+                if known.get(path) == place:
+                    return round(factor * total) if isinstance(numbers[0], int) else factor * total
+        return None
+
+    def _sum(self, path: Path, numbers: Sequence[Any]) -> Any:
+        """The sum of the windows' numbers, if a reference has shown that to be the whole's; else None."""
+        own = numbers[: len(self._windows)]
+        for reference in numbers[len(self._windows) :]:
+            if sum(own) != reference:
+                self._time.counts.discard(path)
+            elif all(own):
+                self._time.counts.add(path)
+        return sum(own) if path in self._time.counts else None
 
 
 def _value_of(given: Mapping[Key, Tensor], scale: float, source: Source) -> Tensor:
@@ -366,11 +232,3 @@ def _varying(calls: Sequence[Sequence[tuple[Hashable, Hashable]]]) -> set[Hashab
     counts = [Counter(own) for own in calls]
     everywhere = set.intersection(*({place for place, _ in own} for own in counts))
     return everywhere & {key[0] for own in counts for key in (own - counts[0]) + (counts[0] - own)}
-
-
-def described(path: Path) -> str:
-    """What the user calls a leaf of a report."""
-    if path[0] == "output":
-        return f"the output `{tree.dotted(path[1:])}`" if path[1:] else "the output"
-    kinds = {"logs": "the log", "metrics": "the input of", "appended": "the entry of", "state": "the new value of"}
-    return f"{kinds[path[0]]} `{path[1].split('#')[0]}`" if path[0] in kinds and path[1:] else f"the {path[0]}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slicewise.memory.failures import users_code
-from slicewise.proof.proof import Again, Proof
+from slicewise.proof.proof import Proof
 from slicewise.proof.run import Run
 from slicewise.proof.tape import Key, Source
 from slicewise.proof.totals import Values
@@ -69,7 +69,7 @@ class Accumulator:
             self._step.gradients.expect(lambda: _denominators(list(first.values())) if self._is_mean else None)
 
     def conclude(self, proof: Proof) -> None:
-        """All parts have been traced. Raises `Again` if one factor cannot correct those that have run backward."""
+        """All parts have been traced. They run again if one factor cannot correct their gradients."""
         positions = {
             source: (index, key) for index, run in enumerate(proof.runs) for key, source in run.tape.sources.items()
         }
@@ -80,7 +80,7 @@ class Accumulator:
             if ratio and self._known is None:
                 self.scale *= ratio
             if not ratio or (self._step.gradients.scaled and abs(math.log(abs(ratio), _SAFE_UNDER_SCALER)) > 1):
-                raise Again
+                proof.run_again()
             self._ratio = ratio if self._known is None else 1.0
 
     def is_guessable(self, proof: Proof) -> bool:

@@ -18,11 +18,11 @@ from slicewise.planning.room import Room
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
 from slicewise.proof.places import Place
-from slicewise.proof.probes import Function
-from slicewise.proof.proof import Again, Proof, Prover
+from slicewise.proof.proof import Proof, Prover
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace, rejected
+from slicewise.proof.tracer import Function
 from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
 from slicewise.routes.accumulator import Accumulator, Coefficients
@@ -242,13 +242,11 @@ class Passes:
                 with step.collectives.watched(_refuse_collective), step.norms.pooled():
                     parts.run(sweep)
                     if sweep.counts:
-                        raise Again
+                        proof.run_again()
                     done = self._done(sweep, counted=known is not None)
                 return finish(done)
-            except Again:
-                known = accumulator.truth if accumulator else None
-                raise
             finally:
+                known = accumulator.truth if accumulator and proof.runs_again else None
                 self._scale = accumulator.scale if accumulator and 1e-30 < abs(accumulator.scale) < 1e30 else 1.0
 
         return self.prover.prove(begin, attempt, start.restore)

@@ -8,10 +8,10 @@ from typing import Any
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
 from slicewise.proof.calls import Calls
-from slicewise.proof.probes import Function
 from slicewise.proof.proof import Proof, Prover
 from slicewise.proof.run import Extent
 from slicewise.proof.trace import Trace
+from slicewise.proof.tracer import Function
 from slicewise.proof.whole import LOSS
 from slicewise.routes.reduction import Declared
 from slicewise.step.cut import Cut

@@ -1,0 +1,114 @@
+"""Makes one trace: sets up all that watches the call, and reads the role of each thing that came of it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicewise.batch import tree
+from slicewise.batch.tree import Path
+from slicewise.memory.cuda_graphs import keep
+from slicewise.proof.calls import Calls
+from slicewise.proof.draws import Generators
+from slicewise.proof.escapes import escapes_watched
+from slicewise.proof.functions import functions_proved
+from slicewise.proof.packed import packing_followed
+from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.run import Run, described, rebuilt
+from slicewise.proof.sites import Sites
+from slicewise.proof.tape import Node
+from slicewise.proof.trace import Answer, Trace
+from slicewise.state.containers import equal
+from slicewise.state.hooks import new_hooks
+
+Function = Callable[[Trace], Mapping[str, Any]]
+"""Gives a trace the roles of its arguments, and makes one call. Returns its report: all that came of it, by kind."""
+
+
+@dataclass
+class Tracer:
+    """Traces the calls of one function.
+
+    Attributes:
+        device: Where it runs.
+        sites: Which sizes of new tensors are the slice's.
+        calls: What traces have shown of its submodules.
+        generators: Where each part is to find the random generators.
+        group: The samples that count as one.
+        strict: Prove the samples independent. If not, only the totals are wanted.
+        closes_over: See `Marks`.
+    """
+
+    device: torch.device
+    sites: Sites
+    calls: Calls
+    generators: Generators
+    group: int
+    strict: bool
+    closes_over: bool
+
+    def trace(
+        self,
+        function: Function,
+        run: Run,
+        answer: Answer,
+        may_step_aside: Callable[[], bool] | None = None,
+        made: list[Any] | None = None,
+    ) -> Run:
+        """Fill a run. `made` gets a weak reference for each new tensor that is not shared."""
+        lone, hooks = run.extent.size <= self.group, list[object]()
+        trace = Trace(run, self.device, self.sites, answer, self.strict, lone, self.closes_over)
+        trace.marks.made = made
+        with ExitStack() as stack:
+            stack.enter_context(new_hooks(hooks))
+            stack.enter_context(functions_proved())
+            stack.enter_context(packing_followed())
+            stack.enter_context(self.calls.followed(trace, run.extent.window if self.strict else None, may_step_aside))
+            stack.enter_context(escapes_watched(trace))
+            stack.enter_context(trace.active())
+            _read_report(trace, function(trace))
+            if conflict := trace.draws.conflict():
+                trace.object(conflict)
+        run.tape.find_roots()
+        run.has_hooks = bool(hooks)
+        return run
+
+
+def _read_report(trace: Trace, report: Any) -> None:
+    """Keep what a call gave, with the role of each leaf."""
+    run = trace.run
+    if not all(equal(column.before, column.value, values=False) for column in trace.columns):
+        trace.object(Mixed("the step edits a list or an array of its batch"))
+    _read(trace, report, (), ())
+    with trace.pausing():
+        run.report = rebuilt(report, run.leaves)
+    kinds = [(path, role.dim if isinstance(role, Split) else None) for path, role in run.roles.items()]
+    shared = {path: leaf for path, leaf in run.leaves.items() if path not in run.roles}
+    shapes = [tuple(leaf.shape) for leaf in shared.values() if isinstance(leaf, Tensor)]
+    trace.sign("the result", None, *kinds, *shapes, *(path for path in shared if path[0] == "state"))
+
+
+def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...]) -> None:
+    axis = next((column.axis for column in trace.columns if column.value is node), None)
+    members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
+    for key, member in (members or {}).items():
+        _read(trace, member, (*path, str(key)), (*above, id(node)))
+    if members:
+        return
+    role: Split | Node | Mixed | None = None if axis is None else Split(axis)
+    if isinstance(node, Tensor):
+        with torch._C.DisableTorchFunction():
+            role = trace.role(node)
+        with trace.pausing():
+            node = keep(node)
+    if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
+        role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
+    if isinstance(role, Mixed):
+        trace.object(role)
+    if role is not None:
+        trace.run.roles[path] = role
+    trace.run.leaves[path] = np.array(node) if isinstance(node, np.ndarray) else node
