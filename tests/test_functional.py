@@ -83,7 +83,7 @@ def test_one_slice_of_activations_is_held_at_a_time():
     z = torch.randn(1024, 4, requires_grad=True)
     with Meter(z.device) as meter:
         map_slices(lambda rows: (rows @ z.T).logsumexp(1), z, size=32).sum().backward()
-    assert max(meter.trace) + max(meter.inner) < 1024 * 1024 * 4 / 4
+    assert meter.peak < 1024 * 1024 * 4 / 4
 
 
 def test_an_input_that_is_edited_before_backward_is_an_error(layer):

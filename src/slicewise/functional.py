@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from slicewise.batch.cuts import balanced
+from slicewise.errors import SlicingError
 from slicewise.layers.logits.cross_entropy import linear_cross_entropy
-from slicewise.replay.replay import Replay, Work
+from slicewise.replay.recorded import RecordedCall
+from slicewise.replay.slice_replay import SliceFunction, SliceReplay
 
 __all__ = ["linear_cross_entropy", "map_slices"]
 
@@ -48,7 +50,15 @@ def map_slices(fn: Callable[..., Tensor], *tensors: Tensor, size: int) -> Tensor
 
     sizes = [len(rows) for rows in balanced(len(tensors[0]), size)]
     parts = list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
-    return torch.cat(Replay(Work(run, run, closure=True), parts, tensors[0].device).forward())
+    call = RecordedCall(None, tensors, tensors[0].device)
+    return torch.cat(SliceReplay(SliceFunction(run, run, _failure, closure=True), call, parts).forward())
+
+
+def _failure(reason: str) -> SlicingError:
+    return SlicingError(
+        f"The function of `map_slices` {reason}. Pass what it uses as arguments or bind it with `functools.partial`, "
+        "leave that unchanged until backward, compute on one thread, and take gradients one by one."
+    )
 
 
 def _pinned(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:

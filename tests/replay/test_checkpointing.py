@@ -16,7 +16,7 @@ from torchmetrics import SumMetric
 
 from slicewise.errors import Notices
 from slicewise.layers.logits.head import DeferredHeads
-from slicewise.replay.guards import ReplayFailed
+from slicewise.rejection import Restart
 from slicewise.replay.savings import Savings
 from tests.replay.steps import (
     WIDTH,
@@ -126,6 +126,26 @@ def test_hooks_that_look_on_fire_once_and_hooks_that_take_part_are_repeated():
     seen.clear()
     outcome(model, squares(X), activations.applied(activations.forced))
     assert seen == ["layer", "block"] * 4
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_hook_with_keywords_that_is_removed_before_backward(returns):
+    class Steered(nn.Module):
+        def forward(self, x, gain=1.0):
+            return gain * x
+
+    def steer(layer, args, kwargs):
+        kwargs["gain"] = 2.0
+        return (args, kwargs) if returns else None
+
+    def loss(model):
+        handles = [block.body[1].register_forward_pre_hook(steer, with_kwargs=True) for block in model[1:]]
+        value = squares(X)(model)
+        for handle in handles:
+            handle.remove()
+        return value
+
+    assert_saves_like_stock(deep(Steered), loss, checkpoint=True)
 
 
 def test_a_list_that_grows_after_it_was_passed():
@@ -238,7 +258,7 @@ def test_slices_pool_their_statistics_once():
             for part in X.split(256):
                 with activations._norms.slice(len(part)):
                     squares(part)(model).backward()
-        assert not activations.guards.refused
+        assert not activations.refusals.reasons
         return [parameter.grad for parameter in model.parameters()], dict(model.named_buffers())
 
     model = deep(lambda: nn.BatchNorm1d(WIDE))
@@ -282,7 +302,7 @@ def test_a_compiled_model(where):
     loss = torch.compile(squares(X), backend=backend) if where == "function" else squares(X)
     activations = manage(model, checkpoint=True)
     replays = []
-    activations.guards.compare = lambda block, *_: replays.append(block)
+    activations.refusals.fail_if = lambda block, *_: replays.append(block)
     for _ in range(2):
         assert_same(outcome(model, loss, activations.applied(activations.forced)), outcome(stock, squares(X)))
     assert len(replays) == 8
@@ -307,7 +327,7 @@ def test_a_block_that_edits_in_place_is_not_replayed(fault):
     stock, activations = copy.deepcopy(model), manage(model, checkpoint=True)
     for _ in range(2):
         assert_same(outcome(model, squares(X), activations.applied(activations.forced)), outcome(stock, squares(X)))
-    (reason,) = activations.guards.refused.values()
+    (reason,) = activations.refusals.reasons.values()
     assert fault in reason
 
 
@@ -342,7 +362,7 @@ def test_a_replay_that_differs_raises_and_the_next_step_is_right(hidden):
 
     model = deep(lambda: Function(unrepeatable))
     stock, activations = copy.deepcopy(model), manage(model, checkpoint=True)
-    with pytest.raises(ReplayFailed, match="checkpoint_activations"):
+    with pytest.raises(Restart, match="checkpoint_activations"):
         outcome(model, squares(X), activations.applied(activations.forced))
     numbers.clear()
     got = outcome(model, squares(X), activations.applied(activations.forced))
@@ -357,7 +377,7 @@ def test_a_parameter_that_changes_before_backward_is_an_error():
         loss = squares(X)(model)
         with torch.no_grad():
             model[2].body[0].bias.add_(1)
-        with pytest.raises(ReplayFailed, match="changed in place"):
+        with pytest.raises(Restart, match="changed in place"):
             loss.backward()
 
 

@@ -10,11 +10,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.replay.slicing import Restart, Slicing
+from slicewise.memory.meter import Meter
+from slicewise.rejection import Restart
+from slicewise.replay.slicing import Slicing
 from slicewise.replay.submodules import Submodules
 from tests.support import Gate, distance, in_trial, out_of_memory
 
@@ -180,8 +183,10 @@ def test_hooks_that_a_submodule_sets_up_in_its_first_call_are_registered_once():
 
 def test_an_ordinary_autograd_function_is_sliced_and_probed_once():
     pair = Pair(body=lambda: block(Apply(Double.apply)))
-    runs = [pair.exact(body, 12, 3) for _ in range(2)]
-    assert [(run.rows, run.is_typical) for run in runs] == [({"body": [3] * 4}, False), ({"body": [3] * 4}, True)]
+    assert pair.exact(body, 12, 3).rows == {"body": [3] * 4}
+    seen = len(pair.model.body[0].seen())
+    pair.exact(body, 12, 3)
+    assert pair.model.body[0].seen()[seen:] == [3] * 8
 
 
 def transposed(x):
@@ -321,8 +326,7 @@ def test_ghost_groups_are_those_of_the_whole_call_whose_rows_are_no_multiple_of_
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("keep_last", [False, True])
-def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(reentrant, keep_last):
+def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(reentrant):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
@@ -331,7 +335,7 @@ def test_batch_norm_in_a_checkpoint_of_the_submodule_moves_twice_as_in_stock(ree
         return coupled(m.body(rows(12)))
 
     pair = Pair(2, body=lambda: Checkpointed(block(), nn.BatchNorm1d(4)))
-    assert pair.sliced(step, 12, 4, keep_last=keep_last).rows == {"body": [4] * 3}
+    assert pair.sliced(step, 12, 4).rows == {"body": [4] * 3}
     torch.testing.assert_close((gradient(pair.model), list(pair.model.buffers())), unsliced(pair, step, 12))
     assert pair.model.body[1].num_batches_tracked == 2
 
@@ -648,6 +652,9 @@ def test_a_branch_on_the_number_of_rows_is_found_by_a_probe_of_them_all():
 @pytest.mark.parametrize("kept", ["output", "input"])
 @pytest.mark.parametrize("late", [False, True])
 def test_a_hook_that_keeps_the_latest_tensor_has_all_rows(kept, late):
+    def body(m):
+        return coupled(m.body(rows(12, 16)))
+
     def hook(layer, inputs, output):
         features[0] = output if kept == "output" else inputs[0].detach()
 
@@ -694,19 +701,18 @@ def test_a_penalty_on_the_weights_that_a_submodule_keeps_gets_its_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
-@pytest.mark.parametrize("keep_last", [False, True])
 @pytest.mark.parametrize(
     "norm",
     [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm, nn.utils.parametrizations.weight_norm],
     ids=["spectral norm by hooks", "spectral norm", "weight norm"],
 )
-def test_normalised_weights_are_sliced_and_change_once_a_call(norm, keep_last):
+def test_normalised_weights_are_sliced_and_change_once_a_call(norm):
     def step(m):
         return coupled(m.body(rows(12)) * m.body(-rows(12))) + m.body[3].weight.square().sum()
 
     pair = Pair(body=lambda: block(norm(nn.Linear(8, 8))))
     for _ in range(2):
-        assert pair.exact(step, 12, 4, keep_last=keep_last).rows == {"body": [4] * 6}
+        assert pair.exact(step, 12, 4).rows == {"body": [4] * 6}
 
 
 class LayerDrop(nn.Sequential):
@@ -720,11 +726,10 @@ class LayerDrop(nn.Sequential):
         return x
 
 
-@pytest.mark.parametrize("keep_last", [False, True])
-def test_all_slices_drop_the_same_layers(keep_last):
+def test_all_slices_drop_the_same_layers():
     pair = Pair(body=partial(LayerDrop, lambda: torch.rand([])))
     for _ in range(3):
-        assert pair.exact(body, 12, 4, keep_last=keep_last).rows == {"body": [4] * 3}
+        assert pair.exact(body, 12, 4).rows == {"body": [4] * 3}
 
 
 def test_a_submodule_that_runs_whole_draws_what_it_would_have_drawn_at_first():
@@ -746,14 +751,77 @@ def test_a_global_that_the_step_sets_for_a_while_keeps_only_its_reader_whole(aft
     assert list(pair.exact(step, 12, 4).rows) == ["body.0"]
 
 
-def test_a_forward_that_the_step_replaces_for_good_stays():
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_replay_finds_the_forward_that_the_step_has_given_a_layer(for_good):
+    def sine(x):
+        return x.sin()
+
     def step(m):
-        m.body[0].forward = torch.sin
-        return body(m)
+        earlier, m.body[0].forward = m.body[0].forward, sine
+        loss = body(m)
+        m.body[0].forward = sine if for_good else earlier
+        return loss
 
     pair = Pair(body=lambda: nn.Sequential(block(), block()))
-    assert list(pair.exact(step, 12, 4).rows) == ["body.1"]
-    assert pair.model.body[0].forward is torch.sin
+    assert list(pair.exact(step, 12, 4).rows) == ["body"]
+    assert (pair.model.body[0].forward is sine) == for_good
+
+
+def test_a_replay_has_the_hooks_and_the_attention_kernel_of_its_call():
+    class Attending(nn.Linear):
+        def forward(self, x, gain=1.0):
+            kernels.append(torch.backends.cuda.flash_sdp_enabled())
+            x = super().forward(gain * x)
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    def step(m):
+        with m.body[0].register_forward_pre_hook(steer, with_kwargs=True), sdpa_kernel(SDPBackend.MATH):
+            return coupled(m.body(rows(12, 2, 3)))
+
+    def steer(layer, args, kwargs):
+        return args, {"gain": 2.0}
+
+    kernels, pair = [], Pair(body=lambda: nn.Sequential(Attending(4, 4)))
+    assert pair.exact(step, 12, 4).rows == {"body": [4] * 3}
+    assert not any(kernels)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_call_holds_its_output_once_and_no_copy_of_its_input(time_major, learns):
+    def step(m):
+        with torch.set_grad_enabled(learns):
+            out = m.body(x)
+        return m.scale(out.mul_(2)[:, 0].sum(0)).square().sum()
+
+    x = rows(256, 16) if time_major else rows(16, 256)
+    pair = Pair(body=lambda: nn.Sequential(nn.Linear(4, 64)), scale=nn.PReLU)
+    assert pair.exact(step, 16, 2).rows == {"body": [2] * 8}
+    with Meter(x.device) as meter, pair.submodules.sliced(Slicing(16, 2, x.device, [])):
+        out = pair.model.body(x)
+    assert meter.highest < 1.3 * out.nbytes
+
+
+def test_the_first_slice_gets_the_memory_of_the_batch():
+    seen, x = [], rows(4, 256)
+    pair = Pair(body=block)
+    pair.model.body[1].register_forward_pre_hook(lambda _, args: seen.append(torch._C._data_address(args[0])))
+    with pair.submodules.sliced(Slicing(4, 2, x.device, [], is_measured=True)):
+        pair.model.body(x)
+    assert seen[0] == x.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+def test_a_layer_that_is_given_a_nested_tensor_runs_whole():
+    def step(m):
+        with torch.no_grad():
+            out = m.encoder(rows(6, 5), src_key_padding_mask=torch.arange(5) >= torch.arange(6)[:, None].clamp(min=2))
+        return coupled(m.body(out))
+
+    def make():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+
+    assert "body" in Pair(encoder=make, body=block).exact(step, 6, 2).rows
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -821,7 +889,7 @@ def test_no_tensor_of_a_call_waits_for_the_garbage_collector(middle):
     gc.disable()
     try:
         for _ in range(2):
-            pair.sliced(step, 12, 4, keep_last=True)
+            pair.sliced(step, 12, 4)
         assert [reference() is None for reference in held] == [True] * 4
     finally:
         gc.enable()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from slicewise.memory.meter import Meter, OverBudget, sliced
+from slicewise.memory.meter import Meter, OverBudget
 from slicewise.state.compare import Sketch, close
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
@@ -22,14 +22,13 @@ def test_nested_interceptors_share_one_mode_and_all_see_each_operation():
     with trial(Snapshot(None), CPU, repeatable=True), Meter(CPU) as outer:
         with Meter(CPU) as inner:
             assert len(_get_current_dispatch_mode_stack()) == 1
-            with sliced():
-                kept = F.dropout(torch.ones(1000), 0.5)
+            kept = F.dropout(torch.ones(1000), 0.5)
         with pytest.raises(OverBudget), Meter(CPU, limit=100):
             torch.ones(1000)
         more = torch.ones(500)
     assert _get_current_dispatch_mode_stack() == []
     assert kept.unique().numel() == 1
-    assert min(max(inner.inner), max(outer.inner)) >= kept.nbytes
+    assert min(inner.peak, outer.peak) >= kept.nbytes
     assert outer.level - inner.level == more.nbytes
 
 

@@ -18,7 +18,6 @@ from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.units import Cap
 from slicewise.replay.blocks import matching
-from slicewise.replay.candidates import by_name
 from slicewise.replay.manager import Activations
 from slicewise.replay.settings import ActivationSettings
 from slicewise.settings import SliceSettings
@@ -121,8 +120,7 @@ class MicroBatch(EngineCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # By now the module is complete. Refuse wrong names and folders before any data is loaded.
         Activations(pl_module, trainer.strategy.root_device, self._settings.activations, BatchNorms(pl_module, None))
-        for name in self._settings.submodules or ():
-            list(by_name(pl_module, name))
+        matching(pl_module, "recompute", self._settings.submodules or ())
         matching(pl_module, "independent", self._settings.independent)
 
     @override

@@ -28,7 +28,6 @@ from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.planning.cap import Extent
 from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
-from slicewise.replay.guards import ReplayFailed
 from slicewise.routes.base import Outcome, Plan
 from slicewise.settings import Settings
 from slicewise.state.operations import active_interceptors
@@ -301,7 +300,7 @@ class BatchRun:
     def _why_not(self, error: BaseException, users_own: bool) -> Rejection | None:
         if isinstance(error, Rejected):
             return error.rejection
-        if isinstance(error, ReplayFailed | Restart):
+        if isinstance(error, Restart):
             return Rejection(Cause.RESTART, str(error))
         if is_out_of_memory(error):
             sized = self._settings.slices is not None

@@ -17,7 +17,7 @@ def announce(report: Report, situation: Situation, plan: Plan, notices: Notices)
     savings, asked = savings_of(situation, plan), situation.asked
     _say_route(report, situation, savings, notices)
     activations = situation.remedies.activations
-    for reason in activations.guards.refused.values() if activations.forced.blocks else ():
+    for reason in activations.refusals.reasons.values() if activations.forced.blocks else ():
         notices.info(reason)
     if report.route == "recompute" and asked.size and not report.submodules and not savings:
         notices.warn(

@@ -55,9 +55,7 @@ class Meter(Interceptor):
     """Records how many bytes are held on a device, beyond those held at the start.
 
     Attributes:
-        trace: The most held during each operation outside `sliced` blocks.
-        inner: The same inside such blocks, less what was held on entering them.
-        held: The positions in `trace` at which such a block began or ended.
+        trace: The most held during each operation.
         highest: The most held anywhere.
     """
 
@@ -75,9 +73,6 @@ class Meter(Interceptor):
         self._selections: list[tuple[int, float]] = []  # the level before each, and how much larger it could have been
         self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
         self.trace: list[int] = []
-        self.inner: list[int] = []
-        self.held: list[int] = []
-        self._base: int | None = None
         self._kind = device.type
         self._level = 0
         self._live: dict[int, _Followed] = {}
@@ -97,7 +92,7 @@ class Meter(Interceptor):
 
     @property
     def peak(self) -> int:
-        """The most that was held outside `sliced` blocks."""
+        """The most that was held."""
         return max(self.trace, default=0)
 
     @property
@@ -158,10 +153,7 @@ class Meter(Interceptor):
     def _record(self, tensors: int, with_workspace: int = 0, grew: bool = True) -> None:
         most = max(tensors, with_workspace)
         self.highest = max(self.highest, most)
-        if self._base is None:
-            self.trace.append(most)
-        else:
-            self.inner.append(most - self._base)
+        self.trace.append(most)
         if most > self.limit and grew and (self.sees_trials or not is_reducing()):  # DDP could not go on from there
             # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
             raise OverBudget("The memory budget is used up.", by_workspace=tensors <= self.limit)
@@ -193,29 +185,6 @@ class Meter(Interceptor):
             followed.size += min(max(uncounted, 0), _UNSPLIT)
         self._level += followed.size
         return int(followed.size)
-
-    def _mark(self) -> None:
-        self.held.append(len(self.trace))
-        self.trace.append(self.level)
-
-
-@contextmanager
-def sliced(keeps: bool = False) -> Iterator[None]:
-    """Tell the active meters that the memory of this block depends on the slice size, not on the batch's.
-
-    With `keeps`, what the block leaves behind belongs to the whole batch and was held while it ran.
-    """
-    meters = [mode for mode in active_interceptors() if isinstance(mode, Meter) and mode._base is None]
-    for meter in meters:
-        meter._mark()
-        meter._base = meter.level
-    try:
-        yield
-    finally:
-        for meter in meters:
-            meter._base = None
-            if keeps:
-                meter._mark()
 
 
 @contextmanager

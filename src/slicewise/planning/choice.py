@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slicewise.planning.forecast import Forecast, Span, candidates
-from slicewise.replay.savings import Block, Savings
+from slicewise.replay.savings import BlockNames, Savings
 
 _PRICES = 7  # how many prices of time in bytes are tried
 OFFLOAD_WORK = 64  # for each byte; a bus or a disk is that much slower than the device's own memory
@@ -19,7 +19,7 @@ _MOST_REFINED = 4
 class Option:
     """A set of blocks, with the time that their replays take and the peak that is left."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockNames, ...]
     spans: Sequence[Span]
     work: float
     peak: float
@@ -38,7 +38,9 @@ class Chooser:
         allows: Whether a block may be chosen.
     """
 
-    def __init__(self, forecast: Forecast, forced: Sequence[Block] | None, allows: Callable[[Block], bool]) -> None:
+    def __init__(
+        self, forecast: Forecast, forced: Sequence[BlockNames] | None, allows: Callable[[BlockNames], bool]
+    ) -> None:
         self.forecast = forecast
         self._allows = allows
         self._fixed = forced is not None
@@ -63,7 +65,7 @@ class Chooser:
         plans = [plan for option in self.options if (plan := self._offloading(option, room, most_offloaded))]
         return min(plans, key=lambda plan: plan[0])[1:] if plans else None
 
-    def _option(self, blocks: Sequence[Block]) -> Option:
+    def _option(self, blocks: Sequence[BlockNames]) -> Option:
         blocks = tuple(dict.fromkeys(blocks))
         spans = self.forecast.spans([block for block in blocks if self._allows(block)])
         return Option(blocks, spans, sum(span.work for span in spans), self.forecast.peak(spans))
@@ -77,7 +79,7 @@ class Chooser:
         earlier = [bisect_right(ends, span.calls[0].number) for span, _ in found]
         rates = [gain / span.work for span, gain in found]
         prices = np.geomspace(0.8 * max(rates), np.quantile(rates, 0.1), _PRICES)
-        choices: dict[tuple[Block, ...], None] = {}
+        choices: dict[tuple[BlockNames, ...], None] = {}
         limit = self.plain.peak / 2
         while limit >= self.plain.peak / 200:
             for price in (*prices, 1e-3 * prices[-1]):

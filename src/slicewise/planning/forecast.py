@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from slicewise.planning.profile import NEVER, ModuleCall, Profile, Storage
-from slicewise.replay.frame import worth_dropping
-from slicewise.replay.savings import Block
+from slicewise.replay.checkpointed import worth_dropping
+from slicewise.replay.savings import BlockNames
 
 _CALL_OPERATIONS, _INPUT_OPERATIONS = 80, 4  # our own overhead for a call and for an input, as so many operations
 
@@ -39,7 +39,7 @@ class Span:
     done: int
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> BlockNames:
         """The block."""
         return tuple(call.name for call in self.calls)
 
@@ -81,7 +81,7 @@ class Forecast:
             self._spans[key] = self._span(calls)
         return self._spans[key]
 
-    def spans(self, blocks: Sequence[Block]) -> list[Span]:
+    def spans(self, blocks: Sequence[BlockNames]) -> list[Span]:
         """The spans that checkpointing these blocks gives. As in a real run, one inside another does not count."""
         starts = {block[0]: block for block in reversed(blocks)}
         found, free = [], 0

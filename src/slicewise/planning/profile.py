@@ -23,10 +23,10 @@ from typing_extensions import override
 from slicewise.batch import tree
 from slicewise.memory.meter import Meter
 from slicewise.planning.speeds import Speeds
-from slicewise.replay.arguments import Arguments
 from slicewise.replay.blocks import possible_layers
-from slicewise.replay.checkpointer import intercepted, is_ours_to_save
-from slicewise.replay.saved import Saved, View, bytes_of, is_wrapper, storage_of, version_of
+from slicewise.replay.checkpointer import LastOutput, is_ours_to_save
+from slicewise.replay.interception import Interception
+from slicewise.replay.saved import SavedActivation, View, bytes_of, is_wrapper, storage_of
 from slicewise.state import graph
 from slicewise.state.collectives import Collectives
 from slicewise.state.operations import Interceptor, Operation, active_interceptors
@@ -107,14 +107,14 @@ class Recorder(Interceptor):
         self._collectives = Collectives()
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}
         self._stand_ins: weakref.WeakValueDictionary[int, _StandIn] = weakref.WeakValueDictionary()
-        self._inputs: list[tuple[ModuleCall, list[Saved]]] = []
-        self._last: tuple[ModuleCall, weakref.ref[Tensor], int] | None = None
+        self._inputs: list[tuple[ModuleCall, list[SavedActivation]]] = []
+        self._last: tuple[ModuleCall | None, LastOutput] = None, LastOutput()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """The block to run the step in."""
-        with intercepted(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
-            with saved_tensors_hooks(self._pack, Saved.get), self:
+        with Interception(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
+            with saved_tensors_hooks(self._pack, SavedActivation.get), self:
                 yield
         for call, inputs in self._inputs:
             call.keeps_inputs = not any(saved.edited for saved in inputs)
@@ -148,8 +148,8 @@ class Recorder(Interceptor):
     def _freed(self, key: int, _: object) -> None:
         self._live.pop(key)[0].freed = self._now()
 
-    def _pack(self, tensor: Tensor) -> Saved:
-        saved, storage = Saved(tensor), self._storage(tensor)
+    def _pack(self, tensor: Tensor) -> SavedActivation:
+        saved, storage = SavedActivation(tensor), self._storage(tensor)
         save = Save(storage, self._now(), self._work)
         self.profile.saves.append(save)
         if storage is not None:
@@ -160,7 +160,7 @@ class Recorder(Interceptor):
             weakref.finalize(saved, self._done, save, storage)
         return saved
 
-    def _unpack(self, save: Save, stand_in: "_StandIn", view: View, _: Saved) -> Tensor:
+    def _unpack(self, save: Save, stand_in: "_StandIn", view: View, _: SavedActivation) -> Tensor:
         assert save.storage is not None
         if save.needed == NEVER:
             save.needed, save.level = self._now(), self._level()
@@ -183,26 +183,24 @@ class Recorder(Interceptor):
         call.end, call.next_save, call.next_call = self._now(), len(self.profile.saves), len(self.profile.calls)
         call.outputs = [storage for tensor in outputs if (storage := self._storage(tensor))]
         call.repeatable = plain and collectives == self._collectives.count and not any(map(is_wrapper, outputs))
-        self._last = (call, WeakIdRef(output), version_of(output)) if isinstance(output, Tensor) else None
+        self._last = call, LastOutput(output)
         return output
 
     def _begin(self, name: str, given: Any) -> tuple[ModuleCall, bool]:
-        arguments, after = Arguments(given), None
-        if self._last is not None:
-            last, output, version = self._last[0], self._last[1](), self._last[2]
-            if output is not None and version_of(output) == version and Arguments(given, output).continues:
-                after = last
-        self._last = None
-        inputs = []
-        for saved in arguments.inputs:
-            if saved.tensor is not None and (storage := self._storage(saved.tensor)):
+        tensors = list({id(tensor): tensor for tensor in tree.tensors(given, objects=True)}.values())
+        after = None if self._last[1].among(tensors) is None else self._last[0]
+        self._last = None, LastOutput()
+        inputs, watched = [], []
+        for tensor in tensors:
+            if storage := self._storage(tensor):
                 inputs.append(storage)
-                saved.release(Saved.get)  # only its version is of use
+                watched.append(saved := SavedActivation(tensor))
+                saved.release(SavedActivation.get)  # only its version is of use
         number, saves = len(self.profile.calls), len(self.profile.saves)
         call = ModuleCall(name, number, self._now(), self._level(), self._work, saves, inputs, after)
         self.profile.calls.append(call)
-        self._inputs.append((call, [saved for saved in arguments.inputs if saved.tensor is None]))
-        return call, arguments.plain
+        self._inputs.append((call, watched))
+        return call, not any(map(is_wrapper, tensors))
 
 
 class _StandIn:

@@ -94,7 +94,7 @@ class Profiles:
     def needs(self, probe: Probe, limit: float, gradients: int = 0) -> Needs:
         """What a step would need under each remedy, beyond the bytes of `gradients` that the probe counts too."""
         forecast = self._forecast(Recorder(self._activations.module, self._activations.device), probe, limit)
-        chooser = Chooser(forecast, None, self._activations.guards.allows)
+        chooser = Chooser(forecast, None, self._activations.refusals.allows)
         savings, checkpointed = chooser.lowest(0)
         peaks = chooser.plain.peak, checkpointed, chooser.lowest(math.inf)[1]
         plain, checkpointed, offloaded = (max(peak - gradients, 0) for peak in peaks)
@@ -102,8 +102,8 @@ class Profiles:
 
     def _heed_refusals(self) -> None:
         """Drop the choices that may hold a block which has since proved unrepeatable."""
-        if self._refusals != len(self._activations.guards.refused):
-            self._refusals = len(self._activations.guards.refused)
+        if self._refusals != len(self._activations.refusals.reasons):
+            self._refusals = len(self._activations.refusals.reasons)
             self._profiled = {size: _Profiled(profiled.forecast) for size, profiled in self._profiled.items()}
 
     def _from_near(self, size: Size, target: float) -> Choice | None:
@@ -146,7 +146,7 @@ class Profiles:
         if profiled.chooser is None:
             activations = self._activations
             forced = None if activations.can_checkpoint else activations.forced.blocks
-            profiled.chooser = Chooser(profiled.forecast, forced, activations.guards.allows)
+            profiled.chooser = Chooser(profiled.forecast, forced, activations.refusals.allows)
         return profiled.chooser
 
     def _fitting(self, profiled: _Profiled, target: float) -> Choice | None:

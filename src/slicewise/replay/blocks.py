@@ -9,9 +9,11 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from slicewise.errors import SlicingError
-from slicewise.replay.savings import Block
+from slicewise.replay.savings import BlockNames
+from slicewise.state.methods import Replacement
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_BARE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.PReLU, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
@@ -26,10 +28,10 @@ def repeated_blocks(module: nn.Module) -> dict[str, nn.Module]:
     return dict(found.values())
 
 
-def all_blocks(module: nn.Module) -> tuple[Block, ...]:
+def all_blocks(module: nn.Module) -> tuple[BlockNames, ...]:
     """What "every block" means without a measurement: the repeated ones, and runs of layers in flat stacks."""
     repeated = repeated_blocks(module)
-    blocks: list[Block] = [(name,) for name in repeated]
+    blocks: list[BlockNames] = [(name,) for name in repeated]
     inside = {id(layer) for block in repeated.values() for layer in block.modules()}
     for layer in module.modules():
         if isinstance(layer, nn.Sequential) and all(id(member) not in inside for member in layer.modules()):
@@ -40,14 +42,14 @@ def all_blocks(module: nn.Module) -> tuple[Block, ...]:
     return tuple((name,) for name, child in module.named_children() if _has_parameters(child))
 
 
-def named_blocks(module: nn.Module, wanted: Sequence[str | type]) -> tuple[Block, ...]:
+def named_blocks(module: nn.Module, wanted: Sequence[str | type]) -> tuple[BlockNames, ...]:
     """The submodules with these dotted names, classes, class names or import paths.
 
     Raises:
         SlicingError: One of them matches nothing.
     """
     names = {id(layer): name for name, layer in module.named_modules() if name}
-    blocks: dict[Block, None] = {}
+    blocks: dict[BlockNames, None] = {}
     for entry in wanted:
         layers = [layer for layer in _matches(module, entry) if id(layer) in names]
         if not layers:
@@ -81,6 +83,18 @@ def possible_layers(module: nn.Module) -> dict[str, nn.Module]:
         name: layer
         for name, layer in module.named_modules()
         if name and not name.startswith(compiled) and not isinstance(layer, torch.jit.ScriptModule | Metric)
+    }
+
+
+def sliceable_layers(module: nn.Module, names: Sequence[str] | None) -> dict[str, nn.Module]:
+    """The submodules that `recompute` names, or else each with parameters that could save memory in slices."""
+    if names is not None:
+        named = set(matching(module, "recompute", names))
+        return {name: layer for name, layer in module.named_modules() if layer in named}
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if _has_parameters(layer) and ".parametrizations" not in f".{name}" and not _saves_only_its_input(layer)
     }
 
 
@@ -118,7 +132,7 @@ def _is_stage(module: nn.Module) -> bool:
     return False
 
 
-def _runs(root: nn.Module, stack: nn.Sequential) -> list[Block]:
+def _runs(root: nn.Module, stack: nn.Sequential) -> list[BlockNames]:
     """Cut n layers into runs of about sqrt(n), each of which starts at a layer with parameters."""
     names = {id(layer): name for name, layer in root.named_modules()}
     length = max(3, math.ceil(math.sqrt(len(stack))))
@@ -176,6 +190,13 @@ def _no_match(module: nn.Module, argument: str, entry: str | type) -> str:
 
 def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None and not isinstance(module, Metric | MetricCollection)
+
+
+def _saves_only_its_input(layer: nn.Module) -> bool:
+    forward = vars(layer).get("forward")
+    while isinstance(forward, Replacement):
+        forward = forward.earlier
+    return type(layer) in _BARE and not (layer._forward_pre_hooks or layer._forward_hooks or forward is not None)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -1,9 +1,7 @@
-"""Catches the calls of the chosen blocks, and checkpoints those that can be repeated."""
+"""Checkpoints those calls of the chosen blocks that can be repeated."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,41 +11,39 @@ from torch.utils.weak import WeakIdRef
 
 from slicewise.batch import tree
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.replay.arguments import Arguments
-from slicewise.replay.block_state import BlockState
-from slicewise.replay.frame import Call, Frame
-from slicewise.replay.guards import Guards, checksums, hooks_sorted
+from slicewise.replay.checkpointed import CheckpointedBlock
+from slicewise.replay.hooks import onlookers_found
 from slicewise.replay.offload import Offloader
-from slicewise.replay.saved import Saved, is_wrapper, storage_of, top_pack_hook, version_of
-from slicewise.replay.savings import Block
-from slicewise.replay.surroundings import Surroundings
+from slicewise.replay.recorded import RecordedCall
+from slicewise.replay.refusals import Refusals
+from slicewise.replay.saved import SavedActivation, is_wrapper, storage_of, top_pack_hook, version_of
+from slicewise.replay.savings import BlockNames
 from slicewise.state.collectives import Collectives
-from slicewise.state.methods import replaced
 from slicewise.state.operations import is_transformed
-
-Handler = Callable[..., Any]
-"""Takes a submodule's name, the submodule, its own forward, and the arguments of a call."""
-
-
-@contextmanager
-def intercepted(layers: dict[str, nn.Module], handler: Handler) -> Iterator[None]:
-    """Send the calls of some submodules to a handler. Their own hooks stay outside, and so fire once."""
-    with ExitStack() as stack:
-        for name, layer in layers.items():
-            entry = "_compiled_call_impl" if layer._compiled_call_impl else "forward"  # stay outside the compiler
-            stack.enter_context(replaced(layer, entry, partial(handler, name, layer)))
-        yield
 
 
 def is_ours_to_save(own_hook: Any) -> bool:
-    """Whether a graph is being built, and not under the model's own checkpointing or saved-tensor hooks."""
+    """Whether a graph is being built, and not in a replay, the model's own checkpoint or its saved-tensor hooks."""
     if not torch.is_grad_enabled() or is_transformed():
         return False
-    return top_pack_hook() in (None, Tensor.detach, own_hook)  # the recompute route shields itself with `detach`
+    return top_pack_hook() in (None, Tensor.detach, own_hook)  # a call in slices shields itself with `detach`
+
+
+class LastOutput:
+    """What a call has returned, for the next call in a run of layers. It does not keep that alive."""
+
+    def __init__(self, output: object = None) -> None:
+        self._tensor: weakref.ref[Tensor] | None = WeakIdRef(output) if isinstance(output, Tensor) else None
+        self._version = version_of(output) if isinstance(output, Tensor) else 0
+
+    def among(self, tensors: Sequence[Tensor]) -> Tensor | None:
+        """The tensor, if it is one of these and is unchanged."""
+        output = None if self._tensor is None else self._tensor()
+        return next((one for one in tensors if one is output and version_of(one) == self._version), None)
 
 
 class Checkpointer:
-    """Checkpoints some blocks, for as long as their calls are sent to `call`.
+    """Checkpoints some blocks of a module, for as long as their calls are sent to `call`.
 
     Attributes:
         active: False lets all calls through.
@@ -55,102 +51,82 @@ class Checkpointer:
 
     def __init__(
         self,
-        blocks: Sequence[Block],
+        module: nn.Module,
+        blocks: Sequence[BlockNames],
         device: torch.device,
         norms: BatchNorms,
-        guards: Guards,
+        refusals: Refusals,
         offloader: Offloader | None,
     ) -> None:
         self.active = True
-        self._starts = {block[0]: block for block in reversed(blocks)}
-        self._device, self._norms, self._guards, self._offloader = device, norms, guards, offloader
-        self._surroundings: Surroundings | None = None
-        # A run of layers that has begun: how much its calls have saved, and what the last one returned.
-        self._frame: Frame | None = None
-        self._count = 0
-        self._outputs: set[int] = set()
-        self._last: tuple[weakref.ref[Tensor], int] | None = None
+        self._module, self._starts = module, {block[0]: block for block in reversed(blocks)}
+        self._device, self._norms, self._refusals, self._offloader = device, norms, refusals, offloader
+        self._open: CheckpointedBlock | None = None  # a run of layers that has begun
+        self._last = LastOutput()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self, name: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a submodule, as a part of its block if it starts or continues one."""
-        own_hook = self._offloader.pack if self._offloader else None
-        if not self.active or self._guards.in_replay or not is_ours_to_save(own_hook):
+        if not self.active or not is_ours_to_save(self._offloader.pack if self._offloader else None):
             return forward(*args, **kwargs)
-        call = self._begin(name, layer, forward, (args, kwargs))
-        if call is None:
+        call = self._record(name, layer, (args, kwargs))
+        block, self._open = self._open, None  # if the call raises, nothing is left open
+        if block is None or call is None:
             return forward(*args, **kwargs)
-        frame, self._frame = self._frame, None  # if the call raises, nothing is left open
-        assert frame is not None
-        with self._watched(name, frame, call) as objections:
+        objections, collectives = list[str](), Collectives()
+        checksums = None if name in self._refusals.checked else _checksums(call)
+        with (
+            onlookers_found(call, block.saved.__len__, objections),
+            collectives.watched(),
+            saved_tensors_hooks(block.pack, SavedActivation.get),
+        ):
+            call.begin()
             output = forward(*args, **kwargs)
-        self._end(frame, call, output, objections)
+        if collectives.count:
+            objections.append("it communicates with other ranks")
+        if call.snapshot.lost() or (checksums is not None and _checksums(call) != checksums):
+            objections.append("it changes a parameter or a large buffer in place")
+        self._refusals.checked.add(name)
+        self._open, self._last, outputs = block, LastOutput(output), tree.tensors(output)
+        if objections:
+            self._refusals.refuse(block.names, objections[0])
+        elif call.has_edited_inputs:
+            self._refusals.refuse(block.names, "it changes its input in place", inherent=False)
+        elif not any(map(is_wrapper, outputs)):
+            block.add(call, forward, {storage_of(tensor)[0] for tensor in outputs})
+            if len(block.calls) < len(block.names) and isinstance(output, Tensor):
+                return output
+        self.finish()
         return output
 
     def finish(self) -> None:
         """Close the open block, if any. It may have been cut short, since its layers did not follow each other."""
-        frame, self._frame, self._last = self._frame, None, None
-        if frame is not None:
-            for saved in frame.close(self._count, self._outputs):
-                if self._offloader is not None:
-                    self._offloader.offer(saved)
+        block, self._open = self._open, None
+        for saved in block.close() if block else ():
+            if self._offloader is not None:
+                self._offloader.offer(saved)
 
-    def _begin(self, name: str, layer: nn.Module, forward: Callable[..., Any], given: Any) -> Call | None:
-        arguments = self._continuation(name, given)
-        if arguments is None:
+    def _record(self, name: str, layer: nn.Module, arguments: Any) -> RecordedCall | None:
+        """Leave the block open that this call continues or starts. If there is none, no block is open."""
+        tensors, block = tree.tensors(arguments, objects=True), self._open
+        previous = self._last.among(tensors) if block and block.names[len(block.calls)] == name else None
+        if previous is None:
             self.finish()
-            block = self._starts.get(name)
-            if block is None or not self._guards.allows(block):
+            if name not in self._starts or not self._refusals.allows(self._starts[name]):
                 return None
-            self._frame, self._count, arguments = Frame(block, self._guards), 0, Arguments(given)
-        state = BlockState([layer, *arguments.modules])
-        if not arguments.plain or not state.replayable:
+            self._open = CheckpointedBlock(self._starts[name], self._module, self._refusals)
+        call = RecordedCall(layer, arguments, self._device, self._norms, previous)
+        is_scripted = any(isinstance(one, torch.jit.ScriptModule) for one in call.layers)  # its graph changes
+        if is_scripted or call.snapshot.lazy() or any(map(is_wrapper, tensors)):
             self.finish()
-            return None
-        self._surroundings = Surroundings(self._device, self._norms, self._surroundings)
-        return Call(forward, arguments, state, self._surroundings)
+        return call
 
-    def _continuation(self, name: str, given: Any) -> Arguments | None:
-        """The arguments of a call, if it is the next in the open block and takes the last one's output unchanged."""
-        if self._frame is None or self._last is None or self._frame.block[len(self._frame.calls)] != name:
-            return None
-        previous, version = self._last[0](), self._last[1]
-        if previous is None or version_of(previous) != version:
-            return None
-        arguments = Arguments(given, previous)
-        return arguments if arguments.continues else None
 
-    @contextmanager
-    def _watched(self, name: str, frame: Frame, call: Call) -> Iterator[list[str]]:
-        """Collect what a call saves, and the reasons why it must not be repeated."""
-        first = name not in self._guards.checked
-        before = checksums(call.state.shared) if first else None
-        collectives = Collectives()
-        with ExitStack() as stack:
-            objections = stack.enter_context(hooks_sorted(call.state, lambda: len(frame.saved)))
-            stack.enter_context(collectives.watched())
-            stack.enter_context(saved_tensors_hooks(frame.pack, Saved.get))
-            yield objections
-        if collectives.count:
-            objections.append("it communicates with other ranks")
-        if call.state.edited or (first and checksums(call.state.shared) != before):
-            objections.append("it changes a parameter or a large buffer in place")
-        self._guards.checked.add(name)
-
-    def _end(self, frame: Frame, call: Call, output: Any, objections: list[str]) -> None:
-        self._frame = frame
-        outputs = tree.tensors(output)
-        edits_input = any(saved.edited for saved in call.arguments.inputs)
-        if objections:
-            self._guards.refuse(frame.block, objections[0])
-        elif edits_input:
-            self._guards.refuse(frame.block, "it changes its input in place", inherent=False)
-        if objections or edits_input or any(is_wrapper(tensor) for tensor in outputs):
-            self.finish()
-            return
-        frame.calls.append(call)
-        self._count, self._outputs = len(frame.saved), {storage_of(tensor)[0] for tensor in outputs}
-        if len(frame.calls) < len(frame.block) and isinstance(output, Tensor):
-            self._last = WeakIdRef(output), version_of(output)
-        else:
-            self.finish()
+def _checksums(call: RecordedCall) -> str:
+    """Shows edits through `.data`, which no version counter does. It costs a host-device sync."""
+    tables = (table for layer in call.layers for table in (layer._parameters, layer._buffers, vars(layer)))
+    tensors = [one for table in tables for one in table.values() if isinstance(one, Tensor) and one.is_leaf]
+    dense = [t for t in tensors if t.layout == torch.strided and not is_wrapper(t) and t.is_floating_point()]
+    uncopied = [t for t in dense if t.element_size() > 1 and not t.is_meta and not call.snapshot.can_restore(t)]
+    with torch.no_grad():
+        return repr([tensor.sum().item() for tensor in uncopied])

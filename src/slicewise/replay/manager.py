@@ -12,10 +12,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.replay.blocks import all_blocks, is_compiled, named_blocks
-from slicewise.replay.checkpointer import Checkpointer, intercepted
-from slicewise.replay.guards import Guards
+from slicewise.replay.checkpointer import Checkpointer
+from slicewise.replay.interception import Interception
 from slicewise.replay.offload import Offloader
-from slicewise.replay.savings import Block, Savings
+from slicewise.replay.refusals import Refusals
+from slicewise.replay.savings import BlockNames, Savings
 from slicewise.replay.settings import ActivationSettings
 from slicewise.replay.stores import FileStore, PinnedStore, open_scratch_file
 from slicewise.state.patch import patched
@@ -30,7 +31,7 @@ class Activations:
         forced: What the settings demand of every batch.
         can_checkpoint: Whether a planner may choose blocks.
         can_offload: Whether a planner may choose to offload.
-        guards: Which blocks have proved unrepeatable, and why.
+        refusals: Which blocks have proved unrepeatable, and why.
 
     Raises:
         SlicingError: The settings cannot be met.
@@ -45,7 +46,7 @@ class Activations:
         self, module: nn.Module, device: torch.device, settings: ActivationSettings, norms: BatchNorms
     ) -> None:
         self.module, self.device = module, device
-        self.guards = Guards(module)
+        self.refusals = Refusals(module)
         self._norms = norms
         self._directory = None if settings.directory is None else Path(settings.directory).expanduser()
         self._offloader: Offloader | None = None
@@ -63,7 +64,7 @@ class Activations:
         self.can_checkpoint = settings.checkpoint is None
         self.can_offload = settings.offload is None and has_store
 
-        blocks: tuple[Block, ...] = ()
+        blocks: tuple[BlockNames, ...] = ()
         if settings.checkpoint is True:
             blocks = all_blocks(module)
         elif settings.checkpoint:
@@ -103,14 +104,14 @@ class Activations:
             offloader.store.close()
 
     @contextmanager
-    def _checkpointing(self, blocks: tuple[Block, ...], offloader: Offloader | None) -> Iterator[None]:
+    def _checkpointing(self, blocks: tuple[BlockNames, ...], offloader: Offloader | None) -> Iterator[None]:
         layers = {name: self.module.get_submodule(name) for block in blocks for name in block}
-        checkpointer = Checkpointer(blocks, self.device, self._norms, self.guards, offloader)
+        checkpointer = Checkpointer(self.module, blocks, self.device, self._norms, self.refusals, offloader)
         with ExitStack() as stack:
             if any(self._is_compiled_from_above(name) for name in layers):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patched(self, "_checkpointer", checkpointer))
-            stack.enter_context(intercepted(layers, checkpointer.call))
+            stack.enter_context(Interception(layers, checkpointer.call))
             stack.callback(setattr, checkpointer, "active", False)  # a reference to a patch may outlive it
             yield
             checkpointer.finish()

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
 from slicewise.errors import SlicingError
-from slicewise.replay.saved import Saved, View, bytes_of, version_of
+from slicewise.replay.saved import SavedActivation, View, bytes_of, version_of
 from slicewise.replay.stores import Store, Wait
 from slicewise.state import graph
 
@@ -59,20 +59,20 @@ class Offloader:
         self._arriving: dict[int, tuple[Tensor, Wait, weakref.ref[_Parcel]]] = {}
         self._lock = threading.RLock()  # autograd has a thread for each device
 
-    def pack(self, tensor: Tensor) -> Saved:
+    def pack(self, tensor: Tensor) -> SavedActivation:
         """The saved-tensor hook."""
-        saved = Saved(tensor)
+        saved = SavedActivation(tensor)
         self.offer(saved)
         return saved
 
-    def unpack(self, saved: Saved) -> Tensor:
+    def unpack(self, saved: SavedActivation) -> Tensor:
         """The other hook."""
         tensor = saved.get()
         with self._lock:
             self._look_ahead()
         return tensor
 
-    def offer(self, saved: Saved) -> None:
+    def offer(self, saved: SavedActivation) -> None:
         """Offload a tensor, unless it is a parameter, is small, or the quota is used up."""
         tensor = saved.tensor
         if tensor is None or not saved.size or tensor.device.type != self._device.type:
@@ -121,7 +121,7 @@ class Offloader:
             finally:
                 self._leaving.popleft()
 
-    def _receive(self, parcel: _Parcel, view: View, _: Saved) -> Tensor:
+    def _receive(self, parcel: _Parcel, view: View, _: SavedActivation) -> Tensor:
         with self._lock:
             self._limit_leaving(0)
             storage = parcel.original()  # something else may have kept it, as the caller keeps the batch

@@ -10,12 +10,15 @@ from slicewise.batch import tree
 from slicewise.batch.samples import Column, Samples
 from slicewise.batch.splitters import splitter_for
 from slicewise.batch.tree import Array, Path
+from slicewise.replay.saved import View, storage_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def find_rows(arguments: Arguments, axis: int) -> Samples | None:
     """Take one axis of the first tensor for the rows, and cut whatever else has as many."""
+    if any(tensor.is_nested for tensor in tree.tensors(arguments)):
+        return None
     count = next(_counts(arguments, axis), 0)
     columns = [column for i, group in enumerate(arguments) for column in _columns(group, (str(i),), axis, count, True)]
     return Samples(arguments, columns) if count > 1 and columns else None
@@ -81,11 +84,23 @@ def taken(rows: Samples, count: int) -> Arguments:
     return part
 
 
-def copied(rows: Samples, part: Arguments) -> Arguments:
-    """A slice's arguments, with copies of the dense tensors that were cut."""
+def apart(rows: Samples, part: Arguments) -> Arguments:
+    """A slice's arguments, in which each dense tensor that was cut has a storage that nothing else refers to."""
     dense = (c for c in rows.columns if isinstance(c.value, Tensor) and c.value.layout == torch.strided)
-    copies = {column.path: tree.at(part, column.path).clone() for column in dense}
-    return tree.replace(part, copies) if copies else part
+    own = {column.path: _in_own_storage(tree.at(part, column.path)) for column in dense}
+    return tree.replace(part, own) if own else part
+
+
+def _in_own_storage(tensor: Tensor) -> Tensor:
+    """A range of a storage is another storage, on the same memory."""
+    if type(tensor) is not Tensor or not storage_of(tensor)[1]:
+        return tensor.clone()
+    alias = View.of(tensor).on(tensor.untyped_storage()[:])
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return alias
+    view = tensor.view_as(tensor)
+    view.data = alias
+    return view
 
 
 def laid_out(rows: Samples, part: Arguments) -> Arguments:

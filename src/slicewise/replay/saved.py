@@ -10,7 +10,7 @@ from torch import Tensor, nn
 SMALL = 1024  # bytes; a tensor below this stays where it is
 
 
-class Saved:
+class SavedActivation:
     """What our saved-tensor hooks give to autograd. Under hooks it checks no versions, so this does.
 
     Attributes:
@@ -26,7 +26,7 @@ class Saved:
         # Without its graph, which would make a cycle. The alias shares the tensor's version counter.
         self._counter = tensor.detach()
         self._version = version_of(tensor)
-        self._source: Callable[[Saved], Tensor] | None = None
+        self._source: Callable[[SavedActivation], Tensor] | None = None
         self.tensor: Tensor | None = self._counter
 
     @property
@@ -34,7 +34,7 @@ class Saved:
         """Whether the tensor has been changed in place since it was saved."""
         return version_of(self._counter) != self._version
 
-    def release(self, source: Callable[["Saved"], Tensor]) -> None:
+    def release(self, source: Callable[["SavedActivation"], Tensor]) -> None:
         """Let go of the memory. From now on `source` gives the tensor."""
         self._source, self.tensor = source, None
         self._counter.data = self._counter.new_empty(0)  # this keeps the version counter
@@ -81,13 +81,17 @@ def bytes_of(storage: torch.UntypedStorage) -> Tensor:
 
 def storage_of(tensor: Tensor) -> tuple[int, int]:
     """The identity and the bytes of an activation's storage; zeros for weights, and what is small or not plain."""
-    if type(tensor) is not Tensor and (isinstance(tensor, nn.Parameter) or is_wrapper(tensor)):
-        return 0, 0
-    unusual = tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    if unusual or tensor.is_conj() or tensor.is_neg() or isinstance(tensor._base, nn.Parameter):
+    if isinstance(tensor, nn.Parameter) or not is_dense(tensor) or isinstance(tensor._base, nn.Parameter):
         return 0, 0
     storage = tensor.untyped_storage()
     return (storage._cdata, storage.nbytes()) if storage.nbytes() >= SMALL else (0, 0)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor's values are just what its strides point at in its storage."""
+    if is_wrapper(tensor) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
 
 
 def is_wrapper(tensor: Tensor) -> bool:

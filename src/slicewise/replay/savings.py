@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from slicewise.memory.units import readable
 
-Block = tuple[str, ...]
+BlockNames = tuple[str, ...]
 """What is recomputed as one: a submodule, or a run of them in which each takes the output of the one before."""
 
 _MOST_NAMED = 3
@@ -21,7 +21,7 @@ class Savings:
         in_flight: The most bytes that may be on their way out or back, and so still take room on the device.
     """
 
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[BlockNames, ...] = ()
     offloaded: int = 0
     offload_all: bool = False
     in_flight: int = 0
@@ -67,6 +67,6 @@ class Shortfall:
     largest: str | None = None
 
 
-def name_of(block: Block) -> str:
+def name_of(block: BlockNames) -> str:
     """A block's name for people: `layers.3`, or `features.4 to features.9`."""
     return block[0] if len(block) == 1 else f"{block[0]} to {block[-1]}"

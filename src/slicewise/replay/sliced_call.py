@@ -25,14 +25,15 @@ from slicewise.proof.roles import Split
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause, Rejected
-from slicewise.replay.replay import ReachesOutside, Replay, Work
-from slicewise.replay.rows import Arguments, copied, find_rows, laid_out, split, taken
+from slicewise.replay.joined import InPlaceJoiner
+from slicewise.replay.recorded import RecordedCall
+from slicewise.replay.rows import Arguments, apart, find_rows, laid_out, split, taken
+from slicewise.replay.slice_replay import ReachesOutside, SliceFunction, SliceReplay
 from slicewise.replay.slicing import Slicing
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed
 from slicewise.state.gradients import backward_into
-from slicewise.state.hooks import ForwardHooks
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
@@ -43,21 +44,25 @@ class Callee:
     """A submodule that is being called.
 
     Attributes:
+        name: Its name.
         module: The submodule.
+        inside: It and all its layers.
         method: The method that is called, unpatched.
         alone: Surrounds all that runs it. No other submodule is sliced in there.
-        refuse: Told why no replay can serve a backward pass.
+        failure: Takes why no replay can serve a backward pass, and gives what to raise.
         norms: The batch norm layers of the whole model.
-        has_groups: Some layers inside normalise by ghost groups.
+        active_norms: The names of those inside that normalise by the statistics of their input.
         is_checkpointed: The step has put the call in a checkpoint, which will make it again.
     """
 
+    name: str
     module: nn.Module
+    inside: list[nn.Module]
     method: Callable[..., Any]
     alone: Callable[[], AbstractContextManager[object]]
-    refuse: Callable[[str], object]
+    failure: Callable[[str], BaseException]
     norms: BatchNorms
-    has_groups: bool
+    active_norms: list[str]
     is_checkpointed: bool
 
 
@@ -96,34 +101,34 @@ class SlicedCall:
         self.slices = balanced(cut.rows.count, cut.limit, cut.constraints, cut.rows.load)
         self._callee, self._rows, self._prover, self._slicing = callee, cut.rows, prover, slicing
         self._cut = replace(cut, limit=max(map(len, self.slices)))  # a replay that runs out of memory makes it finer
-        self._before, self._given = Snapshot(callee.module), Snapshot(None, cut.rows.batch, strict=True)
-        self._forward_hooks, self._logged = ForwardHooks(callee.module), len(slicing.logs)
-        self._generators = RandomState(slicing.device)
+        with callee.alone():
+            self._call = RecordedCall(callee.module, cut.rows.batch, slicing.device, callee.norms)
+        self._before, self._given = self._call.snapshot, Snapshot(None, cut.rows.batch, strict=True)
+        self._logged, self._generators = len(slicing.logs), RandomState(slicing.device)
         self._made: list[weakref.ref[Any]] = []  # the memory of the first slice's tensors
         self._untraced: set[int] = set()  # the slices in which the proof stepped aside for the whole call
-        self._present: Snapshot | None = None  # the state that backward has found, if a replay needs another
+        self._axes: list[int | None] = []  # where each output of the latest slice has its rows
         self._changes_state = self._closes_over = False
 
-    def run(self, keep_last: bool) -> tuple[Any, Replay]:
-        """The joined output, and what will replay it. State changes once, as in a single call.
+    def run(self) -> Any:
+        """The joined output. State changes once, as in a single call.
 
         Raises:
             Rejected: Slices would not give the output of the whole. The call is undone.
         """
         try:
             with self._callee.alone():
-                return self._prover.prove(self._begin, partial(self._forward, keep_last), self.undo)
+                return self._prover.prove(self._begin, self._forward, self.undo)
         except Rejected:
             self.undo()
             raise
 
     def undo(self) -> None:
         """After a failure, restore the state that the call found."""
-        self._rewind()
+        self._before.restore()
         self._given.restore()
         self._generators.restore()
         del self._slicing.logs[self._logged :]
-        self._slicing.is_typical = False
 
     def has_leaked(self) -> bool:
         """Whether a tensor of the first slice is still held, by a hook or a global."""
@@ -139,30 +144,28 @@ class SlicedCall:
         self._proof.may_probe_all = len(extents) > 1 and not self._slicing.is_measured
         return self._proof
 
-    def _forward(self, keep_last: bool, proof: Proof) -> tuple[Any, Replay]:
-        callee = self._callee
-        work = Work(
+    def _forward(self, proof: Proof) -> Any:
+        callee, joiner = self._callee, InPlaceJoiner([len(piece) for piece in self.slices])
+        function = SliceFunction(
             self._first,
             self._again,
+            callee.failure,
             closure=self._closes_over,
-            hidden=self._trainable,
+            compares=True,
             shrink=self._shrink,
+            starting=self._starting,
             replaying=self._replaying,
             differentiating=self._differentiating,
-            refuse=callee.refuse,
-            before=self._before_slice,
-            compares=True,
         )
-        replay, is_cut = Replay(work, split(self._rows, self.slices), self._slicing.device), len(self.slices) > 1
+        replay = SliceReplay(function, self._call, split(self._rows, self.slices))
         try:
-            with callee.norms.pooled() if callee.has_groups else callee.norms.ungrouped():
-                outputs = replay.forward(keep_last and is_cut)
-                if not is_cut:
-                    self._certify()
+            with callee.norms.pooled() if callee.active_norms else callee.norms.ungrouped():
+                outputs = replay.forward(lambda index, at, tensor: joiner.keep(index, at, tensor, self._axes[at]))
+                if len(outputs) > 1:
+                    return self._joined(outputs, joiner)
+                self._certify()
                 proof.settle()
-                if self._changes_state or any(layer._forward_pre_hooks for layer in callee.module.modules()):
-                    replay.drop()  # the step may go on to use a weight of the last slice's graph
-                return self._joined(outputs) if is_cut else outputs[0], replay
+                return outputs[0]
         except ReachesOutside:  # such as a weight that the step computed before the call
             if self._closes_over:
                 raise Rejected(Cause.UNREADABLE_LOSS, "it uses a graph that was made on another thread") from None
@@ -172,12 +175,15 @@ class SlicedCall:
             for run in proof.runs:
                 run.without_tensors().leaves.clear()
 
-    def _before_slice(self, index: int) -> None:
+    @contextmanager
+    def _starting(self, index: int) -> Iterator[None]:
         if index == 1:
             self._certify()
         if self._changes_state:
-            self._rewind()
+            self._before.restore()
         self._proof.generators.before(0)
+        with self._scope(self._callee.norms.slice, len(self.slices[index])):
+            yield
 
     def _certify(self) -> None:
         """After the first slice, and before another can take the place of what a hook has kept of it."""
@@ -187,27 +193,27 @@ class SlicedCall:
 
     def _first(self, index: int, part: Arguments) -> Any:
         """Run a slice under the proof."""
-        count, hooks = len(self.slices[index]), graph.hooks_registered()
-        arguments, outputs = self._arguments(index, part), list[Any]()
+        hooks, outputs = graph.hooks_registered(), list[Any]()
+        # Storages of its own show whether anything keeps a tensor of the first slice.
+        arguments = laid_out(self._rows, apart(self._rows, part) if index == 0 else part)
         containers = Snapshot(None, arguments, strict=True) if index == 0 else None  # they are copies of the step's
         if index == 0:
-            self._made += [weakref.ref(tensor.untyped_storage()) for tensor in _new_tensors(arguments, part)]
+            pairs = zip(tree.tensors(arguments), tree.tensors(part), strict=True)
+            self._made += [weakref.ref(new.untyped_storage()) for new, old in pairs if new is not old]
         function = partial(self._traced, index, arguments, outputs)
         probe = partial(SlicedCall._probe, weakref.proxy(self))  # the proof keeps it, and a cycle would keep the batch
-        with self._scope(self._callee.norms.slice, count), inputs_checked(self._slicing.device, Trust(count, ())):
+        with inputs_checked(self._slicing.device, Trust(len(self.slices[index]), ())):
             run = self._proof.follow(function, probe, self._made if index == 0 else None)
         self._changes_state |= run.has_written or bool(run.report["state"]) or graph.hooks_registered() != hooks
         self._check(run, outputs[0])
         if self._given.changed(values=False) or (containers and containers.changed(values=False)):
             raise Rejected(Cause.CHANGES_STATE, "it edits its arguments")
+        paths = (path for path, leaf in tree.leaves(outputs[0], True, ("output",)) if isinstance(leaf, Tensor))
+        self._axes = [_plain_axis(run.roles.get(path)) for path in paths]
         run.without_graph()
         run.leaves.update({path: None for path, leaf in run.leaves.items() if isinstance(leaf, Tensor)})
         run.report = {"state": tree.map_tensors(run.report["state"], lambda _: None, objects=True)}
         return outputs.pop()
-
-    def _arguments(self, index: int, part: Arguments) -> Arguments:
-        """The first slice has memory of its own, which shows whether anything keeps it."""
-        return laid_out(self._rows, copied(self._rows, part) if index == 0 else part)
 
     def _traced(self, index: int | None, arguments: Arguments, outputs: list[Any], trace: Trace) -> dict[str, Any]:
         """The function that is proved. It leaves its output, with the graph, in `outputs`."""
@@ -215,7 +221,7 @@ class SlicedCall:
         def call(*args: Any, **kwargs: Any) -> Any:
             if trace.paused and index is not None:
                 self._untraced.add(index)
-            return self._call(*args, **kwargs)
+            return self._method(*args, **kwargs)
 
         args, kwargs = arguments
         give(trace, arguments, self._rows, writable=False)
@@ -229,7 +235,7 @@ class SlicedCall:
                 raise Rejected(Cause.CHANGES_STATE, f"it keeps `{name}`, which has a graph")
             return {"output": outputs[-1], "state": state}
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _method(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._slicing.inside():
             return self._callee.method(*args, **kwargs)
 
@@ -259,7 +265,6 @@ class SlicedCall:
     def _probe(self, count: int) -> Iterator[Function]:
         """A block that is undone, with the call on so many rows."""
         slicing, rows = self._slicing, self._rows
-        slicing.is_typical = False
         with ExitStack() as stack:
             stack.callback(setattr, slicing, "failed_inside", slicing.failed_inside)
             stack.callback(slicing.logs.__delitem__, slice(self._logged, None))
@@ -271,60 +276,49 @@ class SlicedCall:
             if count > self._cut.limit:
                 stack.enter_context(slicing.limiting())
             if self._changes_state:
-                self._rewind()
+                self._before.restore()
             yield partial(self._traced, None, taken(rows, count), [])
 
-    def _joined(self, outputs: list[Any]) -> Any:
+    def _joined(self, outputs: list[Any], joiner: Joiner) -> Any:
         proof, last = self._proof, self._proof.runs[-1]
+        proof.settle()
         for run, output in zip(proof.runs, outputs, strict=True):
             run.leaves.update((path, _at(output, path[1:])) for path in run.leaves if path[0] == "output")
         last.report["output"] = outputs[-1]
         if not proof.is_constant("state"):
             name = next(iter(last.report["state"]))
             raise Rejected(Cause.CHANGES_STATE, f"it changes `{name}` by the number of rows")
-        return proof.joined("output", Joiner([len(piece) for piece in self.slices]))
+        return proof.joined("output", joiner)
 
     # The backward pass
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
-        """A replay must find the state of the forward pass, though the step may have changed modes since."""
-        callee, outer = self._callee, self._present
-        with callee.alone(), callee.norms.pooled() if callee.has_groups else nullcontext():
-            rewinds = self._changes_state or self._before.changed(values=False)
-            present = self._present = Snapshot(callee.module) if rewinds else None
-            with self._forward_hooks.in_force():
-                try:
-                    yield
-                finally:
-                    self._present = outer
-                    if present is not None:
-                        present.restore()
+        callee = self._callee
+        with callee.alone(), callee.norms.pooled() if callee.active_norms else nullcontext():
+            yield
 
     def _again(self, index: int, part: Arguments) -> Any:
         try:
-            return self._repeat(index, part)
+            return self._repeat(index, laid_out(self._rows, part))
         except Exception as error:
             if isinstance(error, Rejected) or is_users(error):
-                self._callee.refuse(f"failed when it ran again in backward ({summary(error)})")
+                raise self._callee.failure(f"failed when it ran again in backward ({summary(error)})") from error
             raise
 
-    def _repeat(self, index: int, part: Arguments) -> Any:
+    def _repeat(self, index: int, arguments: Arguments) -> Any:
         """Compiled code draws other random numbers, so a slice runs compiled just where it did at first."""
-        if self._present is not None:
-            self._before.restore()
-        run, arguments = self._proof.runs[index], self._arguments(index, part)
-        with self._scope(self._callee.norms.silent, run.extent.size):
-            if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis)):
-                finer = SlicedCall(self._callee, replace(self._cut, rows=rows), self._prover, self._slicing)
-                return finer.run(keep_last=False)[0]
-            if run.pulls or (run.stepped_aside and index not in self._untraced):
-                outputs: list[Any] = []
-                self._proof.replay(partial(self._traced, None, arguments, outputs), run).without_tensors()
-                return outputs.pop()
-            args, kwargs = arguments
-            with run.compiled_as_before():
-                return self._call(*args, **kwargs)
+        run = self._proof.runs[index]
+        if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis)):
+            with self._scope(self._callee.norms.silent, run.extent.size):
+                return SlicedCall(self._callee, replace(self._cut, rows=rows), self._prover, self._slicing).run()
+        if run.pulls or (run.stepped_aside and index not in self._untraced):
+            outputs: list[Any] = []
+            self._proof.replay(partial(self._traced, None, arguments, outputs), run).without_tensors()
+            return outputs.pop()
+        args, kwargs = arguments
+        with run.compiled_as_before():
+            return self._method(*args, **kwargs)
 
     @contextmanager
     def _differentiating(self, index: int) -> Iterator[None]:
@@ -340,23 +334,17 @@ class SlicedCall:
         self._cut = finer
         return True
 
-    def _rewind(self) -> None:
-        self._before.restore()
-
     def _scope(
         self, enter: Callable[[int | None], AbstractContextManager[None]], rows: int
     ) -> AbstractContextManager[None]:
         """One of batch norm's scopes, for so many rows."""
         per_sample = self._cut.per_sample
-        return enter(per_sample and rows // per_sample) if self._callee.has_groups else nullcontext()
-
-    def _trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._callee.module.parameters() if parameter.requires_grad]
+        return enter(per_sample and rows // per_sample) if self._callee.active_norms else nullcontext()
 
 
-def _new_tensors(arguments: Arguments, part: Arguments) -> list[Tensor]:
-    pairs = zip(tree.tensors(arguments), tree.tensors(part), strict=True)
-    return [new for new, old in pairs if new is not old]
+def _plain_axis(role: object) -> int | None:
+    """The axis on which the whole has the rows of one slice after those of another, if it is that simple."""
+    return role.dim if isinstance(role, Split) and role.order == 1 and not role.selected else None
 
 
 def _has_graph(value: Any) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Rejection
-from slicewise.replay.replay import Replay
 
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, which a slice should hold together
 
@@ -24,7 +23,6 @@ class Slicing:
         device: Where the step runs.
         logs: What the step has logged so far.
         end_block: Makes activation checkpointing let go of the inputs of a block that has begun.
-        keep_last: Keep the graph of the very last slice.
         can_restart: Whether the step can still be run again.
         is_measured: The step runs only for its memory to be measured, perhaps on a few of the samples.
         limiting: Surrounds a probe that is larger than a slice, and stops it before it takes too much memory.
@@ -32,9 +30,7 @@ class Slicing:
         most_rows: The rows of the largest call that was sliced, also if it ran out of memory.
         objections: Why other submodules were not sliced.
         outputs: The bytes that each sliced submodule returned.
-        is_typical: No probe has run, and no call has been undone, so the memory was that of any later batch.
         failed_inside: Memory ran out inside a slice.
-        last: The latest sliced call.
     """
 
     samples: int
@@ -42,7 +38,6 @@ class Slicing:
     device: torch.device
     logs: list[Any]
     end_block: Callable[[], None] = lambda: None
-    keep_last: bool = False
     can_restart: Callable[[], bool] = lambda: True
     is_measured: bool = False
     limiting: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -50,9 +45,7 @@ class Slicing:
     most_rows: int = 0
     objections: dict[str, Rejection] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
-    is_typical: bool = True
     failed_inside: bool = False
-    last: Replay | None = None
 
     def in_rows(self, samples: float, rows: int) -> int:
         """How many of a call's rows make up some samples: their share of the batch, and at least one.

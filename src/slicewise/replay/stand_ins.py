@@ -8,25 +8,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
-from slicewise.errors import SlicingError
 from slicewise.state import graph
-
-DIFFERS = (
-    "A function that runs slice by slice used other tensors when it was replayed in backward. If it reads a global or "
-    "closes over a variable that is assigned again later, pass that as an argument or bind it with "
-    "`functools.partial`. It must not compute on other threads."
-)
 
 
 class StandIns:
-    """The stand-ins of one sliced call.
-
-    Attributes:
-        sealed: The forward pass is over, so the gradient of a new stand-in would be lost.
-    """
+    """The stand-ins of one sliced call."""
 
     def __init__(self) -> None:
-        self.sealed = False
         self._leaves: dict[int, Tensor] = {}  # by the id of the tensor that each replaces
         self._sources: dict[int, Tensor] = {}  # by the id of the leaf that replaces each
 
@@ -39,8 +27,6 @@ class StandIns:
             if tensor.grad_fn is None:
                 return tensor
             if tensor not in self:
-                if self.sealed:
-                    raise SlicingError(DIFFERS)
                 leaf = self._leaves[id(tensor)] = tensor.detach().requires_grad_()
                 self._sources[id(leaf)] = tensor
         return self._leaves[id(tensor)]
