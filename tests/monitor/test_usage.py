@@ -19,8 +19,8 @@ def test_the_host_gauge_follows_a_tensor_and_keeps_its_peak():
 
 
 def test_an_accelerator_is_read_from_its_allocator(monkeypatch):
-    stats = {"allocated_bytes": {"all": {"current": 1, "peak": 2}}, "reserved_bytes": {"all": {"current": 3}}}
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: stats)
+    for name, count in {"memory_allocated": 1, "max_memory_allocated": 2, "memory_reserved": 3}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, count=count: count)
     assert Gauge(torch.device("cuda", 0)).read() == Usage(allocated=1, reserved=3, peak=2)
 
 

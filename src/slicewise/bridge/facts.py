@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from slicewise.bridge.loop import lineage, overrides
+from slicewise.bridge.loop import callbacks, lineage, overrides
 from slicewise.bridge.packages import Trainer
 from slicewise.state.hooks import has_backward_hooks
 
@@ -39,7 +39,7 @@ class LoopFacts:
     def of(cls, trainer: Trainer, layers: Iterable[nn.Module]) -> "LoopFacts":
         """Look at the module and its `layers`, the callbacks, the strategy and the precision plugin."""
         module, strategy = trainer.lightning_module, type(trainer.strategy)
-        owners = *trainer.callbacks, module  # type: ignore[attr-defined]
+        owners = *callbacks(trainer), module
         hooks = [(owner, name) for owner in owners for name in HOOKS if overrides(owner, name)]
         names = {name for _, name in hooks}
         plugins = strategy, type(trainer.precision_plugin)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_unflatten
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
-from slicewise.bridge.packages import DummyLogger, Trainer
+from slicewise.bridge.packages import Callback, DummyLogger, Trainer
 from slicewise.bridge.replacement import wrapped
 from slicewise.state.patch import patched
 
@@ -24,13 +24,19 @@ def lineage(instance: object) -> set[str]:
     return {kind.__name__ for kind in type(instance).__mro__}
 
 
+def is_users(code: object) -> bool:
+    """Whether a class or a function is neither Lightning's nor slicewise's."""
+    return (getattr(code, "__module__", None) or "").partition(".")[0] not in _PACKAGES
+
+
 def overrides(instance: object, *methods: str) -> bool:
     """Whether any of some hooks is the user's own."""
-    for method in methods:
-        owner = getattr(getattr(instance, method, None), "__module__", None) or ""
-        if owner.partition(".")[0] not in _PACKAGES:
-            return True
-    return False
+    return any(is_users(getattr(instance, method, None)) for method in methods)
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list."""
+    return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
 
 
 def uncompiled(module: Any, name: str, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,11 +107,6 @@ def syncs_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None and trainer.world_size > 1
 
 
-def datamodule(trainer: Trainer) -> Any:
-    """The data module, if there is one."""
-    return getattr(trainer, "datamodule", None)
-
-
 def call_batch_hook(trainer: Trainer, name: str, *args: Any) -> Any:
     """Call a batch-transfer hook of the data module or of the module, whichever Lightning would."""
     return trainer.lightning_module._call_batch_hook(name, *args)
@@ -113,7 +114,9 @@ def call_batch_hook(trainer: Trainer, name: str, *args: Any) -> Any:
 
 def overrides_batch_hook(trainer: Trainer, name: str) -> bool:
     """Whether the module or the data module has a batch-transfer hook of its own."""
-    return any(overrides(owner, name) for owner in (trainer.lightning_module, datamodule(trainer)) if owner)
+    return any(
+        overrides(owner, name) for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None)) if owner
+    )
 
 
 def is_loop_transfer(module: Any) -> bool:
@@ -146,5 +149,6 @@ def muted(trainer: Trainer) -> Iterator[None]:
 
 def models_of_callbacks(trainer: Trainer) -> list[torch.nn.Module]:
     """The modules that callbacks keep as attributes."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [own for callback in callbacks for own in vars(callback).values() if isinstance(own, torch.nn.Module)]
+    return [
+        own for callback in callbacks(trainer) for own in vars(callback).values() if isinstance(own, torch.nn.Module)
+    ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from typing_extensions import override
 
+from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import Callback, LightningModule, Trainer
 from slicewise.errors import SlicingError
@@ -22,7 +23,7 @@ class EngineCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         kind = next(base for base in type(self).__mro__ if EngineCallback in base.__bases__)
-        if sum(isinstance(callback, kind) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        if sum(isinstance(callback, kind) for callback in loop.callbacks(trainer)) > 1:
             raise SlicingError(f"The Trainer has more than one {kind.__name__}. Keep one.")
         self._configure(Interception.of(trainer, kind.__name__), trainer, pl_module, stage)
 

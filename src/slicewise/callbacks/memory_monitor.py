@@ -1,27 +1,26 @@
 """The callback that shows where memory goes, and names what leaks."""
 
-import inspect
-import math
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from torch import nn, optim
 from typing_extensions import override
 
 from slicewise.bridge import loop
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import Callback, LightningModule, Trainer, refuse_old
 from slicewise.callbacks import arguments
-from slicewise.errors import DoesNotFit
+from slicewise.engine.core import Engine
+from slicewise.errors import DoesNotFit, Notices
 from slicewise.memory.oom import is_out_of_memory
-from slicewise.monitor.monitor import Monitor, Slicing
+from slicewise.monitor.leaks import Tidying
+from slicewise.monitor.monitor import Monitor, Training
 from slicewise.monitor.plot import check_drawable
 
 _EPOCH_HOOKS = (
-    *("on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end"),
-    *("on_validation_epoch_start", "on_validation_epoch_end"),
+    "on_train_epoch_end",
+    *("on_validation_start", "on_validation_end", "on_validation_epoch_start", "on_validation_epoch_end"),
 )
 
 
@@ -58,7 +57,7 @@ class MemoryMonitor(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._monitor = Monitor(_Training(trainer), self._plot if trainer.is_global_zero else None)
+        self._monitor = Monitor(_training(trainer), self._plot if trainer.is_global_zero else None)
         self._every = trainer.log_every_n_steps if trainer.loggers else 0  # type: ignore[attr-defined]
         self._logged = loop.logger_step(trainer) - 1
 
@@ -96,7 +95,7 @@ class MemoryMonitor(Callback):
         monitor, self._monitor, self._table = self._monitor, None, None
         if isinstance(exception, DoesNotFit) or is_out_of_memory(exception):
             try:
-                monitor = monitor or Monitor(_Training(trainer), None)
+                monitor = monitor or Monitor(_training(trainer), None)
                 table = monitor.finish(failed=True)
             except Exception as error:  # memory is short, and the first error must not be hidden
                 table = f"slicewise: memory ran out, and the table could not be made: {error!r}"
@@ -115,48 +114,25 @@ class MemoryMonitor(Callback):
                 logger.log_metrics(dict(metrics), step=step)
 
 
-class _Training:
+def _training(trainer: Trainer) -> Training:
     """A Trainer, as the monitor sees it."""
+    module, device = trainer.lightning_module, trainer.strategy.root_device
+    roots: dict[str, Any] = {"self": module}
+    for index, callback in enumerate(loop.callbacks(trainer)):
+        if loop.is_users(kind := type(callback)):
+            roots[f"callbacks[{index}]" if kind.__name__ in roots else kind.__name__] = callback
+    tidying: Tidying = None
+    if any(loop.overrides(owner, "on_train_epoch_start") for owner in roots.values()):
+        tidying = "next epoch"
+    elif any(loop.overrides(owner, *_EPOCH_HOOKS) for owner in roots.values()):
+        tidying = "each epoch"
+    roots |= {type(module).__name__: type(module), module.__module__: sys.modules.get(module.__module__)}
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.module: nn.Module = trainer.lightning_module
-        self.device = trainer.strategy.root_device
-        self.place = str(self.device) + (f" (rank {trainer.global_rank})" if trainer.world_size > 1 else "")
-        self._trainer = trainer
-        # Kept, because other callbacks may close it before the monitor hears of an exception.
-        self._interception = Interception.find(trainer)
-        self._callbacks: list[Callback] = list(trainer.callbacks)  # type: ignore[attr-defined]
-        owners: list[Any] = [self.module, *self._callbacks]
-        self.tidies = any(loop.overrides(owner, *_EPOCH_HOOKS) for owner in owners)
-        starts = (getattr(inspect.unwrap(owner.on_train_epoch_start), "__code__", None) for owner in owners)
-        self.spared = frozenset(name for code in starts if code for name in code.co_names)
-
-    def roots(self) -> dict[str, Any]:
-        kind = type(self.module)
-        roots: dict[str, Any] = {"self": self.module}
-        for index, callback in enumerate(self._callbacks):
-            name = type(callback).__name__
-            roots[f"callbacks[{index}]" if name in roots else name] = callback
-        return {**roots, kind.__name__: kind, kind.__module__: sys.modules.get(kind.__module__)}
-
-    def optimizers(self) -> list[optim.Optimizer]:
-        return self._trainer.optimizers
-
-    def position(self) -> tuple[int, float]:
-        trainer = self._trainer
+    def position() -> tuple[int, float]:
         return trainer.current_epoch, trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_idx - 1
 
-    def slicing(self) -> Slicing:
-        if self._interception is None:
-            return Slicing()
-        engine = self._interception.engine
-        used = {
-            "MicroBatch": engine.settings.slices,
-            "TruncatedBPTT": engine.settings.windows,
-            "ChunkedCrossEntropy": engine.settings.heads is not None,
-            "GhostBatchNorm": engine.settings.ghost,
-            "SlicedStrategy": loop.lineage(self._trainer.strategy) & {"SlicedStrategy", "SlicedDDPStrategy"},
-        }
-        budget = engine.budget.total if engine.budget and engine.budget.total < math.inf else None
-        size, slices = (engine.report.size, len(engine.report.sizes)) if engine.report else (0, 1)
-        return Slicing([name for name, on in used.items() if on], budget, size, slices, engine.retries)
+    interception = Interception.find(trainer)
+    engine = interception.engine if interception else Engine(Notices())
+    in_use = {name for part in (trainer.strategy, *loop.callbacks(trainer)) for name in loop.lineage(part)}
+    place = str(device) + (f" (rank {trainer.global_rank})" if trainer.world_size > 1 else "")
+    return Training(module, device, place, roots, lambda: trainer.optimizers, position, engine, in_use, tidying)

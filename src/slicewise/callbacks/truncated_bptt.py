@@ -71,7 +71,7 @@ class TruncatedBPTT(EngineCallback):
     def _refuse_nonsense(self, trainer: Trainer, module: LightningModule) -> None:
         if not module.automatic_optimization:
             raise SlicingError("TruncatedBPTT runs backward itself, so it needs automatic optimization.")
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = loop.callbacks(trainer)
         scheduled = any("GradientAccumulationScheduler" in loop.lineage(callback) for callback in callbacks)
         conflicts = {
             '`gradient="full"`, which needs the same weights in every window': self._settings.full,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from slicewise.monitor.holders import Block, block_of
+from slicewise.monitor.holders import Allocation, allocation_of
 from slicewise.state.graph import number
 
 _NODE = 600  # about the bytes that a node takes on the host
@@ -23,16 +23,16 @@ def reaches(root: Any, since: int, until: int) -> bool:
 def weight(root: Any, since: int, shared: set[int]) -> tuple[int, int]:
     """The bytes on the host and on accelerators of the part of a graph that was made since some moment.
 
-    Backward frees the tensors that nodes have saved, unless it retains the graph or never reaches them. Blocks
+    Backward frees the tensors that nodes have saved, unless it retains the graph or never reaches them. Allocations
     with a key in `shared` would be there anyway.
     """
-    blocks: dict[int, Block] = {}
+    allocations: dict[int, Allocation] = {}
     count = 0
     for node in _nodes(root, since):
         count += 1
-        blocks.update(found for found in map(block_of, _saved(node)) if found and found[0] not in shared)
-    host = sum(block.size for block in blocks.values() if block.on_host)
-    return host + count * _NODE, sum(block.size for block in blocks.values()) - host
+        allocations.update(found for found in map(allocation_of, _saved(node)) if found and found[0] not in shared)
+    host = sum(allocation.size for allocation in allocations.values() if allocation.on_host)
+    return host + count * _NODE, sum(allocation.size for allocation in allocations.values()) - host
 
 
 def _nodes(root: Any, since: int) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.weak import WeakIdRef
 
@@ -28,6 +28,9 @@ _SCALAR = 16  # bytes; a history of single numbers is harmless
 _UNSEEN_LOOKS, _UNSEEN_BYTES = 6, 64 * 2**20
 _KERNEL_CACHES = 2048  # batches; until then, new shapes fill the host's caches of compiled kernels
 
+Tidying = Literal["each epoch", "next epoch"] | None
+"""Whether the user has hooks around epochs or validation. One at the start of the next does not follow the last."""
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -43,8 +46,7 @@ class Moment:
         to_go: The batches left in the epoch.
         room: The free bytes on the host (True) or on the accelerator (False).
         shared: The keys of the parameters' memory.
-        tidies: The user has hooks at the end or start of epochs, which may empty anything.
-        spared: Names that the start of the next epoch would touch.
+        tidying: The user's hooks, which may empty anything.
         ending: "finished" or "failed" if there will be no other census; "failed" means out of memory.
     """
 
@@ -57,8 +59,7 @@ class Moment:
     to_go: float
     room: Callable[[bool], float]
     shared: Callable[[], set[int]]
-    tidies: bool = False
-    spared: frozenset[str] = frozenset()
+    tidying: Tidying = None
     ending: str | None = None
 
 
@@ -184,9 +185,9 @@ class LeakFinder:
         growth = self._growth(kind, trend, holding, moment)
         left, on_host = min((max(moment.room(host), 0) / rate, host) for host, rate in growth.items() if rate)
         # Lightning resets the metrics that are logged.
-        settled = trend.outlived_epoch or not (moment.tidies or holding.metric)
+        settled = trend.outlived_epoch or not (moment.tidying or holding.metric)
         if moment.ending == "finished":
-            due = trend.outlived_epoch or not moment.spared.intersection(re.findall(r"\w+", name)[1:])
+            due = trend.outlived_epoch or moment.tidying != "next epoch"
         elif moment.ending == "failed":
             due = True
         else:
@@ -198,14 +199,14 @@ class LeakFinder:
 
     def _growth(self, kind: str, trend: Trend, holding: Holding, moment: Moment) -> dict[bool, float]:
         """The bytes gained a batch, on the host (True) and on the accelerator (False)."""
-        share = sum(b.size * b.weight for b in holding.blocks.values() if b.on_host) / (holding.size or 1)
+        share = sum(b.size * b.weight for b in holding.allocations.values() if b.on_host) / (holding.size or 1)
         growth = {True: trend.growth * share, False: trend.growth * (1 - share)}
         if holding.graphs:
             newest = max(holding.graphs, key=graph.number)
             since = moment.began if graph.number(newest) >= moment.began else 0
-            counted = () if kind == "chain" else holding.blocks
+            counted = () if kind == "chain" else holding.allocations
             host, device = graphs.weight(newest, since, moment.shared().union(counted))
-            each = trend.rate * min(len(holding.graphs) / (len(holding.blocks) or 1), 1) if kind == "pile" else 1
+            each = trend.rate * min(len(holding.graphs) / (len(holding.allocations) or 1), 1) if kind == "pile" else 1
             growth = {True: growth[True] + host * each, False: growth[False] + device * each}
         return growth
 
@@ -223,7 +224,7 @@ class LeakFinder:
         if any(b.level - a.level < gained / span * (b.batch - a.batch) / 2 for a, b in pairwise(self._rest)):
             return None
         left = max(moment.room(moment.on_host), 0) / gained * span
-        if left > (min(_SOON, moment.to_go) if moment.tidies else _SOON) and first.batch < _PATIENCE:
+        if left > (min(_SOON, moment.to_go) if moment.tidying else _SOON) and first.batch < _PATIENCE:
             return None
         cure = "Look for tensors kept by closures, hooks, data sets and other modules' global variables."
         return Leak(None, "holds more memory after every batch", cure, gained / span, gained, left)
@@ -236,9 +237,9 @@ def _aged(leak: Leak, holdings: dict[str, Holding], batches: int) -> Leak:
 
 
 def _witnesses(holding: Holding) -> list[weakref.ref[Any]]:
-    """The blocks at both ends: whichever end a pile grows at, they are still there at the next census."""
-    blocks = list(holding.blocks.values())
-    return [WeakIdRef(block.owner) for block in blocks[:1] + blocks[-1:]]
+    """The allocations at both ends: whichever end a pile grows at, they are still there at the next census."""
+    allocations = list(holding.allocations.values())
+    return [WeakIdRef(allocation.owner) for allocation in allocations[:1] + allocations[-1:]]
 
 
 def _inside(inner: str, outer: str) -> bool:

@@ -4,20 +4,21 @@ import math
 import statistics
 import warnings
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn, optim
 
 from slicewise.batch import tree
+from slicewise.engine.core import Engine
 from slicewise.errors import LeakWarning
 from slicewise.memory import device as devices
 from slicewise.memory.holdings import Holdings, size_of
-from slicewise.monitor.holders import block_of, census
-from slicewise.monitor.leaks import LeakFinder, Moment
+from slicewise.monitor.holders import allocation_of, census
+from slicewise.monitor.leaks import LeakFinder, Moment, Tidying
 from slicewise.monitor.outputs import OutputWatch
 from slicewise.monitor.plot import History, Sample, draw
 from slicewise.monitor.table import Breakdown
@@ -32,36 +33,36 @@ _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Slicing:
-    """What the other callbacks are doing: which are in use, the budget, the last batch's cut, the retries so far."""
+class Training:
+    """What the monitor needs to know of the training loop.
 
-    in_use: Collection[str] = ()
-    budget: float | None = None
-    size: int = 0
-    slices: int = 1
-    retries: int = 0
-
-
-class Training(Protocol):
-    """What the monitor needs to know of the training loop. `tidies` and `spared` are as in `Moment`."""
+    Attributes:
+        module: The model.
+        device: Its device.
+        place: That, with the rank, in words.
+        roots: The objects that may hold tensors, by name.
+        optimizers: Gives the optimizers.
+        position: Gives the epoch, and the batches left in it.
+        engine: That of the other callbacks. It is idle if there are none.
+        in_use: The names of the classes of the callbacks and the strategy.
+        tidying: When the user's hooks may empty a holder.
+    """
 
     module: nn.Module
     device: torch.device
     place: str
-    tidies: bool
-    spared: frozenset[str]
+    roots: Mapping[str, Any]
+    optimizers: Callable[[], Sequence[optim.Optimizer]]
+    position: Callable[[], tuple[int, float]]
+    engine: Engine
+    in_use: Collection[str]
+    tidying: Tidying
 
-    def roots(self) -> Mapping[str, Any]:
-        """The objects that may hold tensors, by name."""
-
-    def optimizers(self) -> Sequence[optim.Optimizer]:
-        """The optimizers."""
-
-    def position(self) -> tuple[int, float]:
-        """The epoch, and the batches left in it."""
-
-    def slicing(self) -> Slicing:
-        """What the other callbacks are doing."""
+    @property
+    def budget(self) -> float | None:
+        """The engine's, in bytes."""
+        budget = self.engine.budget
+        return budget.total if budget and budget.total < math.inf else None
 
 
 class Monitor:
@@ -120,7 +121,7 @@ class Monitor:
         self.stop_watching()
         if self._sizes:
             self._look("failed" if failed else "finished")
-        training, slicing, held = self._training, self._training.slicing(), self._holdings()
+        training, held = self._training, self._holdings()
         if self._batch is None:
             held = replace(held, batch=self._watched_size)
         breakdown = Breakdown(
@@ -130,15 +131,15 @@ class Monitor:
             self._finder.leaks,
             self.gauge.read(),
             self._on_host,
-            slicing.budget,
-            slicing.in_use,
+            training.budget,
+            training.in_use,
             failed,
         )
         if failed:
             self._marks.append((self._count, "out of memory"))
         event = "memory ran out" if failed else "memory"
         when = f" {'in' if self._batch is not None else 'after'} training batch {self._count}" if self._count else ""
-        return breakdown.table(f"slicewise: {event} on {training.place}{when}", self._notes(slicing, failed))
+        return breakdown.table(f"slicewise: {event} on {training.place}{when}", self._notes(failed))
 
     def warn(self) -> None:
         """Warn of the leaks that have been found since the last call."""
@@ -158,13 +159,17 @@ class Monitor:
             except (OSError, RuntimeError, MemoryError) as error:
                 warnings.warn(f'slicewise: The plot could not be written to "{self._plot}": {error}', stacklevel=2)
 
-    def _notes(self, slicing: Slicing, failed: bool) -> list[str]:
+    def _notes(self, failed: bool) -> list[str]:
         notes = []
         if self._outputs[0]:
             notes.append(f"Activations are the most that submodules' outputs took at once, in batch {self._watched}.")
-        if slicing.slices > 1 or slicing.retries:
-            cut = f"The last batch ran in {slicing.slices} slices of up to {slicing.size}. " * (slicing.slices > 1)
-            notes.append(f"{cut}Retries: {slicing.retries}.")
+        report, retries = self._training.engine.report, self._training.engine.retries
+        if report and len(report.sizes) > 1:
+            notes.append(
+                f"The last batch ran in {len(report.sizes)} slices of up to {report.size}. Retries: {retries}."
+            )
+        elif retries:
+            notes.append(f"Retries: {retries}.")
         usual = statistics.median(self._sizes or [0])
         if failed and (size := _bytes(self._batch)) > usual * _LARGER > 0:
             notes.append(f"This batch is {size / usual:.1f} times the usual size.")
@@ -176,14 +181,14 @@ class Monitor:
         return replace(held, batch=_bytes(self._batch))
 
     def _sample(self) -> None:
-        now, usage = self._training.slicing(), self.gauge.read()
-        budget = now.budget or math.nan
-        if now.budget and self._on_host:  # the usage is that of the process, and the budget that of training alone
+        engine, usage, budget = self._training.engine, self.gauge.read(), self._training.budget or math.nan
+        if budget > 0 and self._on_host:  # the usage is that of the process, and the budget that of training alone
             if self._due:
                 held = self._holdings()
                 self._budgeted = held.weights + held.gradients + held.optimizer
             budget += max(usage.allocated - self._budgeted, 0)
-        self._history.add(Sample(self._count, usage, budget, now.size or math.nan, now.retries))
+        size = engine.report.size if engine.report else 0
+        self._history.add(Sample(self._count, usage, budget, size or math.nan, engine.retries))
 
     def _look(self, ending: str | None) -> None:
         training, known = self._training, len(self._finder.leaks)
@@ -197,23 +202,22 @@ class Monitor:
             on_host=self._on_host,
             to_go=to_go,
             room=self._room,
-            shared=lambda: {found[0] for found in map(block_of, training.module.parameters()) if found},
-            tidies=training.tidies,
-            spared=training.spared,
+            shared=lambda: {found[0] for found in map(allocation_of, training.module.parameters()) if found},
+            tidying=training.tidying,
             ending=ending,
         )
-        self._pending += self._finder.update(census(training.roots()), moment)
+        self._pending += self._finder.update(census(training.roots), moment)
         self._marks += [(self._count, f"leak: {leak.name or 'unknown'}") for leak in self._finder.leaks[known:][:1]]
 
     def _room(self, on_host: bool) -> float:
         """The bytes that a leak can take before a batch no longer fits."""
         if on_host and not self._on_host:
             return devices.available(_HOST)
-        device, slicing = self._training.device, self._training.slicing()
+        device, budget = self._training.device, self._training.budget
         room, live = devices.available(device), devices.allocated(device)
-        if slicing.budget and live is not None:
-            room = min(room, slicing.budget - live)
-        return room - (0 if "MicroBatch" in slicing.in_use else self._outputs[0])  # slices would shrink
+        if budget and live is not None:
+            room = min(room, budget - live)
+        return room - (0 if "MicroBatch" in self._training.in_use else self._outputs[0])  # slices would shrink
 
 
 def _bytes(batch: Any) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from slicewise.batch import tree
-from slicewise.monitor.holders import block_of
+from slicewise.monitor.holders import allocation_of
 
 
 class OutputWatch:
@@ -42,9 +42,11 @@ class OutputWatch:
     def _note(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or (name := self._names.get(id(layer))) is None:
             return
-        given = {found[0] for found in map(block_of, [*tree.tensors(inputs), *layer._parameters.values()]) if found}
+        given = {
+            found[0] for found in map(allocation_of, [*tree.tensors(inputs), *layer._parameters.values()]) if found
+        }
         for tensor in tree.tensors(output):
-            found = block_of(tensor) if tensor.device.type == self._device.type else None
+            found = allocation_of(tensor) if tensor.device.type == self._device.type else None
             if found and found[0] not in given and found[0] not in self._live:
                 self._follow(name, found[0], found[1].owner, found[1].size)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from slicewise.layers.logits.head import wide_heads
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import readable
 from slicewise.monitor.leaks import Leak
 from slicewise.monitor.usage import Usage
 
 _LAYERS = 4
-_WIDE = 4096  # outputs of a Linear, from which it is taken for a head over a vocabulary
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Breakdown:
         usage: The device's counters.
         on_host: The device is the CPU.
         budget: The budget in bytes, if there is one.
-        in_use: The names of slicewise's callbacks and strategies that are in use.
+        in_use: The names of the classes of the callbacks and the strategy.
         failed: Memory ran out.
     """
 
@@ -96,17 +96,13 @@ class Breakdown:
         """What could help, the best first."""
         found = []
         if not self.on_host and self.held.batch > self.activations > 0:
-            found.append(("SlicedStrategy", "`SlicedStrategy()` with `MicroBatch()`, to keep the batch on the host"))
+            found.append(("HostBatches", "`SlicedStrategy()` with `MicroBatch()`, to keep the batch on the host"))
         large = [(name, layer) for name, layer, size in self._largest() if size > self.activations / 4]
         for name, layer in large:
-            if isinstance(layer, nn.Linear) and layer.out_features >= _WIDE and self._is_last_linear(layer):
+            if layer in wide_heads(self.module):
                 found.append(("ChunkedCrossEntropy", f"`ChunkedCrossEntropy()`, if `{name}` feeds a cross-entropy"))
             elif isinstance(layer, nn.RNNBase | nn.RNNCellBase) and not getattr(layer, "bidirectional", False):
                 found.append(("TruncatedBPTT", f"`TruncatedBPTT(steps)`, to run `{name}` one window at a time"))
         norms = "GhostBatchNorm" not in self.in_use and any(isinstance(m, _BatchNorm) for m in self.module.modules())
         ghost = ", with `GhostBatchNorm()` for the batch norm layers" if norms else ""
         return [*found, ("MicroBatch", f"`MicroBatch()`, to hold the activations of one slice at a time{ghost}")]
-
-    def _is_last_linear(self, layer: nn.Linear) -> bool:
-        """Whether no Linear reads what this one writes, as one would in a wide hidden layer."""
-        return all(m.in_features != layer.out_features for m in self.module.modules() if isinstance(m, nn.Linear))

@@ -25,7 +25,7 @@ class HostBatches(EitherPackage):
     def _intercept(self) -> Interception:
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = loop.callbacks(trainer)
         if not any(isinstance(callback, MicroBatch) for callback in callbacks):
             callbacks.insert(0, MicroBatch())
         interception = Interception.of(trainer, type(self).__name__)

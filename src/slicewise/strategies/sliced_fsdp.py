@@ -108,7 +108,7 @@ class SlicedFSDPStrategy(HostBatches, ModelParallelStrategy):
         self._ranks = Ranks(module, mesh.get_group(), self._messages, notices)
         interception.around = self._ranks.batch
         interception.patches.enter_context(loop.before_each_training_batch(trainer, self._ranks.expect_update))
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = loop.callbacks(trainer)
         if not any(isinstance(callback, _WaitForOtherRanks) for callback in callbacks):
             callbacks.insert(0, _WaitForOtherRanks())
 

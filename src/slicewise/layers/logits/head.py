@@ -113,10 +113,15 @@ class DeferredHeads:
         )
 
 
-def has_wide_head(module: nn.Module) -> bool:
-    """Whether the module has an output layer with so many classes that deferring its logits may save memory."""
+def wide_heads(module: nn.Module) -> list[nn.Linear]:
+    """The module's output layers with so many classes that deferring their logits may save memory."""
     heads = _outputs(_linears(module)).values()
-    return any(head.out_features >= min(_WIDE, max(_FEWEST, _WIDENING * head.in_features)) for head in heads)
+    return [head for head in heads if head.out_features >= min(_WIDE, max(_FEWEST, _WIDENING * head.in_features))]
+
+
+def has_wide_head(module: nn.Module) -> bool:
+    """Whether there is one."""
+    return bool(wide_heads(module))
 
 
 class _ReplaceLinear(TorchFunctionMode):
