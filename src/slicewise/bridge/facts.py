@@ -1,61 +1,66 @@
-"""What a Trainer's hooks, strategy and optimizers will do around a step. It seldom changes."""
+"""What a Trainer's hooks, strategy and optimizers will do with the loss and the gradients of a step."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from slicewise.bridge.loop import callbacks, lineage, overrides
+from slicewise.bridge import loop
+from slicewise.bridge.loop import overrides
+from slicewise.bridge.members import Members
 from slicewise.bridge.packages import Trainer
 from slicewise.state.hooks import has_backward_hooks
-
-HOOKS = ("on_before_zero_grad", "on_before_backward")
-"""Those that Lightning's closure calls between the step and backward."""
+from slicewise.step.gradients import Gradients
 
 
-@dataclass(frozen=True)
-class LoopFacts:
-    """The user's code between the step and the update.
+def hooks_before_backward(trainer: Trainer) -> list[tuple[Any, str]]:
+    """The module or the callback, and the name, of each hook of the user's between the step and backward."""
+    owners = *loop.callbacks(trainer), trainer.lightning_module
+    names = "on_before_zero_grad", "on_before_backward"
+    return [(owner, name) for owner in owners for name in names if overrides(owner, name)]
 
-    Attributes:
-        hooks: The module or the callback, and the name, of each of the user's `HOOKS`.
-        watches_zero_grad: The user's code sees the last update's gradients before they go, or decides if they do.
-        one_pass: Backward is Lightning's own, and not that of the user's module, strategy or precision plugin.
-        sees_loss: The user's code gets the loss on its way from the step to backward.
-        needs_one_call: Why the step cannot run backward before `zero_grad`, if it cannot.
-        local: There is one device, and nothing like DDP's reducer.
-    """
 
-    hooks: list[tuple[Any, str]]
-    watches_zero_grad: bool
-    one_pass: bool
-    sees_loss: bool
-    needs_one_call: str | None
-    local: bool
+def gradients_factory(trainer: Trainer, members: Members, leaves: list[Tensor]) -> Callable[..., Gradients]:
+    """Look at what seldom changes under automatic optimization. The result makes the `Gradients` of each batch."""
+    module, strategy, model = trainer.lightning_module, type(trainer.strategy), trainer.strategy.model
+    hooks = {name for _, name in hooks_before_backward(trainer)}
+    plugins = strategy, type(trainer.precision_plugin)
+    own_backward = any(overrides(plugin, "pre_backward", "backward", "post_backward") for plugin in plugins)
+    one_pass = not (own_backward or overrides(module, "backward"))
+    sees_loss = "on_before_backward" in hooks or overrides(strategy, "training_step")
+    watches_zero_grad = "on_before_zero_grad" in hooks or overrides(module, "optimizer_zero_grad")
+    needs_one_call = why_one_call(trainer.optimizers, members.layers)
+    local = "SingleDeviceStrategy" in loop.lineage(trainer.strategy)
 
-    @classmethod
-    def of(cls, trainer: Trainer, layers: Iterable[nn.Module]) -> "LoopFacts":
-        """Look at the module and its `layers`, the callbacks, the strategy and the precision plugin."""
-        module, strategy = trainer.lightning_module, type(trainer.strategy)
-        owners = *callbacks(trainer), module
-        hooks = [(owner, name) for owner in owners for name in HOOKS if overrides(owner, name)]
-        names = {name for _, name in hooks}
-        plugins = strategy, type(trainer.precision_plugin)
-        own_backward = any(overrides(plugin, "pre_backward", "backward", "post_backward") for plugin in plugins)
-        return cls(
-            hooks=hooks,
-            watches_zero_grad="on_before_zero_grad" in names or overrides(module, "optimizer_zero_grad"),
-            one_pass=not (own_backward or overrides(module, "backward")),
-            sees_loss="on_before_backward" in names or overrides(strategy, "training_step"),
-            needs_one_call=_why_one_call(trainer.optimizers, layers),
-            local="SingleDeviceStrategy" in lineage(trainer.strategy),
+    def make(**more: Any) -> Gradients:
+        zeroed = members.optimized if loop.zeroes_gradients(trainer) and not watches_zero_grad else ()
+        return Gradients(
+            leaves=leaves,
+            zeroed=zeroed,
+            had_stale=any(leaf.grad is not None for leaf in reversed(zeroed)),
+            seed=partial(loop.seed, trainer),
+            scaled=loop.scaler(trainer) is not None,
+            one_pass=one_pass,
+            reduces=isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync,
+            needs_one_call=needs_one_call,
+            plain_backward=one_pass and not sees_loss,
+            local=local,
+            find_leaves=partial(members.with_added, trainer.optimizers),
+            outside=members.outside,
+            **more,
         )
 
+    return make
 
-def _why_one_call(optimizers: Iterable[Optimizer], layers: Iterable[nn.Module]) -> str | None:
-    """Opacus collects in backward hooks, and clears that in `zero_grad`, which must therefore come first."""
+
+def why_one_call(optimizers: Iterable[Optimizer], layers: Iterable[nn.Module]) -> str | None:
+    """Why the step cannot run backward before `zero_grad`, if it cannot.
+
+    Opacus collects in backward hooks, and clears that in `zero_grad`.
+    """
     for optimizer in optimizers:
         if type(optimizer).zero_grad is not Optimizer.zero_grad and has_backward_hooks(layers):
             return f"`{type(optimizer).__name__}.zero_grad` must run before the backward hooks"

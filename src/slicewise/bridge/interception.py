@@ -5,7 +5,7 @@ runs under the precision plugin's autocast and inside DDP's forward, and nothing
 closure is wrapped too, so that a failure in its backward pass comes back to the engine.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from slicewise.bridge import fp8, loop, shortages, updates
+from slicewise.bridge import facts, fp8, loop, shortages, updates
 from slicewise.bridge.closure import RetriedClosure
-from slicewise.bridge.facts import LoopFacts
 from slicewise.bridge.logs import HeldLogs
 from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
@@ -29,6 +28,7 @@ from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import StepFailed
+from slicewise.state.collectives import Collectives
 from slicewise.state.patch import patched
 from slicewise.step.earlier import EarlierGradients
 from slicewise.step.gradients import Gradients
@@ -67,8 +67,10 @@ class Interception:
         self._loader, self._loader_is_new = 0, False
         self._norms: BatchNorms | None = None
         self._earlier = EarlierGradients()
-        self._facts = LoopFacts([], False, True, False, None, False)  # until a batch trains
+        # What was found for the last batch that was no routine:
         self._last: Step | None = None  # without its batch
+        self._hooks: list[tuple[Any, str]] = []
+        self._new_gradients: Callable[..., Gradients] = Gradients
         strategy = trainer.strategy
         self.patches.enter_context(patched(strategy, _ATTRIBUTE, self))
         for name in STEPS:
@@ -140,7 +142,7 @@ class Interception:
         with patched(module, name, run) as replacement, self._closure.around_step():
             output = strategy_step(None if hidden else args[0], *args[1:], **kwargs)
         if name == "training_step":
-            self._closure.step_returned(self._facts.hooks)
+            self._closure.step_returned(self._hooks)
         return output
 
     def _describe(
@@ -166,59 +168,39 @@ class Interception:
         )
         self.transfer.loader, starts_epoch = self._loader, self._loader_is_new or loop.is_first_batch(trainer)
         routine = self.engine.routine_for(STEPS[name], self._loader, batch, starts_epoch)
-        if routine and (last := self._last):
-            source = last.source._replace(step=trainer.global_step, starts_epoch=False)
-            loop_side = source, last.optimization, self._gradients(last.mode, last.gradients.leaves), self.transfer
-            return Step(
-                module, batch, last.device, last.mode, function, *loop_side, last.norms, last.fixed_sizes
-            ), routine
-        paths, batch_size = loop.loaders(trainer, self.transfer.loader)
-        source = Source(STEPS[name], self.transfer.loader, paths, batch_size, trainer.global_step, starts_epoch)
+        if not routine or self._last is None:
+            routine, self._last = None, self._look(STEPS[name], function)
+        last = self._last
+        source = last.source._replace(step=trainer.global_step, starts_epoch=starts_epoch)
+        if last.learns:
+            gradients = self._new_gradients(use=self._earlier, in_closure=self._closure.running, weigh=self.weigh)
+        else:
+            gradients = Gradients(last.gradients.leaves)
+        own = {"batch": batch, "function": function, "source": source, "gradients": gradients}
+        return replace(last, collectives=Collectives(), **own), routine
+
+    def _look(self, stage: str, function: StepFunction) -> Step:
+        """A step without a batch, with all that the Trainer and the module say of it."""
+        trainer, module, leaves = self._trainer, self._trainer.lightning_module, self._leaves()
         mode: Mode = "eval"
-        if name == "training_step":
+        if stage == "training":
             mode = "automatic" if module.automatic_optimization else "manual"
-        leaves = self._leaves()
         if mode == "automatic":
-            self._facts = LoopFacts.of(trainer, self._members.layers)
-        gradients = self._gradients(mode, leaves)
+            self._hooks = facts.hooks_before_backward(trainer)
+            self._new_gradients = facts.gradients_factory(trainer, self._members, leaves)
         optimization = Optimization(
             optimizers=trainer.optimizers,
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
-            manual=WatchedUpdates(trainer, gradients.leaves) if mode == "manual" else None,
+            manual=WatchedUpdates(trainer, leaves) if mode == "manual" else None,
             updates_left=trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else None,
             agree_on_updates=self._agree,
             other_models=partial(loop.models_of_callbacks, trainer),
         )
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
+        source = Source(stage, self._loader, *loop.loaders(trainer, self._loader), trainer.global_step, False)
+        loop_side = source, optimization, Gradients(() if mode == "eval" else leaves), self.transfer
         device = trainer.strategy.root_device
-        loop_side = source, optimization, gradients, self.transfer
-        described = Step(module, batch, device, mode, function, *loop_side, self._norms, self._members.sizes)
-        self._last = replace(described, batch=None, gradients=Gradients(gradients.leaves))
-        return described, None
-
-    def _gradients(self, mode: Mode, leaves: Sequence[Tensor]) -> Gradients:
-        trainer, facts = self._trainer, self._facts
-        if mode != "automatic":
-            return Gradients(leaves if mode == "manual" else ())
-        model = trainer.strategy.model
-        zeroed = self._members.optimized if loop.zeroes_gradients(trainer) and not facts.watches_zero_grad else ()
-        return Gradients(
-            leaves=leaves,
-            zeroed=zeroed,
-            use=self._earlier,
-            had_stale=any(leaf.grad is not None for leaf in reversed(zeroed)),
-            seed=partial(loop.seed, trainer),
-            scaled=loop.scaler(trainer) is not None,
-            in_closure=self._closure.running,
-            one_pass=facts.one_pass,
-            reduces=isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync,
-            weigh=self.weigh,
-            needs_one_call=facts.needs_one_call,
-            plain_backward=facts.one_pass and not facts.sees_loss,
-            local=facts.local,
-            find_leaves=partial(self._members.with_added, trainer.optimizers),
-            outside=self._members.outside,
-        )
+        return Step(module, None, device, mode, function, *loop_side, self._norms, self._members.sizes)
 
     def _leaves(self) -> list[Tensor]:
         members = self._members

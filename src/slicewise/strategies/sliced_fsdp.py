@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from slicewise import torch_names
 from slicewise.bridge import loop
-from slicewise.bridge.facts import LoopFacts
+from slicewise.bridge.facts import why_one_call
 from slicewise.bridge.interception import Interception
 from slicewise.bridge.packages import Callback, LightningModule, ModelParallelStrategy, Trainer
 from slicewise.errors import SlicingError
@@ -168,7 +168,7 @@ def _refuse_unsupported(trainer: Trainer, settings: Settings) -> None:
         what, cure = "`recompute`", "Leave it out, and the batch runs whole with checkpointing where it must"
     elif fitting and not module.automatic_optimization:
         what, cure = "manual optimization", "Return the loss from `training_step`"
-    elif fitting and (needs_graph := LoopFacts.of(trainer, module.modules()).needs_one_call):
+    elif fitting and (needs_graph := why_one_call(trainer.optimizers, module.modules())):
         what, cure = f"a backward pass outside the step: {needs_graph}", "Move that into `training_step`"
     elif loop.scaler(trainer):
         what, cure = "a gradient scaler", 'Use `precision="bf16-mixed"`'
