@@ -14,8 +14,8 @@ from slicewise.proof.tape import Key, Source
 from slicewise.proof.totals import Values
 from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
+from slicewise.state.gradients import GradientSums
 from slicewise.state.trial import no_autocast
-from slicewise.step.part_sums import PartSums
 from slicewise.step.step import Step
 
 Coefficients = dict[tuple[int, Key], Tensor]
@@ -51,7 +51,7 @@ class Accumulator:
         self._used: Coefficients = {}
         self._added: set[int] = set()
         self._ratio, self._bound = 1.0, 1e-6
-        self._sums = PartSums(step.gradients)
+        self._sums = GradientSums()
 
     def look(self, run: Run, share: float) -> None:
         """A part has been traced, which is this share of the batch."""
@@ -108,15 +108,15 @@ class Accumulator:
                 roots.append((source.root, gradient.to(source.like.dtype)))
         if run and self.truth is None:
             self._added.add(index)
-        if self._sums.drop_others() and not self._step.gradients.zeroed:
+        if self._step.gradients.drop_own() and not self._step.gradients.zeroed:
             raise Rejected(Cause.UNREADABLE_LOSS, "the step runs a backward pass of its own")
         if roots:
-            with self._sums.adding(only), no_autocast(self._step.device), users_code():
+            with self._step.gradients.adding_to(self._sums, only), no_autocast(self._step.device), users_code():
                 torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
     def finish(self) -> float:
         """Correct the guesses, and return the factor."""
-        self._sums.finish(1.0 if math.isclose(self._ratio, 1, rel_tol=1e-15) else self._ratio)
+        self._step.gradients.take_over(self._sums, 1.0 if math.isclose(self._ratio, 1, rel_tol=1e-15) else self._ratio)
         return self._ratio
 
     def _coefficient(self, index: int, source: Source) -> Tensor | None:

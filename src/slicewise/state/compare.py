@@ -17,11 +17,6 @@ from slicewise.batch.tree import Array
 from slicewise.state.operations import is_plain
 
 HALF_TYPES = torch.float16, torch.bfloat16
-HALF_TOLERANCE = 5e-2
-"""The relative difference that rounding can explain in float16 and bfloat16."""
-
-SINGLE_TOLERANCE = 1e-3
-"""The same in float32."""
 
 
 def close(first: Any, second: Any, bound: float) -> bool:
@@ -66,8 +61,8 @@ def tolerance(module: nn.Module, device: torch.device) -> float:
     """The relative difference that rounding can explain between two runs. A float64 model may use float32 too."""
     own = {parameter.dtype for parameter in module.parameters()}
     if own.intersection(HALF_TYPES) or torch.is_autocast_enabled(device.type):
-        return HALF_TOLERANCE
-    return 1e-5 if torch.float64 in own and torch.float32 not in own else SINGLE_TOLERANCE
+        return 5e-2
+    return 1e-5 if torch.float64 in own and torch.float32 not in own else 1e-3
 
 
 class Sketch:

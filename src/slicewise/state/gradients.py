@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from slicewise.state.compare import HALF_TYPES
 from slicewise.state.shards import local
 
 
@@ -121,28 +122,56 @@ def backward_into(
         torch.autograd.grad(outputs, leaves, seeds, retain_graph, allow_unused=True)
 
 
+def added(total: Tensor | None, gradient: Tensor) -> Tensor:
+    """The sum of two gradients, in the memory of the first where that is possible."""
+    if total is None:
+        return gradient
+    return gradient.to(total.dtype) + total if total.is_sparse else total.add_(gradient)
+
+
 class GradientSums:
-    """Sums the gradients of many backward passes in one copy, in at least single precision, apart from `.grad`."""
+    """Sums the gradients of many backward passes in one copy, apart from `.grad`, where `zero_grad` would reach them.
+
+    Gradients in half precision are summed in float32. In bfloat16, the 256th of many like parts would add nothing.
+
+    Attributes:
+        totals: By the id of each leaf.
+    """
 
     def __init__(self) -> None:
-        self._sums: dict[int, Tensor] = {}
+        self.totals: dict[int, Tensor] = {}
 
     def add(
         self, outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor], reentrant: bool = False
     ) -> None:
-        """Run backward from `outputs` to `leaves`."""
-        backward_into(lambda at, gradient: self._add(id(leaves[at]), gradient), outputs, seeds, leaves, reentrant)
+        """Run backward from `outputs` to `leaves`, unheard by their hooks and by DDP."""
+        backward_into(partial(self._add, leaves), outputs, seeds, leaves, reentrant)
+
+    @contextmanager
+    def adding(self, leaves: Sequence[Tensor], only: bool, copies: bool) -> Iterator[None]:
+        """Surrounds a backward pass into `.grad`, which may be the `only` one. That needs no Python for each leaf.
+
+        Autograd takes the first gradient of a leaf as it is. If its memory will be reused, this takes `copies`.
+        """
+        halves = {} if only else {id(t): t for t in leaves if t.dtype in HALF_TYPES and local(t) is t}
+        known = set(self.totals)
+        for leaf in leaves if known else ():
+            if id(leaf) in known and id(leaf) not in halves:
+                leaf.grad = self.pop(leaf)
+        with consumed(narrow := list(halves.values()), partial(self._add, narrow)):
+            yield
+        for leaf, total in zip(leaves, take(leaves), strict=True):
+            if total is not None:
+                self.totals[id(leaf)] = total.clone() if copies and not only and id(leaf) not in known else total
 
     def pop(self, leaf: Tensor) -> Tensor | None:
         """The sum for one tensor, which is forgotten here so that autograd can take it without a copy."""
-        total = self._sums.pop(id(leaf), None)
-        return None if total is None else total.to(leaf.dtype)
+        total = self.totals.pop(id(leaf), None)
+        return total if total is None or total.dtype == leaf.dtype else total.to(leaf.dtype)
 
-    def _add(self, key: int, gradient: Tensor) -> None:
-        total = self._sums.get(key)
+    def _add(self, leaves: Sequence[Tensor], position: int, gradient: Tensor) -> None:
+        total = self.totals.get(key := id(leaves[position]))
         if total is None:
-            self._sums[key] = gradient.clone()  # it may be a view of another gradient
-            return
-        if total.dtype in (torch.float16, torch.bfloat16):  # a growing sum would round small terms away
-            total = total.float()
-        self._sums[key] = gradient.to(total.dtype) + total if total.is_sparse else total.add_(gradient)
+            self.totals[key] = gradient.clone()  # it may be a view of another gradient
+        else:
+            self.totals[key] = added(total.float() if total.dtype in HALF_TYPES else total, gradient)

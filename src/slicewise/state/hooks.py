@@ -1,43 +1,14 @@
 """Hooks that a model registers while it runs."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from slicewise.state.patch import patched
-
 _NOT_THE_USERS = ("slicewise.", "torch.distributed.")
-_FORWARD_TABLES = (
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-)
-
-
-class ForwardHooks:
-    """The forward hooks inside a module, as they are now. A step may remove one, or add one, before backward."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._layers = list(module.modules())
-        self._saved = self._present()
-
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """A block in which the module has these hooks and no others."""
-        present = self._present()
-        with ExitStack() as stack:
-            for layer in present.keys() | self._saved.keys() if present != self._saved else ():
-                for name in _FORWARD_TABLES:
-                    stack.enter_context(patched(layer, name, OrderedDict(self._saved.get(layer, {}).get(name, ()))))
-            yield
-
-    def _present(self) -> dict[nn.Module, dict[str, dict[int, Any]]]:
-        hooked = (layer for layer in self._layers if layer._forward_hooks or layer._forward_pre_hooks)
-        return {layer: {name: dict(vars(layer)[name]) for name in _FORWARD_TABLES} for layer in hooked}
 
 
 def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:

@@ -18,8 +18,9 @@ from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.errors import SlicingError
+from slicewise.memory import cuda_graphs
 from slicewise.state import graph
-from slicewise.state.gradients import hooks_suspended, set_aside, take
+from slicewise.state.gradients import GradientSums, added, hooks_suspended, set_aside, take
 from slicewise.state.shards import local
 from slicewise.step.earlier import EarlierGradients
 
@@ -116,7 +117,7 @@ class Gradients:
             finally:
                 for leaf, gradient in self._earlier:
                     if id(leaf) not in self._cleared:
-                        leaf.grad = _sum(leaf.grad, gradient)  # the earlier one stays as it is, for another attempt
+                        leaf.grad = added(leaf.grad, gradient)  # the earlier one stays as it is, for another attempt
                 self._earlier, self._batch = [], None
                 self._stale.clear()
 
@@ -184,6 +185,23 @@ class Gradients:
     def expect(self, denominators: Callable[[], list[float] | None]) -> None:
         """Backward is about to start, for a loss that is taken for a mean over these. Only shards need to know."""
 
+    def drop_own(self) -> bool:
+        """Drop the gradients that a backward pass of the step's own has left, and say whether there were any."""
+        return bool(take([leaf for leaf in self.leaves if leaf.grad is not None]))
+
+    def adding_to(self, sums: GradientSums, only: bool) -> AbstractContextManager[None]:
+        """Surrounds the backward pass of one part of the batch, which may be the `only` one."""
+        self.free_stale()
+        return sums.adding(self.leaves, only, copies=cuda_graphs.in_use())
+
+    def take_over(self, sums: GradientSums, factor: float) -> None:
+        """Multiply the sums of all parts by a factor, and leave them in `.grad`."""
+        if factor != 1:
+            self.correct(list(sums.totals.values()), factor)
+        for leaf in self.leaves:
+            if (total := sums.pop(leaf)) is not None:
+                leaf.grad = total
+
     def correct(self, sums: Sequence[Tensor | None], factor: float) -> None:
         """Make up for having run backward with estimated denominators."""
         scale(sums, factor)
@@ -228,12 +246,6 @@ class Gradients:
 
 def _gradients_of(leaves: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
-
-
-def _sum(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
-    if total is None or gradient is None:
-        return gradient if total is None else total
-    return gradient + total if total.is_sparse else total.add_(gradient)
 
 
 def scale(tensors: Iterable[Tensor | None], factor: float | Tensor) -> None:
@@ -289,5 +301,5 @@ class _Deliver(torch.autograd.Function):
         if handover.leaves is None:
             return (None, None, None, *sums)
         for leaf, total in zip(handover.leaves, sums, strict=True):
-            leaf.grad = total if leaf.grad is None else _sum(leaf.grad, total)
+            leaf.grad = added(leaf.grad, total)
         return None, None, None

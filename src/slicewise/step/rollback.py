@@ -41,7 +41,8 @@ class Rollback:
             return
         attempt.enter_context(self._optimizers.watched())
         if watch:
-            watcher = WriteWatcher(self.snapshot.watcher(), is_too_late=lambda: self._step.irreversible)
+            step = self._step  # `self` would make a cycle, which keeps the batch
+            watcher = WriteWatcher(self.snapshot.watcher(), is_too_late=lambda: step.irreversible)
             self._watcher = attempt.enter_context(self._watching).enter_context(watcher)
 
     def stop_watching(self) -> None:
