@@ -33,7 +33,6 @@ def gradients_factory(trainer: Trainer, members: Members, leaves: list[Tensor]) 
     sees_loss = "on_before_backward" in hooks or overrides(strategy, "training_step")
     watches_zero_grad = "on_before_zero_grad" in hooks or overrides(module, "optimizer_zero_grad")
     needs_one_call = why_one_call(trainer.optimizers, members.layers)
-    local = "SingleDeviceStrategy" in loop.lineage(trainer.strategy)
 
     def make(**more: Any) -> Gradients:
         zeroed = members.optimized if loop.zeroes_gradients(trainer) and not watches_zero_grad else ()
@@ -47,7 +46,6 @@ def gradients_factory(trainer: Trainer, members: Members, leaves: list[Tensor]) 
             reduces=isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync,
             needs_one_call=needs_one_call,
             plain_backward=one_pass and not sees_loss,
-            local=local,
             find_leaves=partial(members.with_added, trainer.optimizers),
             outside=members.outside,
             **more,

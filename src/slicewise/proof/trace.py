@@ -81,7 +81,6 @@ class Trace(Interceptor):
     """
 
     sees_inside_composites = True
-    needed_in_backward = False
     call_of: Callable[..., Any]
 
     def __init__(

@@ -25,7 +25,6 @@ from slicewise.replay.saved import is_dense
 from slicewise.replay.stand_ins import Closure, StandIns
 from slicewise.state import graph
 from slicewise.state.gradients import GradientSums
-from slicewise.state.operations import plain_backward
 
 Copy = Callable[[int, int, Tensor], Tensor]
 """Takes the position of a slice, that of a tensor among its outputs, and the tensor."""
@@ -71,13 +70,11 @@ class _FirstRun:
             to differentiate by, go with its graph.
         closed_over: The ids of the computed tensors that it used besides its arguments.
         outputs: The number of its differentiable outputs.
-        plain: Its backward pass runs no hook and no autograd function.
     """
 
     leaves: list[WeakIdRef]
     closed_over: set[int]
     outputs: int
-    plain: bool
 
     def targets(self) -> list[Tensor]:
         return [leaf for reference in self.leaves if (leaf := reference()) is not None]
@@ -159,7 +156,7 @@ class SliceReplay:
 
     def _first_run(self, index: int) -> Any:
         self._call.begin(index)
-        since, hooks = graph.now(), graph.hooks_registered()
+        since = graph.now()
         output, closed_over = self._run(self._function.run, index)
         flat = _differentiable(output)
         found = graph.survey([t.grad_fn for t in flat], since)
@@ -172,8 +169,7 @@ class SliceReplay:
         if found.reentrant:  # such a checkpoint hides the weights that it uses
             self._reentrant = True
             leaves += [p for layer in self._call.layers for p in layer.parameters(recurse=False) if p.requires_grad]
-        plain = graph.hooks_registered() == hooks and not found.runs_python
-        self._first_runs.append(_FirstRun(list(map(WeakIdRef, _distinct(leaves))), closed_over, len(flat), plain))
+        self._first_runs.append(_FirstRun(list(map(WeakIdRef, _distinct(leaves))), closed_over, len(flat)))
         if self._function.compares and index == 0:
             self._excerpts = [excerpt_of(tensor) for tensor in flat if is_dense(tensor)]
         return tree.map_tensors(output, lambda t: t.detach().requires_grad_(t.requires_grad), objects=True)
@@ -200,7 +196,6 @@ class SliceReplay:
                 with (
                     self._call.repeated(partial(self._again, index), index) as outputs,
                     self._function.differentiating(index),
-                    plain_backward() if first.plain else nullcontext(),
                 ):
                     roots, seeds = _seeded(outputs, gradients[index])
                     outputs.clear()  # those without a gradient may go

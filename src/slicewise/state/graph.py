@@ -40,34 +40,20 @@ def hooks_registered() -> int:
 
 @dataclass
 class Survey:
-    """The part of a graph that was made since some moment.
+    """A graph, or the part of it that was made since some moment.
 
     Attributes:
-        kinds: The types of its nodes. A loop that merely grows adds none.
         leaves: The tensors that get gradients from it.
         foreign: Whether it leads on into an older graph, or into one that another thread made.
+        reentrant: Whether a reentrant checkpoint hides a part of it.
     """
 
-    kinds: set[type] = field(default_factory=set)
     leaves: list[Tensor] = field(default_factory=list)
     foreign: bool = False
-
-    def has(self, *prefixes: str) -> bool:
-        """Whether the name of some node starts in one of these ways."""
-        return any(kind.__name__.startswith(prefixes) for kind in self.kinds)
-
-    @property
-    def runs_python(self) -> bool:
-        """Whether it has any autograd function that is written in Python."""
-        return any(hasattr(kind, "_forward_cls") for kind in self.kinds)
-
-    @property
-    def reentrant(self) -> bool:
-        """Whether a reentrant checkpoint hides a part of it."""
-        return self.has("CheckpointFunctionBackward")
+    reentrant: bool = False
 
 
-def survey(roots: Iterable[Any], since: int) -> Survey:
+def survey(roots: Iterable[Any], since: int | None = None) -> Survey:
     """Walk from some nodes down to the leaves, or to the nodes that are older than `since`."""
     # The walk holds an object for each node. Collections would move them all to the oldest generation, and so bring
     # on full ones, each of which takes as long as many steps of a large model on a GPU.
@@ -80,19 +66,18 @@ def survey(roots: Iterable[Any], since: int) -> Survey:
             gc.enable()
 
 
-def _survey(roots: Iterable[Any], since: int) -> Survey:
+def _survey(roots: Iterable[Any], since: int | None) -> Survey:
     found, until = Survey(), now()
     stack = list(dict.fromkeys(root for root in roots if root is not None))
     seen = {None, *stack}
     while stack:
         node = stack.pop()
-        kind = type(node)
-        if kind is _LEAF:
+        if type(node) is _LEAF:
             found.leaves.append(node.variable)
-        elif not since <= node._sequence_nr() < until:
+        elif since is not None and not since <= node._sequence_nr() < until:
             found.foreign = True
         else:
-            found.kinds.add(kind)
+            found.reentrant |= type(node).__name__ == "CheckpointFunctionBackward"
             for child, _ in node.next_functions:
                 if child not in seen:
                     seen.add(child)
@@ -101,17 +86,8 @@ def _survey(roots: Iterable[Any], since: int) -> Survey:
 
 
 def leaves_below(roots: Iterable[Any]) -> list[Tensor]:
-    """Every tensor that gets a gradient from some tensors or gradient edges, however old the graph in between."""
-    stack: list[Any] = [get_gradient_edge(root).node if isinstance(root, Tensor) else root.node for root in roots]
-    seen, leaves = {None, *stack}, []
-    while stack:
-        node = stack.pop()
-        if type(node) is _LEAF:
-            leaves.append(node.variable)
-        new = {child for child, _ in node.next_functions} - seen
-        seen |= new
-        stack += new
-    return leaves
+    """Every tensor that gets a gradient from some tensors or gradient edges."""
+    return survey(get_gradient_edge(root).node if isinstance(root, Tensor) else root.node for root in roots).leaves
 
 
 def is_wanted(node: Any) -> bool:

@@ -88,13 +88,12 @@ class Interceptor(TorchDispatchMode):
     """A dispatch mode. Subclasses override `intercept`, and run the operation with `proceed`.
 
     Attributes:
-        needed_in_backward: It must see a backward pass even if that runs no Python of the user's.
         sees_inside_composites: It is shown the operations that make up `linear` and its like, in inference mode too.
         sees_trials: If not, it is `paused` during a trial that runs inside it.
     """
 
     supports_higher_order_operators = True
-    needed_in_backward = sees_trials = True
+    sees_trials = True
     paused = sees_inside_composites = False
 
     def __init__(self) -> None:
@@ -176,25 +175,6 @@ def active_interceptors() -> list[Interceptor]:
             found.append(interceptor)
             interceptor = interceptor.outer
     return found
-
-
-@contextmanager
-def plain_backward() -> Iterator[None]:
-    """Surrounds a backward pass through no hook and no autograd function, and spares it needless interceptors.
-
-    The trips to Python take twice as long as the operations of a small model, or of any model on a fast device.
-    """
-    top = _get_current_dispatch_mode()
-    if not isinstance(top, Interceptor) or any(
-        active.needed_in_backward and not active.paused for active in active_interceptors()
-    ):
-        yield
-        return
-    _pop_mode()
-    try:
-        yield
-    finally:
-        _push_mode(top)
 
 
 def is_plain(value: Any) -> bool:

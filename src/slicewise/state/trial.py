@@ -65,40 +65,26 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
 
 
 class _Operations(Interceptor):
-    """All that a trial does to each operation.
-
-    torch's own backward formulas write to no state. So backward needs
-    none of this, unless it runs a checkpoint's operations again, or is given a dropout rate.
-    """
+    """All that a trial does to each operation."""
 
     def __init__(self, before_write: Observer, repeatable: bool, variant: int = 0, lazy: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self.needed_in_backward = False
         self._variant, self._lazy = variant, lazy
         self._before_write, self._repeatable = before_write, repeatable
         self._distributed = is_distributed()
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
-        if not self.needed_in_backward and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            self.needed_in_backward = True
         if operation.written:
             with torch._C.DisableTorchFunction():
                 self._before_write(operation, args, kwargs)
         # A lazy layer keeps the weights that it draws here, so chance is back once one has taken shape.
         if self._repeatable and operation.draws and all(map(nn.parameter.is_lazy, self._lazy)):
-            self.needed_in_backward |= _has_rate(operation, args, kwargs)
             return without_chance(self.proceed, operation, args, kwargs, self._variant)
         result = self.proceed(operation, args, kwargs)
         if self._distributed and operation.name in _UNINITIALIZED:  # it may await a broadcast that will not come
             result.zero_()
         return result
-
-
-def _has_rate(operation: Operation, args: Any, kwargs: Any) -> bool:
-    """Whether a kernel with dropout inside, such as attention, was asked to drop anything."""
-    given = dict(zip(operation.arguments, args, strict=False), **kwargs)
-    return bool(given.get("dropout_p") or given.get("dropout"))
 
 
 @contextmanager

@@ -40,7 +40,6 @@ class Gradients:
         weigh: Given the denominators of the loss, returns this rank's weight among all ranks.
         needs_one_call: Why the user's code is sure to need a graph of the whole batch, if it is.
         plain_backward: None of the user's code sees the loss before backward.
-        local: Nothing like DDP's reducer waits for autograd to accumulate the gradients.
         find_leaves: Finds the leaves anew, with any that the step has added to the optimizer.
         outside: As its keys, the leaves that belong to neither the module nor an optimizer. It outlives the batch.
         use: What the step does with the gradients that it finds. It outlives the batch.
@@ -59,7 +58,6 @@ class Gradients:
     weigh: Callable[[list[float] | None], float] | None = None
     needs_one_call: str | None = None
     plain_backward: bool = False
-    local: bool = False
     find_leaves: Callable[[], Sequence[Tensor]] = tuple
     outside: MutableMapping[Tensor, None] = field(default_factory=dict)
     use: EarlierGradients = field(default_factory=EarlierGradients)
@@ -70,7 +68,6 @@ class Gradients:
     _earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _stale: list[Tensor | None] = field(default_factory=list)
     _cleared: set[int] = field(default_factory=set)
-    _hooked: bool = False
     _batch: ExitStack | None = None
     _trial: tuple[ExitStack, dict[int, weakref.ref[Tensor]]] | None = None
 
@@ -147,7 +144,6 @@ class Gradients:
         take([leaf for leaf, _ in earlier])
         self._earlier += earlier
         if hooked := [leaf for leaf in leaves if leaf._backward_hooks or leaf._post_accumulate_grad_hooks]:
-            self._hooked = True
             stack.enter_context(hooks_suspended(hooked))
 
     @contextmanager
@@ -178,7 +174,7 @@ class Gradients:
             return
         stack, met = self._trial
         known = {*map(id, self.leaves), *met}
-        if new := [leaf for leaf in graph.survey([loss.grad_fn], 0).leaves if id(leaf) not in known]:
+        if new := [leaf for leaf in graph.leaves_below([loss]) if id(leaf) not in known]:
             met.update((id(leaf), WeakIdRef(leaf)) for leaf in new)
             stack.enter_context(set_aside(new))
 
@@ -236,12 +232,10 @@ class Gradients:
         sums = [total for total in taken if total is not None]
         if weight != 1:
             scale(sums, weight)
-        # Autograd takes microseconds for each input. Where nothing listens to it, the sums are assigned instead.
-        assigned = self.local and self.plain_backward and not self._hooked
-        handover = _Handover(sums, seed, self.plain_backward, used if assigned else None)
+        handover = _Handover(sums, seed, self.plain_backward)
         anchor = torch.zeros((), requires_grad=True)  # so that backward works even without other inputs
         stand_in: Callable[..., Tensor] = _Deliver.apply
-        return stand_in(loss.detach(), handover, anchor, *(() if assigned else used))
+        return stand_in(loss.detach(), handover, anchor, *used)
 
 
 def _gradients_of(leaves: Iterable[Tensor]) -> list[Tensor]:
@@ -265,12 +259,11 @@ def scale(tensors: Iterable[Tensor | None], factor: float | Tensor) -> None:
 
 @dataclass
 class _Handover:
-    """The sums, the seed that they began with, whether the loop's is known to equal it, and where to assign them."""
+    """The sums, the seed that they began with, and whether the loop's is known to equal it."""
 
     sums: list[Any] | None
     seed: Tensor
     same_seed: bool
-    leaves: list[Tensor] | None
 
 
 class _Deliver(torch.autograd.Function):
@@ -298,8 +291,4 @@ class _Deliver(torch.autograd.Function):
         same = torch.equal(gradient, handover.seed) if gradient.device.type == "cpu" else handover.same_seed
         if not same:
             scale(sums, (gradient / handover.seed).reshape(()))
-        if handover.leaves is None:
-            return (None, None, None, *sums)
-        for leaf, total in zip(handover.leaves, sums, strict=True):
-            leaf.grad = added(leaf.grad, total)
-        return None, None, None
+        return (None, None, None, *sums)

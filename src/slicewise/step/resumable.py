@@ -64,8 +64,9 @@ class ResumableBackward:
         """The step has returned, and the loop will run backward from this loss, or from a stand-in for it."""
         self._loss = loss if getattr(loss, "requires_grad", False) else None
         if self.in_pieces is None and self._loss is not None and not stands_in:
-            self.in_pieces = graph.survey([loss.grad_fn], 0).reentrant
-            self._gradients.adopt(graph.leaves_below([loss]))
+            found = graph.survey([loss.grad_fn])
+            self.in_pieces = found.reentrant
+            self._gradients.adopt(found.leaves)
 
     def begin(self) -> None:
         """The backward pass itself is about to run."""
