@@ -1,6 +1,6 @@
 """Tells a real difference between two runs from rounding."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
@@ -69,55 +69,32 @@ class Sketch:
     """A few fixed projections of each gradient. They add up as gradients do, in no memory to speak of."""
 
     _WIDTH, PROJECTIONS = 4096, 4
-    _MOST_WAITING = 32 * 1024  # elements
 
     def __init__(self) -> None:
-        self._rows: list[tuple[list[int], Tensor]] = []  # some positions, and the projections for each
-        self._waiting: dict[tuple[Any, ...], list[tuple[int, Tensor]]] = defaultdict(list)
-        self._elements = 0
+        self._rows: dict[int, Tensor] = {}  # by position
 
     def add(self, position: int, gradient: Tensor) -> None:
-        """Add the gradient of the tensor at some position. It must not be edited before the next `take`."""
-        size = gradient.numel()
-        if type(gradient) is Tensor and not gradient.is_sparse and size < self._WIDTH:
-            # Small gradients wait for others of their shape, since an operation costs more than their arithmetic.
-            self._waiting[gradient.shape, gradient.dtype, gradient.device].append((position, gradient))
-            self._elements += size
-            if self._elements > self._MOST_WAITING:
-                self._add_waiting()
-        else:
-            with _plain_arithmetic():
-                self._add([position], (gradient.to_dense() if gradient.is_sparse else gradient).unsqueeze(0))
+        """Add the gradient of the tensor at some position."""
+        with _plain_arithmetic():
+            dense = gradient.to_dense() if gradient.is_sparse else gradient
+            flat = (torch.view_as_real(dense) if dense.is_complex() else dense).flatten()
+            flat = flat if flat.dtype == torch.float64 else flat.float()
+            blocks = len(flat) // self._WIDTH
+            table = _table(max(blocks, self._WIDTH), self.PROJECTIONS, flat.device, flat.dtype)
+            body, rest = flat[: blocks * self._WIDTH], flat[blocks * self._WIDTH :]
+            row = rest @ table[: len(rest)]
+            if blocks:
+                row += (body.view(blocks, self._WIDTH) @ table[: self._WIDTH] * table[:blocks]).sum(0)
+            self._rows[position] = row + self._rows.get(position, 0)
 
     def take(self, positions: int) -> Tensor:
         """What has been added, as one vector on the host; then start again."""
-        self._add_waiting()
         with _plain_arithmetic():
             vector = torch.zeros(positions, self.PROJECTIONS, dtype=torch.float64, device="cpu")
-            for kind in {(rows.device, rows.dtype) for _, rows in self._rows}:  # one copy to the host for each
-                alike = [(at, rows) for at, rows in self._rows if (rows.device, rows.dtype) == kind]
-                index = torch.tensor([position for at, _ in alike for position in at], device="cpu")
-                vector.index_add_(0, index, torch.cat([rows for _, rows in alike]).cpu().double())
-            self._rows.clear()
+            while self._rows:
+                position, row = self._rows.popitem()
+                vector[position] = row.cpu()
             return vector.flatten()
-
-    def _add_waiting(self) -> None:
-        with _plain_arithmetic():
-            for alike in self._waiting.values():
-                self._add([position for position, _ in alike], torch.stack([gradient for _, gradient in alike]))
-        self._waiting.clear()
-        self._elements = 0
-
-    def _add(self, positions: list[int], stacked: Tensor) -> None:
-        flat = (torch.view_as_real(stacked) if stacked.is_complex() else stacked).unsqueeze(-1).flatten(1)
-        flat = flat if flat.dtype == torch.float64 else flat.float()
-        blocks = flat.shape[1] // self._WIDTH
-        table = _table(max(blocks, self._WIDTH), self.PROJECTIONS, flat.device, flat.dtype)
-        body, rest = flat[:, : blocks * self._WIDTH], flat[:, blocks * self._WIDTH :]
-        rows = rest @ table[: rest.shape[1]]
-        if blocks:
-            rows = rows + (body.view(len(flat), blocks, self._WIDTH) @ table[: self._WIDTH] * table[:blocks]).sum(1)
-        self._rows.append((positions, rows))
 
 
 @lru_cache(maxsize=16)
