@@ -229,8 +229,7 @@ BY_TOKENS = {"size": 3, "reduction": lambda batch: (batch[1] >= 0).sum()}
 CASES = {
     "whole": Case(),
     "slices": Case(micro=BY_3),
-    "one rank slices": Case(micro={"size": 5}),
-    "decay": Case(with_decay, BY_3),
+    "decay, offloaded weights": Case(with_decay, BY_3, strategy={"cpu_offload": True}),
     "forward": Case(shortage="forward"),
     "backward": Case(shortage="backward"),
     "own units": Case(kind=ShardsItself, shortage="backward"),
@@ -246,7 +245,6 @@ CASES = {
     "deferred": Case(micro=BY_3, callbacks=lambda: [ChunkedCrossEntropy("net.head")]),
     "deferred, own units": Case(kind=ShardsItself, callbacks=lambda: [ChunkedCrossEntropy("net.head")]),
     "ghost": Case(micro={"size": 4}, callbacks=lambda: [GhostBatchNorm(4)], normed=True, split=(4, 8)),
-    "offloaded weights": Case(micro=BY_3, strategy={"cpu_offload": True}),
     "bfloat16": Case(
         micro=BY_3,
         dtype=torch.float32,

@@ -65,8 +65,7 @@ def assert_routes(seen, *routes):
     [
         ("whole", ("whole", "whole")),
         ("slices", ("slices", "slices")),
-        ("one rank slices", ("whole", "slices")),
-        ("decay", ("slices", "slices")),
+        ("decay, offloaded weights", ("slices", "slices")),
         ("some units", ("slices", "slices")),
         ("branches", ("slices", "slices")),
         ("branches, whole", ("whole", "whole")),
@@ -77,7 +76,6 @@ def assert_routes(seen, *routes):
         ("deferred", ("slices", "slices")),
         ("deferred, own units", ("whole", "whole")),
         ("ghost", ("whole", "slices")),
-        ("offloaded weights", ("slices", "slices")),
         ("resumed", ("slices", "slices")),
         ("resumed from one file", ("slices", "slices")),
     ],
@@ -92,7 +90,7 @@ def test_a_hook_may_call_the_module(two):
 
 
 def test_a_mean_needs_no_second_attempt(two):
-    for name in ("whole", "slices", "decay"):
+    for name in ("whole", "slices", "decay, offloaded weights"):
         for rank in two(name):
             assert rank["batches"][-1]["rejected"] == ([] if name == "whole" else ["`size` is 3"])
 

@@ -46,6 +46,13 @@ def flag(value: Any) -> bool | None:
     return _FLAGS.get(word(value)) if isinstance(value, str) else None
 
 
+def boolean(argument: str, value: Any) -> bool:
+    """True or False."""
+    if (found := flag(value)) is None:
+        raise ValueError(f"`{argument}` must be True or False, not {value!r}.")
+    return found
+
+
 def flag_or_auto(argument: str, value: Any) -> bool | None:
     """True or False, or None for "auto"."""
     if word(value) != "auto" and flag(value) is None:

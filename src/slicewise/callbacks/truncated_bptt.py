@@ -46,15 +46,13 @@ class TruncatedBPTT(EngineCallback):
         overlap: int = 0,
     ) -> None:
         scored = arguments.choice("loss", loss, "auto", "every", "last")
-        if arguments.flag(carry) is None:
-            raise ValueError(f"`carry` must be True or False, not {carry!r}.")
         self._settings = WindowSettings(
             steps=arguments.integer("steps", steps, 1),
             time_dim=arguments.axes("time_dim", time_dim),
             loss=None if scored == "auto" else scored,
             full=arguments.choice("gradient", gradient, "truncated", "full") == "full",
             each_updates=arguments.choice("update", update, "batch", "window") == "window",
-            carry=bool(arguments.flag(carry)),
+            carry=arguments.boolean("carry", carry),
             overlap=arguments.integer("overlap", overlap, 0),
         )
         self._interception: Interception | None = None

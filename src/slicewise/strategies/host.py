@@ -17,10 +17,8 @@ class HostBatches(EitherPackage):
     """Leaves the transfer of each batch to the engine, which sends it part by part."""
 
     def _keep_on_host(self, prefetch: int, outputs_to_host: bool) -> None:
-        if arguments.flag(outputs_to_host) is None:
-            raise ValueError(f"`outputs_to_host` must be True or False, not {outputs_to_host!r}.")
         self._prefetch = arguments.integer("prefetch", prefetch, 0)
-        self._outputs_to_host = bool(arguments.flag(outputs_to_host))
+        self._outputs_to_host = arguments.boolean("outputs_to_host", outputs_to_host)
 
     def _intercept(self) -> Interception:
         assert self.lightning_module is not None

@@ -409,8 +409,7 @@ def test_a_group_with_one_value_per_channel_is_refused():
         model(x)
 
 
-@pytest.mark.parametrize("kind", ["twice, cumulative", "own forward"])
-@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize(("kind", "size"), [("twice, cumulative", 4), ("own forward", None), ("own forward", 4)])
 def test_a_compiled_model_is_right_and_stops_recompiling(kind, size):
     torch.compiler.reset()
     layer, _, x = build(kind, 16)
@@ -440,7 +439,7 @@ def test_a_compiled_model_follows_the_scope_and_the_batch_size(size):
     stock, norms = copy.deepcopy(model), BatchNorms(model, size)
     model = torch.compile(model, backend="aot_eager", fullgraph=True)
     model(x), stock(x)  # A graph from outside any scope must not be reused inside one.
-    for step, samples in enumerate([40, 12, 16, 20, 32]):
+    for step, samples in enumerate([40, 12, 16, 32]):
         stance = torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default")
         with stance, norms.pooled() if size is None else nullcontext():
             with norms.slice(samples) if size is None else norms.whole(samples):

@@ -157,6 +157,13 @@ def test_a_call_on_few_rows_holds_no_gradient_of_the_weight():
     assert node.gradients is None
 
 
+def test_few_rows_are_projected_once_too():
+    hidden, weight, _, target = operands((5,))
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(linear_cross_entropy(hidden, weight.detach(), target), hidden)
+    assert counter.get_total_flops() == 2 * (2 * (target >= 0).sum() * weight.numel())
+
+
 def test_ignored_rows_cost_nothing_and_scored_ones_are_projected_once():
     hidden, weight, _, target = operands()
     weight.requires_grad_(False)

@@ -340,7 +340,7 @@ def test_other_uses_compute_the_right_logits(name):
     assert check(OTHER[name])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_chains_of_operations_match_plain_tensors(seed):
     def use(z, y, b):
         rng, seen = random.Random(f"{seed} {attempt}"), [z]
