@@ -13,9 +13,9 @@ from slicewise.proof.escapes import escapes_watched
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Differs, Extent, Run
 from slicewise.proof.sites import Sites
-from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import Trace
 from slicewise.proof.whole import LOSS, Whole
+from slicewise.proof.windows import TimeRules
 from slicewise.rejection import Rejected
 
 CPU = torch.device("cpu")

@@ -14,7 +14,6 @@ def of_made_rows(count):
     return lambda m, x, y: mean(m, x, y) + m.body[3](x.new_ones(count(len(x)), 12)).square().sum() / 10
 
 
-@pytest.mark.parametrize("samples", [13, 15], ids=["unequal", "equal"])
 @table(
     one_call={
         "one more": lambda m, x, y: each(m, x, y).sum() / (len(x) + 1),
@@ -34,8 +33,8 @@ def of_made_rows(count):
     counted={"as many rows": of_made_rows(lambda n: n), "twice as many rows": of_made_rows(lambda n: 2 * n)},
     slices={"five rows": of_made_rows(lambda n: 5), "two rows": of_made_rows(lambda n: 2)},
 )
-def test_the_number_of_samples_in_the_loss(step, route, samples):
-    like_stock(step, route, points(*[samples] * 4))  # the fourth batch tries slices again
+def test_the_number_of_samples_in_the_loss(step, route):
+    like_stock(step, route, points(15, 13, 15, 15))  # the fourth batch tries slices again
 
 
 REPORTED = {

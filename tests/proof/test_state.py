@@ -71,6 +71,24 @@ def test_a_set_gets_the_names_of_all_samples():
     like_stock(step, ONE_CALL, with_column(lambda at, n: [f"{at}.{i}" for i in range(n)], 13, 12), seen=set())
 
 
+@pytest.mark.parametrize("by", ["a total", "a list"])
+def test_a_change_that_one_slice_makes_and_the_next_takes_back(by):
+    def step(m, x, y, flags):
+        loss = mean(m, x, y)
+        m.body[3].gain = 1 + (sum(flags) if by == "a list" else int((x[:, 0] > 50).sum())) % 2
+        return loss
+
+    class Gain(nn.Sequential):
+        def forward(self, x):
+            return self.gain * x
+
+    batches = with_column(lambda at, n: [0, 0, 1, 0, 1, 0, 0, 0], 8)
+    batches[0][0][[2, 4], 0] = 60
+    layer = Gain(nn.Identity())
+    layer.gain = 1
+    like_stock(step, None, batches, 2, middle=[layer])
+
+
 def test_each_slice_finds_the_state_that_the_batch_found():
     def step(m, x, y):
         out = m.body(x)

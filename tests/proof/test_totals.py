@@ -108,6 +108,14 @@ def test_batches_that_divide_by_their_size_and_by_a_constant_in_turn():
     fit_both(lambda: Net(step), batches, MicroBatch(3), route=SLICES)
 
 
+def test_a_declared_mean_weighs_a_loss_that_is_logged_as_a_number():
+    def step(m, x, y):
+        m.log("loss", (loss := mean(m, x, y)).item())
+        return loss
+
+    like_stock(step, SLICES, options={"reduction": "mean"})
+
+
 def test_an_empty_slice_of_a_declared_mean_adds_no_nan():
     def step(m, x, y):
         return (m.body(x).square().sum(-1) * (y >= 0)).sum() / (y >= 0).sum() / 2

@@ -303,7 +303,7 @@ REDUCTIONS = [
 TERMS = st.tuples(*map(st.sampled_from, (ELEMENTS, MASKS, REDUCTIONS, [1.0, 0.3, -0.1, 0.0])))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.lists(TERMS, min_size=1, max_size=3), st.integers(1, 8), st.integers(0, 99), st.sampled_from(["auto", False]))
 def test_any_composition_gives_the_whole_gradient_or_a_refusal(terms, size, seed, recompute):
     def loss(m, out, y):

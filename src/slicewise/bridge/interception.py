@@ -163,6 +163,7 @@ class Interception:
             compiled=lambda part, **extra: step(part, *rest, **named, **extra),
             logs=self._logs.logs,
             muted=partial(loop.muted, trainer),
+            stop_deferred=partial(loop.stop_deferred, trainer),
             takes_hiddens="hiddens" in arguments,
             is_compiled=plain is not step,
         )

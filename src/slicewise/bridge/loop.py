@@ -147,6 +147,20 @@ def muted(trainer: Trainer) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def stop_deferred(trainer: Trainer) -> Iterator[Callable[[], None]]:
+    """A block that cannot end the run. Yields a function that does so afterwards, if the block has asked for it."""
+
+    def stop() -> None:
+        trainer.should_stop |= asked
+
+    before = trainer.should_stop
+    try:
+        yield stop
+    finally:
+        asked, trainer.should_stop = bool(trainer.should_stop), before
+
+
 def models_of_callbacks(trainer: Trainer) -> list[torch.nn.Module]:
     """The modules that callbacks keep as attributes."""
     return [

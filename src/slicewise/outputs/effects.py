@@ -6,11 +6,11 @@ In the end the reports are joined, and take effect once.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.outputs.metrics import MetricCalls
@@ -20,9 +20,10 @@ from slicewise.proof.run import Differs, Run
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause
 from slicewise.state.compare import close
-from slicewise.state.patch import patched
 from slicewise.state.snapshot import Snapshot
 from slicewise.step.result import Log, StepResult
+from slicewise.step.rollback import Rollback
+from slicewise.step.step import Step
 
 Join = Callable[[str], Any]
 """Gives the whole's report under a key."""
@@ -32,9 +33,8 @@ class Effects:
     """The effects of one batch's calls.
 
     Args:
-        module: The module.
-        snapshot: It, as the batch found it.
-        restore: Brings it back there.
+        step: The step.
+        start: The module as the batch found it.
         metrics: Follows its metrics.
         guards_state: Each call is to find the module's attributes as the batch did.
 
@@ -43,38 +43,33 @@ class Effects:
         refuses_graphs: An attribute with a graph rules out slices, since a hook may run backward through it.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        snapshot: Snapshot,
-        restore: Callable[[], None],
-        metrics: MetricCalls,
-        guards_state: bool,
-    ) -> None:
+    def __init__(self, step: Step, start: Rollback, metrics: MetricCalls, guards_state: bool) -> None:
         self.changed: dict[str, Any] = {}
-        self._module, self._snapshot, self._restore = module, snapshot, restore
+        self._step, self._snapshot, self._restore = step, start.snapshot, start.restore_module
         self._metrics, self._guards_state = metrics, guards_state
         self._logs: dict[str, Log] = {}
-        self._is_dirty, self._stops, self.refuses_graphs = False, False, True
+        self._is_dirty, self.refuses_graphs = False, True
+        self._stop: Callable[[], None] = lambda: None
+        self._given: object = None  # all that Python has had of the samples in the last call
 
-    def call(self, trace: Trace, step: Callable[[], StepResult], is_probe: bool = False) -> dict[str, Any]:
+    def call(self, trace: Trace, step: Callable[[], StepResult], is_probe: bool, is_last: bool) -> dict[str, Any]:
         """Make a call, and give its report."""
         trace.may_write = self._snapshot.can_restore
         with trace.pausing():
             self.undo(keep=is_probe)
             lengths = {name: len(found) for name, found in self._snapshot.lists().items()}
-        trainer = getattr(self._module, "_trainer", None)
-        held = patched(trainer, "should_stop", trainer.should_stop) if trainer else nullcontext()
-        with self._metrics.watching(trace) as calls, held:
+        with self._metrics.watching(trace) as calls, self._step.function.stop_deferred() as stop:
             result = step()
-            stops = trainer is not None and trainer.should_stop
         appended = {}
         with trace.pausing():
             for name, found in self._snapshot.lists().items():
                 if (new := found[lengths.get(name, 0) :]) and (trace.run.pulls or not self._lists_calls(found, new)):
                     appended[name] = new
                     del found[-len(new) :]
-            changed = self._snapshot.changes()
+            # A search for changes is slow. If the last call made none, nor has one that Python cannot tell from it.
+            given = trace.run.extent, [pull.given.tolist() for pull in trace.run.pulls.values()]
+            is_repeat = trace.strict and given == self._given and not (trace.columns or is_probe or is_last)
+            changed = {} if is_repeat and not self.changed else self._snapshot.changes()
             rebound = self._snapshot.rebound() if any(map(is_number, changed.values())) else {}
         for name, value in changed.items() if self.refuses_graphs else ():
             if any(
@@ -86,7 +81,7 @@ class Effects:
             logs[f"{log.name}#{repeats[log.name]}"] = log
             repeats[log.name] += 1
         if not is_probe:
-            self.changed, self._stops = changed, stops
+            self.changed, self._given, self._stop = changed, given, stop
             self._is_dirty = bool(changed) or trace.run.has_written or self._snapshot.has_generators()
             self._logs = {key: replace(log, value=None, options={**log.options}) for key, log in logs.items()}
         return {
@@ -104,7 +99,7 @@ class Effects:
         if not all(type(entry) is int for entry in new):
             return False
         tables = (
-            table for layer in self._module.modules() for table in (layer._forward_pre_hooks, layer._forward_hooks)
+            table for layer in self._step.module.modules() for table in (layer._forward_pre_hooks, layer._forward_hooks)
         )
         hooks = (hook for table in tables for hook in table.values())
         return any(own is found for hook in hooks for own in getattr(hook, "__dict__", {}).values())
@@ -122,7 +117,7 @@ class Effects:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """A block of calls that run parts again, after which the module is as the last real call left it."""
-        after = Snapshot(self._module) if self._is_dirty else None
+        after = Snapshot(self._step.module) if self._is_dirty else None
         yield
         if after is not None:
             after.restore()
@@ -141,19 +136,20 @@ class Effects:
         result, lists = StepResult(join("loss"), join("output"), logs), self._snapshot.lists()
         for name, entries in join("appended").items():
             lists[name].extend(entries)
-        if self._stops:
-            self._module.trainer.should_stop = True  # type: ignore[union-attr]
+        self._stop()
         return result
 
     def assign(self, join: Join, last: Run) -> None:
         """The module has the last part's new attributes. Give it the whole's where those differ."""
-        for name, value in join("state").items():
+        state = join("state")
+        rebound, queues = (self._snapshot.rebound(), self._snapshot.queues()) if state else ({}, {})
+        for name, value in state.items():
             is_shared = not any(path[:2] == ("state", name) for path in last.roles)
             if is_shared and close(_without_tensors(last.report["state"][name]), _without_tensors(value), 0):
                 continue
-            if (entry := self._snapshot.rebound().get(name)) is not None:
+            if (entry := rebound.get(name)) is not None:
                 entry[0][entry[1]] = value
-            elif (queue := self._snapshot.queues().get(name)) is not None:
+            elif (queue := queues.get(name)) is not None:
                 queue.clear()
                 queue.extend(value)
             else:

@@ -101,7 +101,7 @@ class Calls:
         if running.trace is not trace or trace.paused or trace.trusted:
             return call()
         with torch._C.DisableTorchFunction():
-            given = tuple(_described(trace, leaf) for _, leaf in tree.coarse_leaves((args, kwargs)))
+            given = _described(trace, (*args, *kwargs, *kwargs.values()))
         key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
         if isinstance(known, dict) and key in known and may_step_aside() and not _has_python_numbers(trace):
             return _untraced(trace, call, known[key])
@@ -120,7 +120,7 @@ def _summarised(trace: Trace, layer: nn.Module, call: Callable[[], Any], key: Ha
         marks.visit = parent
     outputs = []
     with torch._C.DisableTorchFunction():
-        for tensor in tree.tensors(output, objects=True):
+        for tensor in _tensors_in(output):
             mark = marks.of(tensor)
             outputs.append((marks.role(tensor, uses=False), mark is not None and mark.visit is not None))
             if mark is not None and mark.visit is visit:
@@ -140,7 +140,7 @@ def _untraced(trace: Trace, call: Callable[[], Any], summary: _Summary) -> Any:
     run.places += summary.places
     run.draws += summary.draws
     with torch._C.DisableTorchFunction():
-        tensors = tree.tensors(output, objects=True)
+        tensors = _tensors_in(output)
         outputs = summary.outputs if len(tensors) == len(summary.outputs) else [(_UNEXPECTED, True)] * len(tensors)
         for tensor, (role, is_new) in zip(tensors, outputs, strict=True):
             if isinstance(role, Split) and role.dim >= tensor.ndim:
@@ -168,13 +168,25 @@ def _repeats(role: Any) -> bool:
     return role is None or (isinstance(role, Mixed) and not role.is_size)
 
 
-def _described(trace: Trace, leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        role = trace.marks.role(leaf)
-        return (Mixed if isinstance(role, Mixed) else role, leaf.ndim) if _repeats(role) else object()
-    if tree.is_flat(leaf):
-        return repr(leaf)
-    return leaf if isinstance(leaf, int | float | str | None) else type(leaf)
+def _described(trace: Trace, value: Any) -> Hashable:
+    """An argument, as far as it can decide what a call does."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        role = trace.marks.role(value)
+        return (Mixed if isinstance(role, Mixed) else role, value.ndim) if _repeats(role) else object()
+    if type(value) is tuple:
+        return tuple(_described(trace, member) for member in value)
+    leaves = (leaf for _, leaf in tree.coarse_leaves(value))
+    return tuple(repr(leaf) if tree.is_flat(leaf) else _leaf_described(trace, leaf) for leaf in leaves)
+
+
+def _leaf_described(trace: Trace, leaf: Any) -> Any:
+    return _described(trace, leaf) if isinstance(leaf, Tensor | int | float | str) else type(leaf)
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
+    return [output] if isinstance(output, Tensor) else tree.tensors(output, objects=True)
 
 
 def _above(visit: Visit) -> Iterator[Visit]:

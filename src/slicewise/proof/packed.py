@@ -40,10 +40,8 @@ _packings = WeakKeyDictionary[Trace, list[_Packing]]()
 
 
 @contextmanager
-def packing_followed(lengths_vary: bool = False) -> Iterator[None]:
+def packing_followed() -> Iterator[None]:
     """A block in which traces have these rules."""
-    if lengths_vary and (trace := following()):
-        trace.lengths_vary = True
     if pack_padded_sequence.__code__ is _stub.__code__:  # a trace inside another
         yield
         return

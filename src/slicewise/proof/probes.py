@@ -13,8 +13,7 @@ from slicewise.proof import pulls, signatures
 from slicewise.proof.numbers import Numbers, is_number
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import rejected
-from slicewise.proof.tracer import Function as Function
-from slicewise.proof.tracer import Tracer
+from slicewise.proof.tracer import Function, Tracer
 from slicewise.rejection import Cause, Rejected, repeatable_errors
 from slicewise.state import graph
 

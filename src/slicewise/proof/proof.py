@@ -24,10 +24,10 @@ from slicewise.proof.probes import Probe, Probes, Shown
 from slicewise.proof.run import Differs, Extent, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Key, Node
-from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import rejected
 from slicewise.proof.tracer import Function, Tracer
 from slicewise.proof.whole import Whole
+from slicewise.proof.windows import TimeRules
 from slicewise.rejection import Cause, Rejected, Rejection
 from slicewise.state.compare import close
 
@@ -37,7 +37,7 @@ _MOST_PASSES = 8
 _MAY_BE_A_WRONG_SIZE = Cause.MIXES_SAMPLES, Cause.UNREADABLE_LOSS, Cause.CHANGES_STATE
 
 
-class Again(Exception):
+class _Again(Exception):
     """The parts must run again, with what this pass has found."""
 
 
@@ -79,7 +79,7 @@ class Prover:
                     result = attempt(proof)
                     proof.remember()
                     return result
-                except Again:
+                except _Again:
                     known, branches = proof.known, proof.branches
                 except Differs as error:
                     failure = Rejection(Cause.OUTPUTS_DIFFER, str(error))
@@ -158,7 +158,7 @@ class Proof:
     def run_again(self) -> NoReturn:
         """End this pass. `Prover.prove` undoes it and makes another, with what this one has found."""
         self.runs_again = True
-        raise Again
+        raise _Again
 
     def remember(self) -> None:
         """The batch has held, so what its probes have shown holds for others like it."""
@@ -241,7 +241,7 @@ class Proof:
         """What the whole would have given under one key of the report."""
         return self.settle().joined(name, self.informed(), joiner, weights)
 
-    def informed(self, with_witness: bool = True) -> list[Run]:
+    def informed(self) -> list[Run]:
         """After the last part: those in which Python has had the whole's totals. All get the laws of their values."""
         if self._informed is None:
             self.settle()

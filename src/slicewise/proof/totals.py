@@ -1,15 +1,15 @@
 """From the tapes of all parts of a batch to the values of the whole, and to each sum's coefficient in the loss."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from slicewise.proof.numbers import Law, is_number, laws
-from slicewise.proof.run import Differs, Measures, Run
-from slicewise.proof.tape import Node, Source, Step, mean_of_sums, widened
+from slicewise.proof.run import Differs, Measures
+from slicewise.proof.tape import Node, Source, Step, widened
 
 T = TypeVar("T")
 
@@ -69,13 +69,13 @@ class Slices:
 
     def _summed(self, nodes: Sequence[Node]) -> Node | None:
         """The whole's node, if it is made of the parts' values and not of their arguments."""
-        kinds = {_kind(node) for node in nodes}
+        kinds = {kind_of(node) for node in nodes}
         if kinds == {None}:
             return None
         if len(kinds) > 1:
             raise Differs("the loss or a log does not have the same terms in every part of the batch")
         parts, kind = list(nodes[: self._count]), kinds.pop()
-        return parts[-1] if kind in ("once", "given") else _fold(str(kind), parts)
+        return parts[-1] if kind in ("once", "given") else fold(str(kind), parts)
 
     def _same_step(self, nodes: Sequence[Any]) -> Generator[Any, Any, Node]:
         last = nodes[self._count - 1]
@@ -93,105 +93,6 @@ class Slices:
         for position, members in enumerate(zip(*values, strict=True)):
             merged.append((yield from self._arguments(members, (*key, position))))
         return merged
-
-
-@dataclass
-class TimeRules:
-    """What windows have shown of one step.
-
-    Attributes:
-        reference: During a check, the trace of one call on the sequences whose windows are running.
-        means: For each sum that a reference has shown: whether the whole's is the mean of the windows', not their sum.
-        doubts: The sums that have had a value, though no reference has shown that of them.
-        loops: The places whose totals come once for each time step.
-        reads_in_loop: Those at which Python reads a total for each time step. It must be given its own window's.
-        laws: How each Python number grows.
-        multiples: For a Python number that is in proportion to what has been read at one place, that place.
-        counts: The Python numbers that add up over the windows, as the size of a selection does.
-        axes: The time axis of each returned tensor that has one.
-    """
-
-    reference: Run | None = None
-    means: dict[Hashable, bool] = field(default_factory=dict)
-    doubts: set[Hashable] = field(default_factory=set)
-    loops: set[Hashable] = field(default_factory=set)
-    reads_in_loop: set[Hashable] = field(default_factory=set)
-    laws: dict[Hashable, Law] = field(default_factory=dict)
-    multiples: dict[Hashable, Hashable] = field(default_factory=dict)
-    counts: set[Hashable] = field(default_factory=set)
-    axes: dict[Hashable, int | None] = field(default_factory=dict)
-
-
-class Windows(Slices):
-    """Makes one node of a whole sequence from the nodes of its windows.
-
-    The time axis is not followed. So a sum over the samples may be one over the steps too, as in `x.sum(1).mean()`, or
-    a mean over them, as in `x.mean(1).mean()`. The reference shows which, and a numerical check that this is right.
-
-    Args:
-        measures: Those of each window, and then that of the reference if its node comes after theirs.
-        count: The number of windows.
-        rules: Takes what they show.
-    """
-
-    def __init__(self, measures: Sequence[Measures], count: int, rules: TimeRules) -> None:
-        super().__init__(measures, count)
-        self._rules, self._values = rules, Values()
-        self._shown: dict[Hashable, bool] = {}
-        self._loops: dict[int, frozenset[Hashable]] = {}
-
-    def _choose(self, found: list[Law], key: Hashable, measures: Sequence[Measures]) -> Law:
-        if len({own[0] for own in measures}) > 1:
-            self._rules.laws[key] = found[0]
-        known = self._rules.laws.get(key, found[0])
-        return known if known in found else found[0]
-
-    def _summed(self, nodes: Sequence[Node]) -> Node | None:
-        parts, means = list(nodes[: self._count]), self._rules.means
-        key = next(filter(None, map(self._over_loop, nodes)), None)
-        if key is None and {_kind(node) for node in nodes} == {"sum"}:
-            key = _first_source(nodes[0]).key
-        if key is None:
-            return super()._summed(nodes)
-        steps = tuple(own[0] for own in self._measures[: self._count])
-        summed = _fold("sum", parts)
-        mean = Step(_weighted, [parts, steps], differentiable=summed.differentiable)
-        if len(nodes) > self._count:
-            self._learn(key, *map(self._values.of, (nodes[-1], summed, mean)))
-        elif key not in means and self._values.of(summed).nan_to_num().any():  # a host-device sync, until it is shown
-            self._rules.doubts.add(key)
-        return mean if means.get(key) else summed
-
-    def _learn(self, key: Hashable, truth: Tensor, summed: Tensor, mean: Tensor) -> None:
-        """Zeros and NaNs show nothing."""
-        if truth.shape != summed.shape:
-            raise Differs("a sum over the samples has another shape in each window")
-        by_sum, by_mean = (float((truth - one).abs().nan_to_num().sum()) for one in (summed, mean))
-        if by_sum != by_mean:
-            is_mean = self._rules.means[key] = by_mean < by_sum
-            if self._shown.setdefault(key, is_mean) != is_mean:
-                raise Differs("the same terms of a loop over time are both summed and averaged")
-
-    def _over_loop(self, node: Node) -> Hashable:
-        """A name for a node that adds up or averages all rounds of a loop over the time steps; None for any other."""
-        if not self._rules.loops or not (loops := unrolled(self._loops_in(node))):
-            return None
-        if _kind(node) is not None or isinstance(node, Source):  # the only round of a window with one step
-            return ("sum", loops) if _kind(node) == "sum" else None
-        if node.function is mean_of_sums or node.name == "add":
-            below = [unrolled(self._loops_in(one)) for one in _inputs(node)]
-            return ("sum", loops) if len(below) == 2 and below[0] & below[1] else None
-        return (node.name, loops) if node.name in ("sum", "mean") else None
-
-    def _loops_in(self, node: Node) -> Generator[Any, Any, frozenset[Hashable]]:
-        if isinstance(node, Source):
-            return frozenset({node.key[0]} & self._rules.loops)
-        if id(node) not in self._loops:
-            found: frozenset[Hashable] = frozenset()
-            for one in _inputs(node):
-                found |= yield self._loops_in(one)
-            self._loops[id(node)] = found
-        return self._loops[id(node)]
 
 
 class Values:
@@ -259,24 +160,11 @@ class _Fold:
         return stacked.amax(0) if self.kind == "max" else stacked.amin(0)
 
 
-def _fold(kind: str, parts: list[Node]) -> Node:
+def fold(kind: str, parts: list[Node]) -> Node:
+    """The node of the sum, the maximum or the minimum of some parts."""
     return Step(_Fold(kind), [parts], differentiable=any(part.differentiable for part in parts))
 
 
-def _kind(node: Node) -> str | None:
+def kind_of(node: Node) -> str | None:
+    """How the values of a source or of a fold combine; None for any other node."""
     return node.kind if isinstance(node, Source) else node.function.kind if isinstance(node.function, _Fold) else None
-
-
-def _inputs(node: Step) -> list[Node]:
-    members = (one for value in node.arguments for one in (value if isinstance(value, list) else [value]))
-    return [one for one in members if isinstance(one, Source | Step)]
-
-
-def _first_source(node: Node) -> Source:
-    return node if isinstance(node, Source) else _first_source(_inputs(node)[0])
-
-
-def _weighted(parts: list[Tensor], steps: Sequence[float]) -> Tensor:
-    """The mean over the steps. That of a count which all windows share is exact."""
-    total: Tensor = _Fold("sum")([part * own for part, own in zip(parts, steps, strict=True)])
-    return total.div(sum(steps), rounding_mode=None if total.is_floating_point() else "floor")

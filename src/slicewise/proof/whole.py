@@ -1,8 +1,7 @@
 """What a function would have given for the whole batch, from the traces of its parts."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from slicewise.batch.join import Joiner
-from slicewise.batch.tree import Array, Path
+from slicewise.batch.tree import Path
 from slicewise.proof.numbers import before, is_number, require_same_paths
 from slicewise.proof.roles import Split
 from slicewise.proof.run import Differs, Each, Run, described, rebuilt
 from slicewise.proof.tape import Key, Node, Source
-from slicewise.proof.totals import Slices, TimeRules, Values, Windows
+from slicewise.proof.totals import Slices, Values
+from slicewise.proof.windows import TimeRules, Windows
 from slicewise.state.compare import close
 
 LOSS: Path = ("loss",)
@@ -46,17 +46,12 @@ class Whole:
         self._witnesses = [[witnesses[window]] if window in witnesses else [] for window in sorted(grouped)]
         pairs = zip(self._windows, self._witnesses, strict=True)
         self._slices = [Slices([run.extent.measures for run in (*own, *other)], len(own)) for own, other in pairs]
-        self._steps = [own[-1].extent.steps for own in self._windows]
-        self._lengths = [(steps, one.whole[1]) for steps, one in zip(self._steps, self._slices, strict=True)]
-        self._time, self._references = time, [time.reference] if time.reference and len(grouped) > 1 else []
-        self._lengths += [(run.extent.steps, run.extent.measures[1]) for run in self._references]
-        self._sequence = Windows(self._lengths, len(grouped), time)
+        self._lasts, self._time = [own[-1] for own in self._windows], time
+        self._sequence = Windows(self._lasts, [slices.whole[1] for slices in self._slices], time)
         self._values = Values(partial(_value_of, self.given, scale))
         for slices in self._slices if times > 1 else ():
             pulled = (pull.given for run in runs for pull in run.pulls.values())
             slices.counts = {one.item(): times for one in pulled if not one.ndim and one.dtype is not torch.bool}
-        if len(grouped) > 1:
-            self._find_loops()
 
     def node(self, name: Path | Key) -> Node:
         """The node of the whole for a path of the report, or for a pull."""
@@ -68,11 +63,7 @@ class Whole:
             if len(nodes) < len(own) + len(other):
                 raise Differs("the step does not compute the same sums in every part of the batch")
             merged.append(slices.merge(nodes))
-        for reference in self._references:
-            if (node := reference.node(name)) is None:
-                raise Differs("the step does not compute the same sums for a window as for the whole sequence")
-            merged.append(node)
-        return self._sequence.merge(merged)
+        return self._sequence.node(name, merged)
 
     def value(self, name: Path | Key, like: Tensor) -> Tensor:
         """Its value."""
@@ -114,7 +105,8 @@ class Whole:
         if isinstance(value, Tensor) or (len(path) == 1 and path[0] != "output"):  # the report has nothing of a kind
             return value
         if is_number(value) and len(self._windows) > 1:
-            return self._over_time(path, informed)
+            numbers = [self._over_slices(run, path) for run in self._lasts]
+            return self._sequence.reported(path, numbers, informed, self.value)
         others = () if is_number(value) else informed if len(self._windows) > 1 else self.runs
         if not all(close(run.leaves.get(path, value), value, 0) for run in others):
             raise Differs(f"{described(path)} is another in each part of the batch")
@@ -130,13 +122,7 @@ class Whole:
             pieces.append(
                 parts[0] if len(self.runs) == len(self._windows) > 1 else joiner.rows(parts, role and role.dim, repeats)
             )
-        if len(pieces) == 1 or not isinstance(pieces[0], Array):
-            return pieces[-1]
-        if len(set(self._steps)) > 1:
-            sizes = enumerate(zip(*(piece.shape for piece in pieces), strict=False))
-            self._time.axes[path] = next((axis for axis, own in sizes if len(set(own)) > 1), None)
-        axis = self._time.axes.get(path)
-        return pieces[-1] if axis is None else Joiner(self._steps).rows(pieces, axis)
+        return self._sequence.rows(path, pieces)
 
     def _over_slices(self, run: Run, path: Path) -> Any:
         """A slice's Python value, as all the samples of its window would have it."""
@@ -158,66 +144,6 @@ class Whole:
             raise Differs(f"{described(path)} cannot be put together from the parts: {error}") from None
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
 
-    # Windows of time
-
-    def _find_loops(self) -> None:
-        """Compare finished calls of unequal length."""
-        runs = [run for run in (*(own[-1] for own in self._windows), *self._references) if run.leaves]
-        if len({run.extent.steps for run in runs}) < 2:
-            return
-        sums = [[(source.key[0], source.value.shape) for source in run.tape.sources.values()] for run in runs]
-        self._time.loops |= _varying(sums)
-        self._time.reads_in_loop |= _varying([[(place, None) for place, _ in run.pulls] for run in runs])
-
-    def _over_time(self, path: Path, informed: Sequence[Run]) -> Any:
-        """A Python number of whole sequences. The reference of a check shows in which of three ways it follows."""
-        runs = [*(own[-1] for own in self._windows), *self._references]
-        numbers = [self._over_slices(run, path) for run in runs[: len(self._windows)]]
-        numbers += [run.leaves.get(path) for run in self._references]
-        found = None
-        if all(map(is_number, numbers)):
-            found = self._multiple(path, runs, numbers)
-            found = self._sum(path, numbers) if found is None else found
-        heard = [at for at, run in enumerate(runs) if run in informed or run in self._references]
-        try:  # in any case, so that a reference shows the law
-            by_law = self._sequence.number(
-                [numbers[at] for at in heard], (None, path), [self._lengths[at] for at in heard]
-            )
-        except Differs:
-            if found is None:
-                raise
-        return by_law if found is None else found
-
-    def _multiple(self, path: Path, runs: Sequence[Run], numbers: Sequence[Any]) -> Any:
-        """The whole's number, if each window's is a multiple of what it has read at one place; else None."""
-        known = self._time.multiples
-        for place in {key[0] for key in runs[-1].pulls} if self._references else {known.get(path)} - {None}:
-            reads = [[pull.given for key, pull in run.pulls.items() if key[0] == place] for run in runs]
-            if any(not own or any(one.ndim for one in own) for own in reads):
-                continue
-            sums = [sum(one.item() for one in own) for own in reads]
-            if not (shown := [at for at, total in enumerate(sums) if total and total == total]):
-                continue
-            with suppress(Differs):
-                factors, lengths = [numbers[at] / sums[at] for at in shown], [self._lengths[at] for at in shown]
-                factor, in_loop = self._sequence.number(factors, (path,), lengths), place in self._time.reads_in_loop
-                total = sum(sums[: len(self._windows)]) if in_loop else self.value((place, 0), reads[0][0]).item()
-                if len({sums[at] / self._lengths[at][0] for at in shown}) > 1 < len({sums[at] for at in shown}):
-                    known[path] = place
-                if known.get(path) == place:
-                    return round(factor * total) if isinstance(numbers[0], int) else factor * total
-        return None
-
-    def _sum(self, path: Path, numbers: Sequence[Any]) -> Any:
-        """The sum of the windows' numbers, if a reference has shown that to be the whole's; else None."""
-        own = numbers[: len(self._windows)]
-        for reference in numbers[len(self._windows) :]:
-            if sum(own) != reference:
-                self._time.counts.discard(path)
-            elif all(own):
-                self._time.counts.add(path)
-        return sum(own) if path in self._time.counts else None
-
 
 def _value_of(given: Mapping[Key, Tensor], scale: float, source: Source) -> Tensor:
     if source.kind != "given":
@@ -225,10 +151,3 @@ def _value_of(given: Mapping[Key, Tensor], scale: float, source: Source) -> Tens
     if source.key not in given:
         raise Differs("the step computes with the value of a metric")
     return given[source.key]
-
-
-def _varying(calls: Sequence[Sequence[tuple[Hashable, Hashable]]]) -> set[Hashable]:
-    """The places that all calls pass, but not equally often or not with the same shapes."""
-    counts = [Counter(own) for own in calls]
-    everywhere = set.intersection(*({place for place, _ in own} for own in counts))
-    return everywhere & {key[0] for own in counts for key in (own - counts[0]) + (counts[0] - own)}

@@ -19,11 +19,12 @@ from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.memory.failures import is_users, summary, users_code
 from slicewise.proof.arguments import give
-from slicewise.proof.probes import Function, survive
-from slicewise.proof.proof import Again, Proof, Prover
+from slicewise.proof.probes import survive
+from slicewise.proof.proof import Proof, Prover
 from slicewise.proof.roles import Split
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace
+from slicewise.proof.tracer import Function
 from slicewise.rejection import Cause, Rejected
 from slicewise.replay.joined import InPlaceJoiner
 from slicewise.replay.recorded import RecordedCall
@@ -170,7 +171,7 @@ class SlicedCall:
             if self._closes_over:
                 raise Rejected(Cause.UNREADABLE_LOSS, "it uses a graph that was made on another thread") from None
             self._closes_over = True
-            raise Again from None
+            proof.run_again()
         finally:
             for run in proof.runs:
                 run.without_tensors().leaves.clear()

@@ -156,7 +156,7 @@ class Sweep:
             return part.call(trace, batch)
 
         with step.checking_inputs(extent.size):
-            report = self.effects.call(trace, call, is_extra)
+            report = self.effects.call(trace, call, is_extra, is_last=len(self.proof.runs) == self.proof.parts - 1)
         if not is_extra:
             self.weights.append(weight)
         if (loss := report["loss"]) is not None:
@@ -235,7 +235,7 @@ class Passes:
             nonlocal known
             snapshot = start.snapshot
             metrics = MetricCalls(snapshot.metrics(), snapshot.collections(), samples, ragged)
-            effects = Effects(step.module, snapshot, start.restore_module, metrics, guards_state=not self.declared)
+            effects = Effects(step, start, metrics, guards_state=not self.declared)
             accumulator = Accumulator(step, known, self._scale, self._is_mean) if learns else None
             sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
             try:

@@ -14,10 +14,9 @@ from slicewise.batch.timeline import Treatment, Window
 from slicewise.batch.tree import Path
 from slicewise.layers.recurrent import Carrier, Hiddens, State
 from slicewise.memory import cuda_graphs
-from slicewise.proof import packed
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.totals import TimeRules
 from slicewise.proof.trace import Trace
+from slicewise.proof.windows import TimeRules
 from slicewise.settings import WindowSettings
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step
@@ -69,8 +68,8 @@ class WindowCaller:
                 before = self.state_of(window)
             if trace:
                 _give(trace, before)
-            with packed.packing_followed(lengths_vary=True) if trace else nullcontext():
-                output, after = self._carrier.call(partial(self._step.function.plain, batch), before)
+                trace.lengths_vary = True
+            output, after = self._carrier.call(partial(self._step.function.plain, batch), before)
             if trace and trace.strict:
                 _check(trace, after)
             with pausing():

@@ -17,7 +17,6 @@ from slicewise.batch.samples import Indices
 from slicewise.batch.timeline import Timeline, Window
 from slicewise.layers.recurrent import State
 from slicewise.memory.failures import users_code
-from slicewise.proof.proof import Again
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.totals import Values
@@ -103,7 +102,7 @@ class WindowParts:
                     self.final = self.final.put(rows, caller.state)
         sweep.proof.settle()
         if self._rules.reads_in_loop and sweep.proof.informs:  # this pass has shown that
-            raise Again
+            sweep.proof.run_again()
 
     def _as_in_longer_slices(self, state: State) -> State:
         """The last window has a state in slices with longer sequences. So one of short ones gets zeros."""

@@ -228,7 +228,7 @@ class WindowRoute(Route):
         loss = proof.joined("loss", parts.joiner)
         progress.runs, progress.weights = [*progress.runs, *proof.runs], [*progress.weights, *done.sweep.weights]
         progress.witnesses = {**progress.witnesses, **proof.witnesses}
-        progress.informed = [*progress.informed, *proof.informed(with_witness=True)]
+        progress.informed = [*progress.informed, *proof.informed()]
         if not progress.is_done:
             effects.assign(partial(proof.joined, joiner=parts.joiner), proof.runs[-1])
             return StepResult(loss, None, [])

@@ -34,6 +34,7 @@ class StepFunction(NamedTuple):
         compiled: The step as the user gave it.
         logs: Where its calls of `self.log` are held back.
         muted: A block in which its loggers write nothing.
+        stop_deferred: Surrounds a call that may not end the run. Yields what grants its wish to, later.
         takes_hiddens: It has an argument `hiddens`.
         is_compiled: `compiled` is not `plain`.
     """
@@ -42,6 +43,7 @@ class StepFunction(NamedTuple):
     compiled: Callable[..., Any]
     logs: list[Log]
     muted: Callable[[], AbstractContextManager[None]]
+    stop_deferred: Callable[[], AbstractContextManager[Callable[[], None]]]
     takes_hiddens: bool
     is_compiled: bool = False
 
