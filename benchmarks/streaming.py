@@ -46,7 +46,7 @@ def run(setup: Setup) -> Section:
         `SlicedStrategy(prefetch=1)`. The source is simulated: a read sleeps, for as long as its samples were measured
         to compute. One source is a read-only NumPy array, as a memory-mapped file is; the other is a class given to
         `register_splitter`. The hidden share is the time saved over `prefetch=0`, divided by the time that an instant
-        source saves. Each timed step directly follows another, so no read can hide in the pause between turns.
+        source saves. The read of a batch's first slice cannot be hidden, so the most is 88%.
     """
     return Section(rows, method)
 

@@ -135,7 +135,6 @@ def test_strings_are_not_looked_at_one_by_one(monkeypatch):
             patch.setattr(tree, "children", lambda *args, **named: calls.append(1) or children(*args, **named))
             samples = Layout().read(batch)
             assert samples.shape[0] == 2
-            assert samples.axes == samples.alike(batch).axes
             assert copied(samples.take(range(2)))["ids"] == ["0", "1"]
         return len(calls)
 

@@ -69,7 +69,7 @@ def test_the_next_copy_runs_on_the_side_stream_and_its_memory_is_not_reused_earl
     prefetcher.begin([partial(torch.tensor, [i]) for i in range(2)])
     for _ in range(2):
         backend.events.append(f"forward {int(part := prefetcher.next(transfer))}")
-        prefetcher.read(list).reading.result()  # the worker has caught up
+        prefetcher._read(list).reading.result()  # the worker has caught up
         prefetcher.copy_ahead(transfer)
         backend.events.append(f"backward {int(part)}")
     prefetcher.link.to_host(part)
@@ -89,7 +89,7 @@ def test_depth_bounds_what_is_in_flight(depth):
     prefetcher.begin([partial(read.append, i) for i in range(8)])
     for used in range(1, 9):
         prefetcher.next(lambda part: part)
-        prefetcher.read(list).reading.result()
+        prefetcher._read(list).reading.result()
         assert len(read) == min(8, used + depth)
     prefetcher.close()
 

@@ -94,23 +94,14 @@ class FromArrays(Net):
         return torch.tensor(np.asarray(batch[0]), device=device) / 30, batch[1].to(device)
 
 
-def test_a_worker_reads_memory_mapped_slices_and_the_first_of_the_next_batch(tmp_path):
-    seen_at_end = []
-
-    class Look(L.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.strategy._slicewise.transfer._prefetcher.read(list).reading.result()  # the worker has caught up
-            seen_at_end.append([mark for thread, mark in Watched.reads if thread.startswith("slicewise")])
-
+def test_a_worker_reads_each_memory_mapped_slice_once(tmp_path):
     loader = torch.utils.data.DataLoader(mapped(tmp_path, range(32)), batch_size=None, collate_fn=tuple)
-    got = fit(FromArrays(), loader, MicroBatch(size=4), Look(), strategy="sliced", route="slices")
-    assert seen_at_end[0] == [0, 4]  # the second fetch must first show that the loader draws no random numbers
-    assert seen_at_end[1] == [0, 4, 8, 12, 16]
-    assert seen_at_end[-1] == list(range(0, 32, 4))
+    got = fit(FromArrays(), loader, MicroBatch(size=4), strategy="sliced", route="slices")
+    assert [mark for thread, mark in Watched.reads if thread.startswith("slicewise")] == list(range(0, 32, 4))
     assert distance(got.moved, fit(FromArrays(), loader).moved) < ROUNDING
 
 
-def test_a_slice_that_was_read_early_is_dropped_if_a_hook_edits_its_batch():
+def test_slices_have_what_a_hook_did_to_their_batch():
     class Doubling(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             batch[0].mul_(2)
@@ -119,39 +110,31 @@ def test_a_slice_that_was_read_early_is_dropped_if_a_hook_edits_its_batch():
     assert distance(got.moved, fit(Net(), points(), Doubling()).moved) < ROUNDING
 
 
-@pytest.mark.parametrize("options", [{"max_epochs": 2}, {"max_epochs": 2, "limit_train_batches": 3}, {"max_steps": 2}])
-def test_looking_ahead_neither_loses_nor_adds_a_batch(options):
-    got = fit(Net(), points(), MicroBatch(size=5), strategy="sliced", **options, route="slices")
-    assert distance(got.moved, fit(Net(), points(), **options).moved) < ROUNDING
-
-
 class Noisy(torch.utils.data.Dataset):
-    """Draws noise for each sample from `first` on, as a random crop would."""
+    """Draws noise for each sample, as a random crop would."""
 
-    def __init__(self, first):
-        self.first, (self.x, self.y) = first, sequences(72)[0]
+    def __init__(self):
+        self.x, self.y = sequences(72)[0]
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        noise = torch.randn_like(self.x[index]) if index >= self.first else 0
-        return self.x[index] + noise, self.y[index]
+        return self.x[index] + torch.randn_like(self.x[index]), self.y[index]
 
 
-@pytest.mark.parametrize("first", [0, 36])
-def test_a_counting_pass_does_not_make_the_loader_repeat_its_draws(first):
+def test_a_counting_pass_does_not_make_the_loader_repeat_its_draws():
     def step(m, batch):
         out = m.body(batch[0])
         return F.cross_entropy(out.transpose(1, 2), batch[1]) + out.pow(2).mean()
 
-    loader = torch.utils.data.DataLoader(Noisy(first), 12)
+    loader = torch.utils.data.DataLoader(Noisy(), 12)
     got = fit(Net(step), loader, MicroBatch(size=5), strategy="sliced", route="counted slices")
     assert distance(got.moved, fit(Net(step), loader).moved) < ROUNDING
 
 
 def test_a_loader_and_a_step_that_both_draw_do_so_in_the_order_of_stock():
-    loader = torch.utils.data.DataLoader(Noisy(0), 12)
+    loader = torch.utils.data.DataLoader(Noisy(), 12)
 
     def run(**options):
         return fit(Net(lambda m, batch: m.body(batch[0]).pow(2).mean(), torch.nn.Dropout()), loader, **options).moved
@@ -159,7 +142,7 @@ def test_a_loader_and_a_step_that_both_draw_do_so_in_the_order_of_stock():
     assert torch.equal(run(strategy="sliced", route="whole"), run())
 
 
-def test_a_loader_that_overwrites_its_batch_is_refused():
+def test_a_loader_that_overwrites_its_batch_trains_as_in_stock():
     class Reusing:
         def __len__(self):
             return 4
@@ -168,8 +151,8 @@ def test_a_loader_that_overwrites_its_batch_is_refused():
             x, y = points(8)[0]
             return ((x.add_(1), y) for _ in range(4))
 
-    with pytest.raises(SlicingError, match="prefetch=0"):
-        fit(Net(), Reusing(), MicroBatch(size=4), strategy="sliced")
+    got = fit(Net(), Reusing(), MicroBatch(size=4), strategy="sliced", route="slices")
+    assert distance(got.moved, fit(Net(), Reusing()).moved) < ROUNDING
 
 
 def test_an_error_in_a_read_surfaces_in_the_training_loop(tmp_path):

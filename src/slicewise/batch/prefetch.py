@@ -151,7 +151,7 @@ def link_to(device: torch.device, own_transfer: bool) -> Link:
 
 
 @dataclass
-class Part:
+class _Part:
     """A part on its way."""
 
     reading: "Future[Any]"
@@ -169,23 +169,13 @@ class Prefetcher:
     def __init__(self, link: Link, depth: int) -> None:
         self.link, self.depth = link, depth
         self._worker: Executor | None = None
-        self._waiting: deque[Callable[[], Any] | Part] = deque()
-        self._flying: deque[Part] = deque()
+        self._waiting: deque[Callable[[], Any]] = deque()
+        self._flying: deque[_Part] = deque()
 
-    def read(self, take: Callable[[], Any]) -> Part:
-        """Read and stage a part on the worker thread. An error there is raised when the part is asked for."""
-        self._worker = self._worker or start_worker("slicewise-prefetch")
-        return Part(self._worker.submit(lambda: self.link.stage(take())))
-
-    def begin(self, parts: Iterable[Callable[[], Any] | Part]) -> None:
-        """Start on the parts of a pass. Some may have been read already."""
+    def begin(self, parts: Iterable[Callable[[], Any]]) -> None:
+        """Start on the parts of a pass."""
         self.end()
         self._waiting.extend(parts)
-
-    @property
-    def has_room(self) -> bool:
-        """Whether this pass leaves a place for a part of the next batch."""
-        return not self._waiting and len(self._flying) < self.depth
 
     def next(self, transfer: Callable[[Any], Any]) -> Any:
         """The next part, on the device. `transfer` may call the user's hooks, so it runs on this thread."""
@@ -196,9 +186,9 @@ class Prefetcher:
         self.link.wait(token, part)
         return part
 
-    def copy_ahead(self, transfer: Callable[[Any], Any], also: Part | None = None) -> None:
-        """Start the copies of the parts that have been read by now, and `also` of one from the next batch."""
-        for part in (*self._flying, *filter(None, [also])):
+    def copy_ahead(self, transfer: Callable[[Any], Any]) -> None:
+        """Start the copies of the parts that have been read by now."""
+        for part in self._flying:
             if not part.reading.done() or part.reading.exception():
                 break
             self._copy(part, transfer)
@@ -218,10 +208,14 @@ class Prefetcher:
 
     def _fill(self, count: int) -> None:
         while self._waiting and len(self._flying) < count:
-            take = self._waiting.popleft()
-            self._flying.append(take if isinstance(take, Part) else self.read(take))
+            self._flying.append(self._read(self._waiting.popleft()))
 
-    def _copy(self, part: Part, transfer: Callable[[Any], Any]) -> tuple[Any, Any]:
+    def _read(self, take: Callable[[], Any]) -> _Part:
+        """Read and stage a part on the worker thread. An error there is raised when the part is asked for."""
+        self._worker = self._worker or start_worker("slicewise-prefetch")
+        return _Part(self._worker.submit(lambda: self.link.stage(take())))
+
+    def _copy(self, part: _Part, transfer: Callable[[Any], Any]) -> tuple[Any, Any]:
         if part.copied is None:
             staged = part.reading.result()
             with self.link.copying():

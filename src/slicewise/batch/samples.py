@@ -118,12 +118,6 @@ class Samples:
         columns = [replace(c, value=tree.at(part, c.path), count=n) for c, n in zip(self.columns, counts, strict=True)]
         return Samples(part, columns)
 
-    def alike(self, batch: Any) -> "Samples | None":
-        """Another batch, if it has the structure and the shapes of this one."""
-        if _outline(self.batch) != _outline(batch) or any(splitter_for(column.value) for column in self.columns):
-            return None
-        return Samples(batch, [replace(column, value=tree.at(batch, column.path)) for column in self.columns])
-
     @cached_property
     def shape(self) -> tuple[float, ...]:
         """The mean size of a sample in each column: what the memory that a sample needs depends on."""
@@ -161,11 +155,6 @@ class Samples:
         if isinstance(indices, range) and indices.step == 1:
             return range(indices.start * count // self.count, indices.stop * count // self.count)
         return [i * count // self.count for i in indices if (i + 1) * count // self.count > i * count // self.count]
-
-
-def _outline(batch: Any) -> list[tuple[Path, Any]]:
-    leaves = tree.coarse_leaves(batch)
-    return [(path, len(leaf) if tree.is_flat(leaf) else getattr(leaf, "shape", None)) for path, leaf in leaves]
 
 
 def _size(leaf: Any) -> int:

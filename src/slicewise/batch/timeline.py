@@ -100,11 +100,6 @@ class Timeline:
         timeless.update(found.keys() - axes.keys())
         return cls(samples, {**axes, **dict.fromkeys(packed, 0)}, length)
 
-    def alike(self, batch: Any) -> "Timeline | None":
-        """Another batch, if it has the structure and the shapes of this one."""
-        samples = self.samples.alike(batch)
-        return Timeline(samples, self._axes, self.length) if samples else None
-
     def sources(self) -> list[Path]:
         """The leaves that could give the lengths of the sequences."""
         return list(self._packed)[:1] or [path for path in self._columns if self.lengths(path) is not None]

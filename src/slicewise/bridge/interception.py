@@ -230,7 +230,6 @@ class Interception:
 
     def _run(self, step: Step, routine: Report | None) -> Any:
         manual = step.optimization.manual
-        self.transfer.begin(step.batch)
         try:
             with manual.watched() if manual else nullcontext():
                 result = self._call(partial(self._first_call, step, routine))

@@ -30,7 +30,6 @@ from slicewise.routes.reduction import Declared
 from slicewise.step.result import StepResult, is_differentiable
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
-from slicewise.step.transfer import PrefetchHint
 
 T = TypeVar("T")
 
@@ -95,9 +94,9 @@ class Sweep:
         return self.accumulator is not None and not self.counts and not self.proof.is_spoilt
 
     @contextmanager
-    def feed(self, parts: Sequence[Callable[[], Any]], hint: PrefetchHint | None) -> Iterator[Callable[[], Any]]:
+    def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
         """A function that returns the next part at each call. Reading and sending one run the user's code."""
-        with self.step.transfer.feed(parts, hint) as next_part:
+        with self.step.transfer.feed(parts) as next_part:
             yield users_code()(next_part)
 
     def forward(self, part: Part, other: Callable[[int], Part]) -> Run:

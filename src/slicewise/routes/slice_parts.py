@@ -39,7 +39,7 @@ class SliceParts:
         cut = self._cut
         self._edited.clear()
         self._gradients.clear()
-        with sweep.feed([partial(cut.part, at) for at in range(len(cut.slices))], cut.prefetch_hint()) as next_part:
+        with sweep.feed([partial(cut.part, at) for at in range(len(cut.slices))]) as next_part:
             for index in range(len(cut.slices)):
                 self._one(sweep, next_part, index)
                 sweep.proof.certify()

@@ -14,7 +14,6 @@ from slicewise.state.trial import no_autocast
 from slicewise.step.result import is_differentiable
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
-from slicewise.step.transfer import PrefetchHint
 
 
 class WholeRoute(Route):
@@ -57,7 +56,6 @@ class WholeRoute(Route):
                 result, denominators = self._weighing.call(step, cut, batch)
             else:
                 result, denominators = step.call(batch, None if sliced else step.function.compiled), lambda: None
-        step.transfer.copy_ahead()
         result.output = step.transfer.retrieve(result.output, wait=True)
         outcome = Outcome(result, Execution("whole", (count,) if count else ()))
         if step.learns and is_differentiable(result.loss):
@@ -77,8 +75,7 @@ class WholeRoute(Route):
 def _on_device(step: Step) -> Any:
     if not step.transfer.streams:
         return step.batch
-    hint = PrefetchHint(step.batch, "whole", lambda batch: lambda: batch)
-    with step.transfer.feed([lambda: step.batch], hint) as next_part:
+    with step.transfer.feed([lambda: step.batch]) as next_part:
         return step.transfer.arrive(next_part())
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ from slicewise.routes.window_caller import WindowCaller, Windowing
 from slicewise.state.randomness import RandomState
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step
-from slicewise.step.transfer import PrefetchHint
 
 _SLICE = -1  # names the start of a slice to the generators. Windows that are not scored have the numbers below it
 
@@ -91,7 +90,7 @@ class WindowParts:
         order: list[Window] = []
         for _, windows in self.slices:
             order += [*windows, *reversed(windows[:-1])] if replays else windows
-        with sweep.feed([partial(self._part, window) for window in order], self._opening()) as next_part:
+        with sweep.feed([partial(self._part, window) for window in order]) as next_part:
             for rows, windows in self.slices:
                 caller = WindowCaller(sweep.step, self.windowing, rows, self.initial.take(rows, zeros=True))
                 if len(windows) == 1 and self._treatment.last and any(len(own) > 1 for _, own in self.slices):
@@ -120,17 +119,6 @@ class WindowParts:
         if rows not in self.generators:
             raise Rejected(Cause.MIXES_SAMPLES, "the step draws once for each sequence, and its slices have changed")
         return self.generators[rows]
-
-    def _opening(self) -> PrefetchHint | None:
-        """How the first part of a batch is made, unless that depends on its values."""
-        first = self.slices[0][1][0]
-
-        def of(batch: Any) -> Callable[[], Any] | None:
-            timeline = self.timeline.alike(batch)
-            return partial(replace(self, timeline=timeline)._part, first) if timeline else None
-
-        fixed = self._treatment.lengths is None and not first.start
-        return PrefetchHint(self.timeline.samples.batch, (first.rows, first.size), of) if fixed else None
 
     def _part(self, window: Window) -> Any:
         return self.timeline.take(window, self._treatment.lengths).batch

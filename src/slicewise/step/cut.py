@@ -1,8 +1,7 @@
 """A batch, divided into slices."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Indices, Samples
 from slicewise.batch.trim import Padding
-from slicewise.step.transfer import PrefetchHint
 
 
 @dataclass
@@ -57,16 +55,6 @@ class Cut:
     def length(self, indices: Indices) -> int:
         """The positions that are left of some samples without their padding; 1 if none is dropped."""
         return self.padding.length - sum(self.padding.dropped(indices)) if self.padding else 1
-
-    def prefetch_hint(self) -> PrefetchHint | None:
-        """How the first slice is made, unless that depends on the batch's values."""
-
-        def of(batch: Any) -> Callable[[], Any] | None:
-            samples = self.samples.alike(batch)
-            return partial(replace(self, samples=samples).part, 0) if samples else None
-
-        columns = [(column.path, column.axis) for column in self.samples.columns]
-        return None if self.padding else PrefetchHint(self.samples.batch, (self.slices[0], columns), of)
 
     def heaviest(self) -> tuple[Samples, float]:
         """For the slice with the most work: a batch of its shape, and its load."""

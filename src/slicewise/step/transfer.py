@@ -2,25 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from slicewise.batch.samples import copied
-
-
-@dataclass(frozen=True)
-class PrefetchHint:
-    """The first part of a pass, described so that a transfer can make the same part of the next batch early.
-
-    Attributes:
-        batch: The running batch.
-        key: Equal for parts that are made in the same way.
-        of: Given another batch, a function that makes its part; None if that batch is not alike.
-    """
-
-    batch: Any
-    key: object
-    of: Callable[[Any], Callable[[], Any] | None]
 
 
 class Transfer:
@@ -38,9 +22,6 @@ class Transfer:
     def __init__(self) -> None:
         self.touched: set[str] = set()
 
-    def begin(self, batch: Any) -> None:
-        """A batch is about to run, and nothing of its state has been saved yet."""
-
     def move(self, batch: Any) -> Any:
         """Bring one part to the device."""
         return batch
@@ -50,9 +31,7 @@ class Transfer:
         return batch
 
     @contextmanager
-    def feed(
-        self, parts: Sequence[Callable[[], Any]], prefetch_hint: PrefetchHint | None = None
-    ) -> Iterator[Callable[[], Any]]:
+    def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
         """A function that moves a copy of the next part at each call. `parts` may return views of the batch."""
         remaining = list(reversed(parts))
         yield lambda: self.move(copied(remaining.pop()()))
