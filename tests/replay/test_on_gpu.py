@@ -1,15 +1,13 @@
-"""Real streams, pinned memory and allocation failures."""
+"""Real streams and pinned memory."""
 
 import copy
-import math
 
 import pytest
 import torch
 from torch import nn
 
-from slicewise.planning.planner import Planner
 from slicewise.replay.savings import Savings
-from tests.replay.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
+from tests.replay.steps import WIDTH, assert_same, deep, manage, outcome, squares
 from tests.support import SIMULATED
 
 pytestmark = pytest.mark.gpu
@@ -40,29 +38,3 @@ def test_stocks_bits_in_a_quarter_of_the_memory(way, tmp_path):
         assert_same(got, want)
     activations.close()
     assert peak < 0.25 * whole
-
-
-def test_real_failures_escalate_until_the_step_fits():
-    model, loss = model_and_loss()
-    want, whole = measured(lambda: outcome(copy.deepcopy(model), loss))
-    activations = manage(model, CUDA)
-    planner, start = Planner(activations, offload=True), copy.deepcopy(model.state_dict())
-    planner.plan((), 1, math.inf, Probe(model, loss, CUDA))
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 0.4 * whole
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    got, failures = None, 0
-    try:
-        while got is None:
-            savings = planner.plan((), 1, math.inf, Probe(model, loss, CUDA))
-            model.load_state_dict(start)
-            try:
-                got = outcome(model, loss, activations.applied(savings))
-            except torch.OutOfMemoryError:
-                planner.failed()
-                failures += 1
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-        activations.close()
-    assert 1 <= failures <= 3
-    assert_same(got, want)

@@ -109,6 +109,16 @@ def test_the_positions_of_one_sequence_are_not_taken_for_tiles():
     assert not Pair(body=block).exact(lambda m: coupled(m.body(rows(1, 12))[0]), 1, 0.25).rows
 
 
+def test_a_short_list_of_images_is_not_cut_along_their_channels():
+    class Detector(nn.Sequential):
+        def forward(self, images):
+            return super().forward(torch.stack(images))
+
+    pair = Pair(model=lambda: Detector(block()))
+    assert pair.exact(lambda m: coupled(m.model(list(rows(6, 3)))), 6, 2).rows == {"model.0": [2] * 3}
+    assert max(pair.model.model[0][0].seen()) < 6
+
+
 def test_a_bare_linear_layer_is_sliced_only_if_it_is_named():
     def step(m):
         return coupled(m.head(m.body(rows(8))))

@@ -219,6 +219,15 @@ def test_a_checkpointed_run_of_layers_is_not_taken_for_a_hook_that_keeps_a_slice
     assert got.reports[-1].submodules == ("body.1", "body.3")
 
 
+def test_a_copy_that_is_being_offloaded_is_not_taken_for_a_hook_that_keeps_a_slice(tmp_path):
+    def build():
+        return Net(lambda m, b: spread(m.wide(b[0])), wide=nn.Sequential(Witness(4, 64), nn.Tanh(), nn.Linear(64, 4)))
+
+    callback = MicroBatch(size=5, offload_activations=True, offload_dir=tmp_path)
+    got, _ = fit_both(seeded(build), points(), callback, route="recompute")
+    assert got.reports[-1].submodules == ("wide",)
+
+
 def test_features_that_a_hook_collects():
     def build():
         features = []

@@ -89,9 +89,11 @@ class Activations:
             yield
 
     def end_block(self) -> None:
-        """Close the checkpointed block that has begun, if any. It holds its inputs until then."""
+        """Close the checkpointed block that has begun, and end the copies under way. Both hold tensors until then."""
         if self._checkpointer is not None:
             self._checkpointer.finish()
+        if self._offloader is not None:
+            self._offloader.drain()
 
     def offload_capacity(self) -> float:
         """The most bytes that the host or the disk could take now."""

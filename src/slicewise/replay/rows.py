@@ -15,25 +15,30 @@ from slicewise.replay.saved import View, storage_of
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def find_rows(arguments: Arguments, axis: int) -> Samples | None:
+def find_rows(arguments: Arguments, axis: int, samples: int) -> Samples | None:
     """Take one axis of the first tensor for the rows, and cut whatever else has as many."""
     if any(tensor.is_nested for tensor in tree.tensors(arguments)):
         return None
-    count = next(_counts(arguments, axis), 0)
+    count = next(_counts(arguments, axis, samples), 0)
     columns = [column for i, group in enumerate(arguments) for column in _columns(group, (str(i),), axis, count, True)]
     return Samples(arguments, columns) if count > 1 and columns else None
 
 
-def _counts(node: Any, axis: int, depth: int = 0) -> Iterator[int]:
+def _counts(node: Any, axis: int, samples: int = 0, depth: int = 0) -> Iterator[int]:
     if splitter := splitter_for(node):
         yield splitter.count(node)
     elif isinstance(node, Array):
         yield from node.shape[axis : axis + 1]
-    elif depth > 1 and isinstance(node, list) and (len(node) > 8 or (node and isinstance(node[0], str | dict))):
+    elif depth > 1 and isinstance(node, list) and _lists_rows(node, samples):
         yield len(node)
     else:
         for member in (tree.children(node) or {}).values():
-            yield from _counts(member, axis, depth + 1)
+            yield from _counts(member, axis, samples, depth + 1)
+
+
+def _lists_rows(node: list[Any], samples: int) -> bool:
+    """A detector takes a list of images, but a feature pyramid is a short list of tensors that each have all rows."""
+    return len(node) > 8 or len(node) == samples > 1 or (bool(node) and isinstance(node[0], str | dict))
 
 
 def _columns(node: Any, path: Path, axis: int, count: int, top: bool = False) -> Iterator[Column]:

@@ -121,6 +121,7 @@ class SlicedCall:
             with self._callee.alone():
                 return self._prover.prove(self._begin, self._forward, self.undo)
         except Rejected:
+            del self._proof  # its last trace would pass for a hook that keeps a tensor
             self.undo()
             raise
 
@@ -310,7 +311,7 @@ class SlicedCall:
     def _repeat(self, index: int, arguments: Arguments) -> Any:
         """Compiled code draws other random numbers, so a slice runs compiled just where it did at first."""
         run = self._proof.runs[index]
-        if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis)):
+        if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis, run.extent.size)):
             with self._scope(self._callee.norms.silent, run.extent.size):
                 return SlicedCall(self._callee, replace(self._cut, rows=rows), self._prover, self._slicing).run()
         if run.pulls or (run.stepped_aside and index not in self._untraced):

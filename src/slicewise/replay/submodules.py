@@ -205,7 +205,7 @@ def _checkpoint_is_selective() -> bool:
 
 def _ways_to_cut(arguments: Arguments, samples: int, normed: bool) -> list[tuple[int, Samples]]:
     """The axes that may hold the rows of a call, the likelier first. Batch norm has them on the first."""
-    first, second = find_rows(arguments, 0), None if normed else find_rows(arguments, 1)
+    first, second = find_rows(arguments, 0, samples), None if normed else find_rows(arguments, 1, samples)
     ways = [(0, first)] if first else []
     # One sample may hold tiles there. With fewer dimensions those are the positions of a sequence.
     if second and (samples == second.count or (samples == 1 and getattr(second.columns[0].value, "ndim", 0) > 3)):
