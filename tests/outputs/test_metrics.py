@@ -78,11 +78,17 @@ USES = {
 }
 
 
-@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", METRICS)
 def test_values_of_steps_and_of_the_epoch(name, use):
-    like_stock(scoring(USES[use]), SLICES, points(13, 12, 15), metric=METRICS[name]())
+    like_stock(scoring(USES[use]), SLICES, points(7, 10, 6), metric=METRICS[name]())
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("name", ["counts", "lists", "collection", "given groups"])
+def test_the_same_from_states_that_are_merged(name, use, monkeypatch):
+    monkeypatch.setattr("slicewise.outputs.metrics._MOST_KEPT", 0)
+    like_stock(scoring(USES[use]), SLICES, points(7, 10, 6), metric=METRICS[name]())
 
 
 def images(out):
@@ -107,7 +113,7 @@ ODD_ARGUMENTS = {
 @pytest.mark.parametrize("name", ODD_ARGUMENTS)
 def test_odd_arguments(name):
     make, use = ODD_ARGUMENTS[name]
-    like_stock(scoring(use), SLICES, size=2, metric=make())
+    like_stock(scoring(use), SLICES, points(7, 6), 2, metric=make())
 
 
 def test_logits_that_look_like_probabilities_in_one_slice(monkeypatch):

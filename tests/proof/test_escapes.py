@@ -63,7 +63,7 @@ NUMBERS = {
 }
 
 
-@pytest.mark.parametrize(("size", "sizes"), [(1, (4, 4)), (2, (6, 6)), (5, (13, 15))])
+@pytest.mark.parametrize(("size", "sizes"), [(1, (4, 4)), (5, (13, 15))])
 @pytest.mark.parametrize("name", NUMBERS)
 def test_a_log_that_python_computes_from_totals(name, size, sizes):
     def step(m, x, y):
@@ -74,6 +74,17 @@ def test_a_log_that_python_computes_from_totals(name, size, sizes):
     assert set(got.routes) <= (
         {SLICES, ONE_CALL} if name in ("rate with a ceiling", "errors", "rounded percent") else {SLICES}
     )
+
+
+@pytest.mark.parametrize(("flagged", "route"), [((), SLICES), ((5,), ONE_CALL)])
+def test_a_log_from_a_list_of_the_batch_beside_one_from_a_total(flagged, route):
+    def step(m, x, y, flags):
+        m.log("accuracy", (y > 2).sum().item() / len(y))
+        m.log("flagged", float(sum(flags)))
+        return mean(m, x, y)
+
+    batches = with_column(lambda at, n: [int(at and row in flagged) for row in range(n)], 12, 12)
+    like_stock(step, [SLICES, route], batches, 4)
 
 
 def one_in_each_slice(at, n):

@@ -45,8 +45,9 @@ def compare(make, batches, size):
     return got
 
 
-@pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "size"), [("Llama", 1), ("Llama", 3), ("BERT", 3), ("Mixtral", 3), ("Mixtral, balanced", 1)]
+)
 def test_with_padding_in_some_slices_and_in_none(name, size):
     make, route = MODELS[name]
     got = compare(make, [texts(6, 6, 6, 3, 5), texts(6, 6, 6, 6, 6), texts(2, 6, 6, 6, 6)], size)

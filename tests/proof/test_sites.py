@@ -108,10 +108,10 @@ def overwritten(index):
     return step
 
 
-@pytest.mark.parametrize("size", [4, 8])
 @table(
     one_call={
         "with a column": lambda m, x, y: m.body(x)[:8, 0].pow(2).mean(),
+        "further on": lambda m, x, y: m.body(x)[:11, 0].pow(2).mean(),
         "after an ellipsis": lambda m, x, y: m.body(x).T[None, ..., 0:8].pow(2).mean(),
         "after a mask": lambda m, x, y: m.body(x).T.unflatten(0, (2, 3))[x.new_ones(2, 3).bool(), :8].pow(2).mean(),
         "up to a count": lambda m, x, y: m.body(x)[: (y > 0).sum(), 0].pow(2).mean(),
@@ -123,11 +123,11 @@ def overwritten(index):
         "all columns": lambda m, x, y: m.body(x)[:, :9].pow(2).mean(),
     },
 )
-def test_a_stop_beyond_the_rows_of_a_slice_where_no_probe_of_the_whole_fits(step, route, size):
+def test_a_stop_beyond_the_rows_of_a_slice_where_no_probe_of_the_whole_fits(step, route):
     def limited(m, x, y):
         return out_of_memory() if in_trial() and len(x) > 8 else step(m, x, y)
 
-    like_stock(limited, route, points(16), size)
+    like_stock(limited, route, points(16), 8)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -63,7 +63,7 @@ def two_views_in_one_call(m, x, y):
     },
 )
 def test_what_mixes_samples_takes_one_call(step, route, size):
-    like_stock(step, route, points(7, 6), size)
+    like_stock(step, route, points(*((7, 6) if size > 1 else (3, 4))), size)
 
 
 def test_two_views_may_share_a_call():

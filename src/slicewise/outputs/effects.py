@@ -15,6 +15,7 @@ from torch import Tensor
 from slicewise.batch import tree
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof.numbers import is_number
+from slicewise.proof.pulls import as_text
 from slicewise.proof.roles import Mixed
 from slicewise.proof.run import Differs, Run
 from slicewise.proof.trace import Trace
@@ -67,7 +68,7 @@ class Effects:
                     appended[name] = new
                     del found[-len(new) :]
             # A search for changes is slow. If the last call made none, nor has one that Python cannot tell from it.
-            given = trace.run.extent, [pull.given.tolist() for pull in trace.run.pulls.values()]
+            given = trace.run.extent, as_text(trace.run)
             is_repeat = trace.strict and given == self._given and not (trace.columns or is_probe or is_last)
             changed = {} if is_repeat and not self.changed else self._snapshot.changes()
             rebound = self._snapshot.rebound() if any(map(is_number, changed.values())) else {}

@@ -4,7 +4,6 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,14 +30,17 @@ def escapes_watched(trace: Trace) -> Iterator[None]:
             stack.enter_context(overridden(Tensor, name, reader))
         stack.enter_context(patched(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks))
         for module in (torch.overrides, torch.autograd):
-            stack.enter_context(patched(module, "has_torch_function", partial(_has_other_override, trace)))
+            stack.enter_context(patched(module, "has_torch_function", _has_other_override))
         stack.enter_context(trace.function_mode)
         yield
 
 
-def _has_other_override(trace: Trace, values: Any) -> bool:
+@never_compiled
+def _has_other_override(values: Any) -> bool:
     """Our mode must not keep `nn.Transformer` off its fast path, which gives other values at padded positions."""
-    with trace.pausing():
+    if torch.compiler.is_compiling() or running.trace is None:
+        return has_torch_function(values)
+    with running.trace.pausing():
         return has_torch_function(values)
 
 

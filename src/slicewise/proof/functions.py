@@ -20,7 +20,7 @@ from slicewise.proof import views
 from slicewise.proof.places import caller, running_layer
 from slicewise.proof.roles import Mixed, Split, covers
 from slicewise.proof.signatures import comparable
-from slicewise.proof.tape import Source, Step
+from slicewise.proof.tape import Derived, Source
 from slicewise.proof.trace import Trace, running
 from slicewise.rejection import Cause
 from slicewise.state import graph
@@ -129,8 +129,8 @@ def _suits(given: Any, gradient: Any, has_rows: bool) -> bool:
         return isinstance(gradient, Split) and gradient[:2] == given[:2]
     if given is not None or not has_rows:
         return given is None and gradient is None
-    while isinstance(gradient, Step):
-        nodes = [node for node in gradient.arguments if isinstance(node, Source | Step)]
+    while isinstance(gradient, Derived):
+        nodes = [node for node in gradient.arguments if isinstance(node, Source | Derived)]
         gradient = nodes[0] if len(nodes) == 1 else None
     return isinstance(gradient, Source) and gradient.kind == "sum"
 

@@ -89,9 +89,16 @@ class Numbers:
 
     def _is_shown(self, run: Run, path: Path) -> bool:
         """A total that is reported just as it was read, as `loss.item()` is, needs no probe for each new value."""
-        value, read = run.leaves[path], (pull.given.tolist() for pull in run.pulls.values())
-        is_copy = is_number(value) and self._laws.get(path) == [CONSTANT] and value in filter(is_number, read)
-        return value is None or is_copy or _fingerprint(run, path) in self._compared
+        is_copy = self._laws.get(path) == [CONSTANT] and _was_read(run, path)
+        return run.leaves[path] is None or is_copy or _fingerprint(run, path) in self._compared
+
+
+def vary(calls: Sequence[Run]) -> bool:
+    """Whether some calls report a number that follows no law, and is not just a total that each of them has read."""
+    last, measures = calls[-1], [run.extent.measures for run in calls]
+    numbers = (path for path in _python_paths(last) if is_number(last.leaves[path]))
+    computed = (path for path in numbers if not all(_was_read(run, path) for run in calls))
+    return not all(laws([run.leaves.get(path) for run in calls], measures, before(last, path)) for path in computed)
 
 
 def require_same_paths(calls: Sequence[Run], kind: str) -> None:
@@ -112,6 +119,11 @@ def _python_paths(run: Run) -> list[Path]:
 def before(run: Run, path: Path) -> Any:
     """The number that an attribute had before a call; 0 for anything else."""
     return run.leaves.get(("before", *path[1:]), 0) if path[0] == "state" else 0
+
+
+def _was_read(run: Run, path: Path) -> bool:
+    value = run.leaves.get(path)
+    return is_number(value) and any(not pull.given.ndim and pull.given.item() == value for pull in run.pulls.values())
 
 
 def _fingerprint(run: Run, path: Path) -> int:

@@ -7,6 +7,7 @@ Each slice is traced. That shows all that the function does with tensors, and le
 - with the number of samples. A *probe*, a call on another number of them that is undone, must do the same.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,11 +19,12 @@ from torch import Tensor, nn
 from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
 from slicewise.proof import pulls, signatures
-from slicewise.proof.calls import Calls
 from slicewise.proof.draws import Generators
+from slicewise.proof.numbers import vary
 from slicewise.proof.probes import Probe, Probes, Shown
 from slicewise.proof.run import Differs, Extent, Pull, Run
 from slicewise.proof.sites import Sites
+from slicewise.proof.summaries import Summaries
 from slicewise.proof.tape import Key, Node
 from slicewise.proof.trace import rejected
 from slicewise.proof.tracer import Function, Tracer
@@ -103,7 +105,7 @@ class Proof:
         extents: Those of the parts, in the order that they run.
         constraints: What a number of samples must keep to.
         strict: Prove the samples independent. If not, only the totals are wanted.
-        calls: What earlier passes have shown of its submodules, if that may be used.
+        summaries: What earlier passes have shown of its submodules, if that may be used.
 
     Attributes:
         strict: As given.
@@ -125,7 +127,7 @@ class Proof:
         extents: Sequence[Extent],
         constraints: SliceConstraints,
         strict: bool,
-        calls: Calls | None = None,
+        summaries: Summaries | None = None,
     ) -> None:
         self.runs: list[Run] = []
         self.witnesses: dict[int, Run] = {}
@@ -135,9 +137,9 @@ class Proof:
         self.parts = len(extents)
         self.generators = Generators(device)
         self._prover, self._extents, self.strict = prover, extents, strict
-        calls = calls or Calls(prover.module.modules(), prover.independent, by_position=strict)
+        summaries = summaries or Summaries(prover.module.modules(), prover.independent, by_position=strict)
         group = constraints.multiple_of
-        self._tracer = Tracer(device, prover.sites, calls, self.generators, group, strict, prover.closes_over)
+        self._tracer = Tracer(device, prover.sites, summaries, self.generators, group, strict, prover.closes_over)
         self._probes = Probes(prover.shown, self._tracer, extents, constraints)
         self._first: dict[int, Run] = {}
         self._latest: Run | None = None
@@ -247,8 +249,11 @@ class Proof:
             self.settle()
             numbers, self._informed = self._prover.shown.numbers, list(filter(self._is_informed, self.runs))
             if len(self._first) < len(self.runs):
-                for window in {run.extent.window for run in self._informed}:
-                    numbers.compare([run for run in self._informed if run.extent.window == window])
+                alike = defaultdict(list)  # totals that differ in their last bit would break a law for good
+                for run in self._informed:
+                    alike[run.extent.window, self.informs and pulls.as_text(run)].append(run)
+                for calls in alike.values():
+                    numbers.compare(calls)
                 self._probes.compare_values(self.runs[-1])
             laws = numbers.laws_of(self.runs[-1])
             for run in self.runs:
@@ -286,6 +291,8 @@ class Proof:
     def _made_no_difference(self, misled: list[Run], whole: Whole) -> bool:
         """Slices of one window have been compared in full. Others must have computed with the last one's numbers."""
         last = self.runs[-1]
+        if self.strict and last.has_columns and vary([*misled, last]):  # by their totals, or by their parts of a list
+            return False
         for run in misled:
             is_compared = self.strict and run.extent.window == last.extent.window
             if not is_compared and pulls.after_pulls(run) != pulls.after_pulls(last):

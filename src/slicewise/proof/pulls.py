@@ -27,6 +27,11 @@ def had_the_same(run: Run, first: Run) -> bool:
     return all(key in first.pulls and same(pull.given, first.pulls[key].given) for key, pull in run.pulls.items())
 
 
+def as_text(run: Run) -> str:
+    """The totals that Python has had in a trace, to their last bit."""
+    return repr([pull.given.tolist() for pull in run.pulls.values()])
+
+
 def chooses_numbers(run: Run, last: Run) -> bool:
     """Whether two traces differ in a number among their totals that is neither what Python has read nor a size."""
     read = [one.given.item() for own in (run, last) for one in own.pulls.values() if is_number(one.given.tolist())]

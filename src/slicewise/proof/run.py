@@ -92,6 +92,7 @@ class Run:
         sizes: The sizes of the tensors that it made.
         has_numbers: The user's own arithmetic has a Python number, which might be a size.
         compares_samples: Where only totals are wanted: one with a gradient is a sum over comparisons of samples.
+        has_columns: Its part of the batch has a list or an array, whose values Python has unseen.
         has_hooks: It registered a hook on a gradient.
         has_written: It wrote shared values to a tensor of the module.
         stepped_aside: Some calls of submodules ran untraced.
@@ -111,6 +112,7 @@ class Run:
     sizes: Sizes = field(default_factory=dict)
     has_numbers: bool = False
     compares_samples: bool = False
+    has_columns: bool = False
     has_hooks: bool = False
     has_written: bool = False
     stepped_aside: bool = False

@@ -43,7 +43,7 @@ class Source:
 
 
 @dataclass(eq=False)
-class Step:
+class Derived:
     """A function of other nodes and of constants. Its last arguments are passed by the `names`."""
 
     function: Callable[..., Any]
@@ -58,7 +58,7 @@ class Step:
         self.name = getattr(self.function, "name", None) or self.function.__name__
 
 
-Node = Source | Step
+Node = Source | Derived
 
 
 class Tape:
@@ -97,14 +97,14 @@ class Tape:
             sums = [self.source("sum", place, one, None if at else root) for at, one in enumerate(formula.sums)]
             sums[0].factor = formula.slope
             others = [self.source("once", place, one) if isinstance(one, Tensor) else one for one in formula.constants]
-            return Step(formula.function, [*sums, *others], place, differentiable=root is not None)
+            return Derived(formula.function, [*sums, *others], place, differentiable=root is not None)
         if how.kind != "mean":
             return self.source(how.kind, place, result, root)
         summed = self.source("sum", place, result, root)
         weight = how.weight if isinstance(how.weight, Tensor) else summed.value.new_full((), how.weight)
         count = self.source("sum", place, weight)
         summed.factor, summed.value = count.value, torch.where(count.value == 0, 0, summed.value * count.value)
-        return Step(mean_of_sums, [summed, count], place, differentiable=summed.differentiable)
+        return Derived(mean_of_sums, [summed, count], place, differentiable=summed.differentiable)
 
     def find_roots(self) -> None:
         """Autograd gives a result its place in the graph after the operation, and an edit in place takes it away."""
@@ -121,10 +121,10 @@ class Tape:
         if (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()) != (role.shape, role.strides, 0):
             if is_plain(tensor) and tensor.untyped_storage().nbytes() != tensor.element_size() * _size(role.shape):
                 return None
-            node = Step(view, [node, _Layouts(role, tensor)], differentiable=node.differentiable)
+            node = Derived(view, [node, _Layouts(role, tensor)], differentiable=node.differentiable)
         if tensor.requires_grad and tensor.grad_fn is not None:
             return node if node.differentiable else None
-        return Step(torch.detach, [node]) if node.differentiable else node
+        return Derived(torch.detach, [node]) if node.differentiable else node
 
     def shared(self, tensor: Tensor, place: Place) -> Node:
         """The node of a tensor that all slices have."""
@@ -135,7 +135,7 @@ class Tape:
     def written(self, base: Node, role: Total, tensor: Tensor, node: Node) -> Node:
         """The node of a total, after a view of it has been given another."""
         differentiable = base.differentiable or node.differentiable
-        return Step(with_view, [base, node, _Layouts(role, tensor)], differentiable=differentiable)
+        return Derived(with_view, [base, node, _Layouts(role, tensor)], differentiable=differentiable)
 
 
 class Functional:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slicewise.proof.numbers import Law, is_number, laws
 from slicewise.proof.run import Differs, Measures
-from slicewise.proof.tape import Node, Source, Step, widened
+from slicewise.proof.tape import Derived, Node, Source, widened
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Slices:
         return replace(last, arguments=arguments)  # type: ignore[no-any-return]
 
     def _arguments(self, values: Sequence[Any], key: tuple[Any, ...]) -> Generator[Any, Any, Any]:
-        if all(isinstance(value, Source | Step) for value in values):
+        if all(isinstance(value, Source | Derived) for value in values):
             return (yield self._merge(values))
         if not all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
             return self.number(values, key)
@@ -132,12 +132,12 @@ class Values:
             for member in node:
                 members.append((yield self._value(member)))
             return members
-        if not isinstance(node, Source | Step):
+        if not isinstance(node, Source | Derived):
             return node
         if node not in self._values and isinstance(node, Source):
             value = self._edit(node)
             self._values[node] = value.detach().requires_grad_() if node.differentiable else value
-        elif node not in self._values and isinstance(node, Step):
+        elif node not in self._values and isinstance(node, Derived):
             arguments = yield self._value(node.arguments)
             first = len(arguments) - len(node.names)
             result = node.function(*arguments[:first], **dict(zip(node.names, arguments[first:], strict=True)))
@@ -162,7 +162,7 @@ class _Fold:
 
 def fold(kind: str, parts: list[Node]) -> Node:
     """The node of the sum, the maximum or the minimum of some parts."""
-    return Step(_Fold(kind), [parts], differentiable=any(part.differentiable for part in parts))
+    return Derived(_Fold(kind), [parts], differentiable=any(part.differentiable for part in parts))
 
 
 def kind_of(node: Node) -> str | None:

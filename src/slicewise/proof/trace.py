@@ -23,7 +23,7 @@ from slicewise.proof.roles import Marks, Mixed, Role, Split, Total, covers
 from slicewise.proof.rules import rule_for
 from slicewise.proof.run import Entry, Pull, Run
 from slicewise.proof.sites import Sites
-from slicewise.proof.tape import Functional, Key, Node, Step
+from slicewise.proof.tape import Derived, Functional, Key, Node
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.operations import Interceptor, Operation, is_plain
 
@@ -35,7 +35,7 @@ _UNSIGNED = frozenset({"clone", "detach", "alias", "_cudnn_init_dropout_state", 
 _STATISTIC = "applies a statistic of the batch to its samples"
 _MOST_COMPARED = 64  # elements of a tensor that is made in Python; of more, a hash is compared
 
-Answer = Callable[[Key, Node, Tensor], Tensor]
+Informer = Callable[[Key, Node, Tensor], Tensor]
 """Given a pull's key, its total and the slice's own value, gives the value that Python is to see."""
 
 
@@ -84,7 +84,14 @@ class Trace(Interceptor):
     call_of: Callable[..., Any]
 
     def __init__(
-        self, run: Run, device: torch.device, sites: Sites, answer: Answer, strict: bool, lone: bool, closes_over: bool
+        self,
+        run: Run,
+        device: torch.device,
+        sites: Sites,
+        answer: Informer,
+        strict: bool,
+        lone: bool,
+        closes_over: bool,
     ) -> None:
         super().__init__()
         self.run, self.device, self.strict, self.marks = run, device, strict, Marks(closes_over)
@@ -360,7 +367,7 @@ class Trace(Interceptor):
             how = reduction_of(call, results) if how is REDUCES else how
             return self.run.tape.reduced(how, by.place, out, differentiable)
 
-    def _on_totals(self, operation: Operation, args: Any, kwargs: Any, by: Caller, with_rows: bool) -> Step | Mixed:
+    def _on_totals(self, operation: Operation, args: Any, kwargs: Any, by: Caller, with_rows: bool) -> Derived | Mixed:
         """The node of an operation that has yet to run, and may overwrite its inputs."""
         if with_rows:
             return Mixed(_STATISTIC, operation.name, by.place)
@@ -371,9 +378,9 @@ class Trace(Interceptor):
         if mixed := next((node for node in found if isinstance(node, Mixed)), None):
             return mixed
         if not torch.is_grad_enabled():
-            return Step(torch.detach, [Step(Functional(operation), arguments, by.place, tuple(kwargs))], by.place)
+            return Derived(torch.detach, [Derived(Functional(operation), arguments, by.place, tuple(kwargs))], by.place)
         differentiable = any(node.differentiable for node in found)  # type: ignore[union-attr]
-        return Step(Functional(operation), arguments, by.place, tuple(kwargs), differentiable)
+        return Derived(Functional(operation), arguments, by.place, tuple(kwargs), differentiable)
 
     def _taped(self, value: Any, found: list[Node | Mixed], place: Place) -> Any:
         """An argument with nodes in place of its tensors, which are also added to `found`."""
@@ -517,7 +524,7 @@ def _of_result(found: Any, position: int, out: Tensor, first: Tensor) -> Any:
         return found[position] if position < len(found) else None
     if position and type(found) is Split:
         return found if out.ndim > found.dim and out.shape[found.dim] == first.shape[found.dim] else None
-    if position and type(found) is Step:
+    if position and type(found) is Derived:
         inner = found.arguments[0] if found.function is torch.detach else found
         inner = replace(inner, result=position)
         return replace(found, arguments=[inner]) if found.function is torch.detach else inner

@@ -12,7 +12,6 @@ from torch import Tensor
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.memory.cuda_graphs import keep
-from slicewise.proof.calls import Calls
 from slicewise.proof.draws import Generators
 from slicewise.proof.escapes import escapes_watched
 from slicewise.proof.functions import functions_proved
@@ -20,8 +19,9 @@ from slicewise.proof.packed import packing_followed
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Run, described, rebuilt
 from slicewise.proof.sites import Sites
+from slicewise.proof.summaries import Summaries
 from slicewise.proof.tape import Node
-from slicewise.proof.trace import Answer, Trace
+from slicewise.proof.trace import Informer, Trace
 from slicewise.state.containers import equal
 from slicewise.state.hooks import new_hooks
 
@@ -36,7 +36,7 @@ class Tracer:
     Attributes:
         device: Where it runs.
         sites: Which sizes of new tensors are the slice's.
-        calls: What traces have shown of its submodules.
+        summaries: What traces have shown of its submodules.
         generators: Where each part is to find the random generators.
         group: The samples that count as one.
         strict: Prove the samples independent. If not, only the totals are wanted.
@@ -45,7 +45,7 @@ class Tracer:
 
     device: torch.device
     sites: Sites
-    calls: Calls
+    summaries: Summaries
     generators: Generators
     group: int
     strict: bool
@@ -55,7 +55,7 @@ class Tracer:
         self,
         function: Function,
         run: Run,
-        answer: Answer,
+        answer: Informer,
         may_step_aside: Callable[[], bool] | None = None,
         made: list[Any] | None = None,
     ) -> Run:
@@ -63,18 +63,19 @@ class Tracer:
         lone, hooks = run.extent.size <= self.group, list[object]()
         trace = Trace(run, self.device, self.sites, answer, self.strict, lone, self.closes_over)
         trace.marks.made = made
+        window = run.extent.window if self.strict else None
         with ExitStack() as stack:
             stack.enter_context(new_hooks(hooks))
             stack.enter_context(functions_proved())
             stack.enter_context(packing_followed())
-            stack.enter_context(self.calls.followed(trace, run.extent.window if self.strict else None, may_step_aside))
+            stack.enter_context(self.summaries.followed(trace, window, may_step_aside))
             stack.enter_context(escapes_watched(trace))
             stack.enter_context(trace.active())
             _read_report(trace, function(trace))
             if conflict := trace.draws.conflict():
                 trace.object(conflict)
         run.tape.find_roots()
-        run.has_hooks = bool(hooks)
+        run.has_hooks, run.has_columns = bool(hooks), bool(trace.columns)
         return run
 
 

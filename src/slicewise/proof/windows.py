@@ -13,7 +13,7 @@ from slicewise.batch.join import Joiner
 from slicewise.batch.tree import Array, Path
 from slicewise.proof.numbers import Law, is_number
 from slicewise.proof.run import Differs, Measures, Run
-from slicewise.proof.tape import Key, Node, Source, Step, mean_of_sums
+from slicewise.proof.tape import Derived, Key, Node, Source, mean_of_sums
 from slicewise.proof.totals import Slices, Values, fold, kind_of, unrolled
 
 WholeValue = Callable[[Key, Tensor], Tensor]
@@ -158,7 +158,7 @@ class Windows(Slices):
             return super()._summed(nodes)
         steps = tuple(own[0] for own in self._measures[: self._count])
         summed = fold("sum", parts)
-        mean = Step(_weighted, [parts, steps], differentiable=summed.differentiable)
+        mean = Derived(_weighted, [parts, steps], differentiable=summed.differentiable)
         if len(nodes) > self._count:
             self._learn(key, *map(self._values.of, (nodes[-1], summed, mean)))
         elif key not in means and self._values.of(summed).nan_to_num().any():  # a host-device sync, until it is shown
@@ -197,9 +197,9 @@ class Windows(Slices):
         return self._loops[id(node)]
 
 
-def _inputs(node: Step) -> list[Node]:
+def _inputs(node: Derived) -> list[Node]:
     members = (one for value in node.arguments for one in (value if isinstance(value, list) else [value]))
-    return [one for one in members if isinstance(one, Source | Step)]
+    return [one for one in members if isinstance(one, Source | Derived)]
 
 
 def _first_source(node: Node) -> Source:

@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _CALM = 8  # batches with proportional coefficients after which the counting pass is dropped
 
-Call = Callable[[Trace, Any], StepResult]
+CallOnPart = Callable[[Trace, Any], StepResult]
 """Calls the step on a part that has arrived on the device."""
 
 
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
     batch: Any
     samples: Samples
-    call: Call
+    call: CallOnPart
 
 
 class Parts(Protocol):

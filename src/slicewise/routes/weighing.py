@@ -7,9 +7,9 @@ from typing import Any
 
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
-from slicewise.proof.calls import Calls
 from slicewise.proof.proof import Proof, Prover
 from slicewise.proof.run import Extent
+from slicewise.proof.summaries import Summaries
 from slicewise.proof.trace import Trace
 from slicewise.proof.tracer import Function
 from slicewise.proof.whole import LOSS
@@ -24,7 +24,7 @@ class Weighing:
 
     def __init__(self, prover: Prover, declared: Declared | None) -> None:
         self._prover, self._declared = prover, declared
-        self._calls: Calls | None = None
+        self._summaries: Summaries | None = None
 
     def call(self, step: Step, cut: Cut, batch: Any) -> tuple[StepResult, Callable[[], list[float] | None]]:
         """The result of the step on a batch that has arrived, and what then gives its denominators."""
@@ -45,15 +45,15 @@ class Weighing:
                 part = step.part(samples, [index % samples.count for index in range(size)])
                 yield partial(function, part, step.call_on_part)
 
-        self._calls = self._calls or Calls(step.module.modules(), (), by_position=False)
-        proof = Proof(self._prover, step.device, [Extent(samples.count)], cut.constraints, False, self._calls)
+        self._summaries = self._summaries or Summaries(step.module.modules(), (), by_position=False)
+        proof = Proof(self._prover, step.device, [Extent(samples.count)], cut.constraints, False, self._summaries)
         run = proof.follow(partial(function, batch, step.call), probe)
         run.without_graph()
 
         def denominators() -> list[float] | None:
             with closing(proof):
                 if run.node(LOSS) is None:
-                    self._calls = None  # a submodule may have come to compute a part of the loss
+                    self._summaries = None  # a submodule may have come to compute a part of the loss
                     return None
                 proof.certify(force=True)
                 proof.remember()

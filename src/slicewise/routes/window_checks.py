@@ -347,7 +347,7 @@ def _doings(run: Run) -> Iterator[Hashable]:
     """What a call did and reported, and which switches and weights were on: a check sees no term of weight 0."""
     yield from signatures.structure(run)
     yield from (path[:2] for path in run.leaves)
-    steps = ((node.place, node.arguments) for node in run.tape.nodes if isinstance(node, tape.Step))
+    steps = ((node.place, node.arguments) for node in run.tape.nodes if isinstance(node, tape.Derived))
     entries = ((place, entry.arguments) for place, entry in zip(run.places, run.signature, strict=True))
     for place, arguments in (*steps, *entries):
         for position, value in enumerate(arguments):

@@ -45,7 +45,7 @@ def routes_rows(layer: nn.Module) -> bool:
     return kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("Experts")
 
 
-class Calls:
+class Summaries:
     """The calls of a module's submodules, over some traces.
 
     Args:
