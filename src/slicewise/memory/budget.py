@@ -48,7 +48,7 @@ class Budget:
         self._earlier_resident = 0
         self._unseen = 0.0  # what batches took beyond their measurements
         self._has = self._other = math.inf
-        self._growth, self._shares, self._has_run = 0.0, list(_RESERVE_SHARES), False
+        self._growth, self._shares = 0.0, list(_RESERVE_SHARES)
         self._mapped = 0
         self._looked = -math.inf
         if device.type == "cpu" and devices.address_space() < _SMALL_ADDRESS_SPACE:
@@ -90,7 +90,7 @@ class Budget:
 
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""
-        earlier, self._earlier_peak, self._has_run = self._earlier_peak, None, True
+        earlier, self._earlier_peak = self._earlier_peak, None
         resident, self._earlier_resident = self._earlier_resident, 0
         peak = None if earlier is None else devices.peak(self.device)
         tuned, self.new_shapes = self.new_shapes and devices.may_autotune(self.device), False
@@ -111,8 +111,7 @@ class Budget:
         self._other = min(self._other, other)
         step = _LEAST_MARGIN * cap  # in steps, and never back, so that the slices keep their shapes
         grown = (other - self._other - self._mapped) // step * step
-        if self._has_run:  # the first batch keeps one room while it plans, since each new plan brings new shapes
-            self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
+        self._growth = max(self._growth, min(grown, _MOST_GROWTH * cap))
 
     def give_up_reserve(self) -> bool:
         """Leave less room for the libraries, since training cannot do without it. False if none was left."""
