@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from slicewise import MicroBatch
+from slicewise.state.tensors import copied_for_each_batch
 from tests.support import ROUNDING, Net, classify, distance, fit, fit_both, out_of_memory, points
 
 
@@ -78,3 +79,18 @@ def test_a_retry_does_not_step_the_optimizer_of_a_critic_twice():
     got = fit(build([out_of_memory]), points(), MicroBatch())
     assert distance(got.moved, fit(build([]), points()).moved) < ROUNDING
     assert [no.cause for no in got.reports[2].rejected].count("out of memory") == 1
+
+
+def test_the_update_of_manual_optimization_has_no_weight_copied_for_later_batches():
+    def step(module, batch):
+        module.optimizers().zero_grad()
+        module.manual_backward(classify(module, batch))
+        module.optimizers().step()
+
+    def build():
+        module = Net(step)
+        module.automatic_optimization = False
+        return module
+
+    got, _ = fit_both(build, points(), MicroBatch(), route="whole")
+    assert copied_for_each_batch(got.module.parameters()) == []

@@ -60,7 +60,7 @@ class Habits:
 
     Attributes:
         restless: Those that have changed between two snapshots.
-        constant: Huge ones that have not, and are no longer saved.
+        constant: Huge ones that have not, and go unsaved.
         lengths: The first length of each long container.
         batches: How many batches have been looked at.
     """
