@@ -141,3 +141,11 @@ def test_a_closed_over_tensor_that_a_replay_does_not_use_is_an_error(layer):
     scales[0] = 1.0
     with pytest.raises(SlicingError, match="other tensors"):
         out.sum().backward()
+
+
+def test_a_number_that_changes_before_backward_is_an_error(layer):
+    layer.gain = 2.0
+    out = map_slices(lambda rows: layer.gain * layer(rows), torch.randn(10, 5, dtype=torch.float64), size=4)
+    layer.gain = 1.0
+    with pytest.raises(SlicingError, match="other values"):
+        out.sum().backward()

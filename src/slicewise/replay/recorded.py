@@ -64,9 +64,10 @@ class RecordedCall:
             return _PLACE
 
         self._arguments = tree.map_tensors(arguments, take, objects=True)
-        modules = [module, *(leaf for _, leaf in tree.coarse_leaves(self._arguments))]
-        self.layers = [layer for one in modules if isinstance(one, nn.Module) for layer in one.modules()]
-        self.snapshot = Snapshot(module, self._arguments, for_replay=True)
+        leaves = (leaf for _, leaf in tree.coarse_leaves(self._arguments))
+        objects = [leaf for leaf in leaves if leaf is not _PLACE and not tree.is_flat(leaf)]  # the rest is our own copy
+        self.layers = [layer for one in (module, *objects) if isinstance(one, nn.Module) for layer in one.modules()]
+        self.snapshot = Snapshot(module, objects, for_replay=True)
         # A snapshot leaves out our own patches, such as those that carry a recurrent state. Batch norm's come anew.
         patched_layers = (one for one in self.layers if "forward" in vars(one) and not isinstance(one, _BatchNorm))
         self._forwards = {layer: layer.forward for layer in patched_layers}

@@ -54,7 +54,7 @@ class SliceFunction:
     again: Callable[[int, Any], Any]
     failure: Callable[[str], BaseException]
     closure: bool = False
-    compares: bool = False
+    compares: bool = True
     shrink: Callable[[], bool] = lambda: False
     starting: Callable[[int], AbstractContextManager[Any]] = nullcontext
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -226,7 +226,9 @@ class SliceReplay:
         parts = [tree.map_tensors(part, self._stand_ins.source) for part in self._parts]
         pairs = list(zip(parts, gradients, strict=True))
         outer = self._function
-        function = SliceFunction(pull_back, pull_back, outer.failure, shrink=self._shrink, replaying=outer.replaying)
+        function = SliceFunction(
+            pull_back, pull_back, outer.failure, compares=False, shrink=self._shrink, replaying=outer.replaying
+        )
         pulled = SliceReplay(function, RecordedCall(None, pairs, self._call.device), pairs).forward()
         totals: dict[int, Tensor] = {}
         for targets, found in zip(owned, pulled, strict=True):

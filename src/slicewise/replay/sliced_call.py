@@ -153,7 +153,6 @@ class SlicedCall:
             self._again,
             callee.failure,
             closure=self._closes_over,
-            compares=True,
             shrink=self._shrink,
             starting=self._starting,
             replaying=self._replaying,
