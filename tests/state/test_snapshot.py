@@ -103,6 +103,15 @@ def test_a_routine_snapshot_names_a_bulky_value_until_that_has_been_seen_to_chan
     assert (snapshots[1].restore(), module.table[0]) == ([], 1)
 
 
+def test_a_routine_snapshot_never_gives_a_weight_back_the_memory_of_an_earlier_batch():
+    module = holding()
+    Snapshot(module)
+    module[0].weight.data = torch.ones(2, 2)
+    assert Snapshot(module, routine=True).restore() == ["0.weight"]
+    assert module[0].weight.eq(1).all()
+    assert [Snapshot(module).is_familiar for _ in range(2)] == [False, True]
+
+
 @pytest.mark.parametrize("edited", [False, True])
 def test_the_copy_of_a_huge_array_is_dropped_unless_a_batch_has_edited_it(edited, monkeypatch):
     monkeypatch.setattr(settled, "_HUGE", 2**20)

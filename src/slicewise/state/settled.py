@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from slicewise.batch.members import MODULE_BOOKKEEPING
 from slicewise.state.containers import CopyGroup, DictCopy, ShallowCopy
 from slicewise.state.inventory import Habits, Inventory, SaveOptions, is_uninitialized
-from slicewise.state.tensor_table import TensorTable
+from slicewise.state.tensor_table import TensorTable, unobserved
 
 _BULKY, _HUGE = 2**20, 64 * 2**20  # the size of all that one attribute leads to, but for tensors
 _TRUSTED_AFTER = 8  # batches
@@ -29,7 +29,7 @@ class Settled:
         near: The copies that every snapshot confirms: of the root's own attributes, unless they are bulky.
         far: The others, which would take a routine batch too long.
         tensors: Where the tensors have their memory.
-        is_reused: It has served more than one snapshot.
+        is_reused: The last snapshot found it up to date.
     """
 
     def __init__(self, module: nn.Module, habits: Habits) -> None:
@@ -56,15 +56,22 @@ class Settled:
 
     @staticmethod
     def of(module: nn.Module, routine: bool) -> "Settled":
-        """One that describes the module as it is now. For a `routine` batch, what is `far` is taken on trust."""
+        """One that describes the module as it is now. For a `routine` batch, much is taken on trust."""
         settled: Settled | None = _cache.get(module)
         if settled is not None and settled._is_current(routine):
-            if not settled.tensors.is_current():
+            settled.is_reused = not settled.tensors.flipped() if routine else settled.tensors.is_current()
+            if not settled.is_reused:
                 settled.tensors = TensorTable(settled.inventory.tensors)
-            settled.is_reused = True
         else:
             settled = _cache[module] = Settled(module, settled._learnt() if settled else Habits())
         return settled
+
+    def surprises(self) -> list[str]:
+        """The names of what a routine batch has taken on trust, and is not as at the last look."""
+        touched = self.far.touched()
+        names = [name for one in touched for name in (one.rebound() if isinstance(one, DictCopy) else ()) or [one.name]]
+        with unobserved():
+            return names + [self.tensors.named[at].name for at in self.tensors.moved()[0]]
 
     def _is_current(self, routine: bool) -> bool:
         if self.near.touched() or not all(map(is_uninitialized, self.inventory.lazy)):

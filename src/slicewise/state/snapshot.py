@@ -70,7 +70,7 @@ class Snapshot:
             own.add(other, name, SaveOptions(depth=2))
         own.add(batch, "batch", SaveOptions(quiet=not strict, copy=copy_batch, depth=7, in_batch=True))
 
-        self._inventories, self._unconfirmed = [own], settled.far if settled and routine else None
+        self._inventories, self._trusted = [own], settled if routine else None
         self._groups = [CopyGroup(list(chain.from_iterable(own.copies.values())))]
         tables = [TensorTable(own.tensors)] if own.tensors else []
         if settled:
@@ -192,8 +192,9 @@ class Snapshot:
             SlicingError: It failed. That must never pass for a shortage, after which the batch would run again.
         """
         try:
-            unsaved = self._unconfirmed.touched() if self._unconfirmed else ()
-            lost = [name for one in unsaved for name in (one.rebound() if isinstance(one, DictCopy) else [one.name])]
+            lost = self._trusted.surprises() if self._trusted else []
+            if lost:
+                return lost
             for one in self._touched():
                 if redo is not None and (now := one.again()):
                     redo.steps.append(now.restore)

@@ -109,8 +109,9 @@ class TensorTable:
 
     def flipped(self) -> list[NamedTensor]:
         """The parameters and other leaves that have been frozen or unfrozen."""
-        differing = compress(self._all_named, map(operator.ne, map(_requires_grad, self._all), self._flags))
-        return [one for one in differing if one.tensor.is_leaf]
+        with torch._C.DisableTorchFunction():
+            differing = compress(self._all_named, map(operator.ne, map(_requires_grad, self._all), self._flags))
+            return [one for one in differing if one.tensor.is_leaf]
 
     def _read_places(self) -> list[Any]:
         return [*map(Tensor.data_ptr, self.tensors), *map(_shape, self.tensors)]
