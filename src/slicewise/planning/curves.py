@@ -127,6 +127,8 @@ class Curves:
 
     def limit(self, samples: Samples, constraints: SliceConstraints, most: int, room: float, probe: Probe) -> int:
         """The most samples, up to `most`, that are predicted to fit; `most` itself if the step cannot be measured."""
+        if room <= 0:
+            return 0
         if any(_is_roomy(curve, growth(samples.shape, shape)[1], most, room) for shape, curve in self._curves.items()):
             return most
         curve, scale = self._nearest(samples.shape)
@@ -171,7 +173,9 @@ class Curves:
                 self.broken = self._error
         except OverBudget as error:
             if not curve.traces:
-                self.least = 2 if error.by_workspace and count == 1 < most else 1
+                self.least = (
+                    2 if error.by_workspace and count == 1 and min(most, curve.first_stopped(room) - 1) >= 2 else 1
+                )
             if count >= self.least:
                 curve.over[count] = room
         else:

@@ -25,7 +25,7 @@ class WholeRoute(Route):
 
     def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection:
         planner, fit = self._planner, Fit(self._planner.uncut(step, samples))
-        if planner.size and samples.count > planner.size:
+        if planner.size and samples.count > max(planner.size, 2 * fit.cut.constraints.smallest - 1):
             return Rejection(Cause.TOO_LARGE, f"`size` is {planner.size}")
         if not self._is_sized:
             return Plan(self, variant, fit)
