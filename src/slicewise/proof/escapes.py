@@ -18,6 +18,8 @@ from slicewise.proof.trace import Trace, running
 from slicewise.state.patch import never_compiled, overridden, patched
 
 _BASE: Any = torch._C.TensorBase
+_GET_ITEM, _SET_ITEM = Tensor.__getitem__, Tensor.__setitem__
+_SIZES = frozenset({"shape", "nbytes", "size", "numel", "nelement", "__len__", "kl_div"})
 _PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 
 
@@ -99,15 +101,16 @@ class _Sizes(TorchFunctionMode):
     @override
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        check = _SIZE_CHECKS.get(getattr(func, "__name__", None))
-        if check and args and (trace := running.trace) is not None and not trace.paused:
-            check(trace, func, args, kwargs or {})
+        if (trace := running.trace) is not None and not trace.paused:
+            if func is _GET_ITEM or func is _SET_ITEM:
+                _check_index(trace, args[0], args[1] if isinstance(args[1], tuple | list) else (args[1],))
+            elif trace.has_selections and args:
+                _check_size(trace, func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _check_index(trace: Trace, func: Any, args: Any, kwargs: Any) -> None:
+def _check_index(trace: Trace, tensor: Tensor, indices: Any) -> None:
     """torch skips a `:8` that reaches the end of an axis, so `x[:8, 0]` seems to take all rows of a small slice."""
-    tensor, indices = args[0], args[1] if isinstance(args[1], tuple | list) else (args[1],)
     if not any(type(index) is slice and index.stop is not None for index in indices):
         return
     with torch._C.DisableTorchFunction():
@@ -144,9 +147,8 @@ def _axes_taken(index: Any) -> int:
 
 def _check_size(trace: Trace, func: Any, args: Any, kwargs: Any) -> None:
     """The size of a selection may be the same in all slices and probes by chance, so Python must not have it."""
-    if not trace.has_selections:
-        return
-    name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
+    name = getattr(func, "__name__", "")
+    name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # a property
     if name not in _SIZES or (name == "kl_div" and kwargs["reduction"] != "batchmean"):
         return
     with torch._C.DisableTorchFunction():
@@ -167,9 +169,4 @@ _VALUES = {
     "data_ptr": _values("data_ptr", _BASE.data_ptr, by_value=False),
     "__dlpack__": _values("__dlpack__", Tensor.__dlpack__, by_value=False),
     "as_subclass": _as_subclass,
-}
-_SIZES = frozenset({"shape", "nbytes", "size", "numel", "nelement", "__len__", "kl_div"})
-_SIZE_CHECKS: dict[str | None, Callable[[Trace, Any, Any, Any], None]] = {
-    **dict.fromkeys(("__getitem__", "__setitem__"), _check_index),
-    **dict.fromkeys((*_SIZES, "__get__"), _check_size),
 }

@@ -35,11 +35,13 @@ def entry(operation: Operation, args: Any, kwargs: Any, role: Any, sizes: tuple[
 
 def comparable(value: Any) -> Hashable:
     """An argument, as far as it is not made of tensors."""
+    if type(value) is int or value is None:
+        return value
     if isinstance(value, list | tuple):
         return tuple(None if isinstance(member, Tensor) else comparable(member) for member in value)
     if isinstance(value, float):
         return value if value == value else "nan"
-    return value if isinstance(value, int | str | complex | torch.dtype | None) else type(value).__name__
+    return value if isinstance(value, int | str | complex | torch.dtype) else type(value).__name__
 
 
 def difference(first: Run, second: Run) -> Mixed | None:

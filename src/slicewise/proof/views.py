@@ -24,7 +24,7 @@ Argument = Callable[[str], Any]
 
 def is_view(operation: Operation) -> bool:
     """Whether an operator gives a tensor that looks at the memory of its first input."""
-    return operation.is_view or operation.is_inplace_view or operation.name in RESHAPES | CUTS
+    return operation.is_view or operation.is_inplace_view or operation.name in RESHAPES or operation.name in CUTS
 
 
 def through(operation: Operation, given: Argument, shape: Sequence[int], role: Split, out: Tensor) -> Split:
