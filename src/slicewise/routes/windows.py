@@ -21,7 +21,7 @@ from slicewise.memory.holdings import size_of
 from slicewise.planning.planner import Fit, Planner
 from slicewise.proof.run import Run
 from slicewise.proof.whole import Whole
-from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
+from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
 from slicewise.routes.base import Execution, Outcome, Plan, Route, Variant
 from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.window_caller import Windowing
@@ -125,7 +125,7 @@ class WindowRoute(Route):
             if not self._checks.is_fresh or failure.cause is Cause.RESTART:
                 self._checks.check(step, progress.timeline)
                 if self._checks.is_fresh:
-                    raise Rejected(Cause.RESTART, _NEWS)
+                    raise Restart(_NEWS)
             raise _refusal(step, cut, failure)
         except SlicingError as error:
             if step.trains:
