@@ -24,6 +24,7 @@ class SliceSettings:
     multiple_of: int = 1
     independent: tuple[str | type, ...] = ()
     activations: ActivationSettings = field(default_factory=ActivationSettings)
+    offload_optimizer: bool | None = None
 
 
 @dataclass(frozen=True)

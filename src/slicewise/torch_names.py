@@ -37,6 +37,8 @@ NAMES = [
     "torch.utils.checkpoint._StopRecomputationError",
     *_under("torch.Tensor", "_version _values _indices _backward_hooks _post_accumulate_grad_hooks"),
     "torch.UntypedStorage._cdata",
+    "torch._C._disabled_torch_function_impl",
+    *_under("optimizers", "_global_optimizer_pre_hooks _global_optimizer_post_hooks"),
     *_under("Module", "_parameters _buffers _modules _call_impl _compiled_call_impl"),
     *_under("Module", "_forward_pre_hooks _forward_pre_hooks_with_kwargs _backward_pre_hooks _backward_hooks"),
     *_under("Module", "_forward_hooks _forward_hooks_with_kwargs _forward_hooks_always_called"),
@@ -53,7 +55,8 @@ NAMES = [
     *_under("torch.ops.aten", "_log_softmax _softmax _to_copy _reshape_alias _unsafe_view"),
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
 ]
-"""Dotted paths. `Module` stands for an instance, and `Function` for a subclass, since only those have the names."""
+"""Dotted paths. `Module` stands for an instance, and `Function` for a subclass, since only those have the
+names. `optimizers` is the module of `Optimizer`, which torch hides."""
 
 SHARDING_NAMES = [
     *_under("torch.distributed.fsdp.FSDPModule", "reset_iter_state _get_fsdp_state"),
@@ -71,10 +74,14 @@ class _Function(torch.autograd.Function):
     pass
 
 
+_ROOTS = {"torch": torch, "Module": torch.nn.Module(), "Function": _Function}
+_ROOTS["optimizers"] = importlib.import_module("torch.optim.optimizer")
+
+
 def exists(path: str) -> bool:
     """Whether this torch has what a dotted path names."""
     first, *names = path.split(".")
-    found: Any = {"torch": torch, "Module": torch.nn.Module(), "Function": _Function}[first]
+    found: Any = _ROOTS[first]
     try:
         for name in names:
             if not hasattr(found, name) and hasattr(found, "__path__"):

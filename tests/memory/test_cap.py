@@ -50,13 +50,6 @@ class Wide(Net):
         return optim.Adam(self.parameters(), **self.options)
 
 
-def test_an_update_that_passes_the_cap_is_warned_of_once():
-    fit(Wide(foreach=False), points(4, 4), MicroBatch(memory="19MiB"), route="whole")
-    with pytest.warns(UserWarning, match=r"update takes 20\.\d MiB.*foreach=False") as caught:
-        fit(Wide(foreach=True), points(4, 4), MicroBatch(memory="19MiB"), route="whole")
-    assert sum("update takes" in str(warning.message) for warning in caught) == 1
-
-
 def test_slices_in_half_precision_leave_room_for_their_sums():
     def room(size):
         callback = MicroBatch(size, memory="19MiB", reduction="mean")

@@ -15,11 +15,13 @@ def start_worker(name: str) -> Executor:
     try:
         worker.submit(int).result()
     except RuntimeError:  # "can't start new thread"
-        return _InCaller()
+        return InCaller()
     return worker
 
 
-class _InCaller(Executor):
+class InCaller(Executor):
+    """Does the work at once, on the caller's thread."""
+
     @override
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = Future[T]()

@@ -104,6 +104,12 @@ class Interception:
             )
         return cls.find(trainer) or cls(trainer)
 
+    def manage_updates(self) -> None:
+        """In a fit with `MicroBatch`: let optimizer state leave the device, also as a checkpoint is loaded."""
+        self.engine.updates = manager = updates.manager(self._trainer, self.engine)
+        load = partial(updates.load, self._trainer, manager)
+        self.patches.enter_context(wrapped(self._trainer.strategy, "load_optimizer_state_dict", load))
+
     def close(self) -> None:
         """Leave the Trainer as it was."""
         self.patches.close()
@@ -189,6 +195,8 @@ class Interception:
         if mode == "automatic":
             self._hooks = facts.hooks_before_backward(trainer)
             self._new_gradients = facts.gradients_factory(trainer, self._members, leaves)
+        if self.engine.updates:
+            self.engine.updates.follow(trainer.optimizers)
         optimization = Optimization(
             optimizers=trainer.optimizers,
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
@@ -196,6 +204,7 @@ class Interception:
             updates_left=trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else None,
             agree_on_updates=self._agree,
             other_models=partial(loop.models_of_callbacks, trainer),
+            updates=self.engine.updates,
         )
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
         source = Source(stage, self._loader, *loop.loaders(trainer, self._loader), trainer.global_step, False)
@@ -236,6 +245,8 @@ class Interception:
         finally:
             if not step.learns:  # a training step may be called again, until its update is made
                 self.engine.advance()
+        if manual and self.engine.updates:
+            self.engine.updates.check()
         if self.engine.settings.slices or self.engine.settings.windows:
             fp8.refuse_active(self._fp8_layers)
         if self._closure.batch is None:

@@ -10,10 +10,6 @@ from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.units import readable
 
-_SMALLER_UPDATE = (
-    "Pass `fused=True` or `foreach=False` to the optimizer, choose one with less state, or train fewer parameters."
-)
-
 
 class CapWatch:
     """Says once for each cause that the cap is passed."""
@@ -34,12 +30,6 @@ class CapWatch:
                 "was measured for it. Later batches leave room for the difference.",
                 key="peak",
             )
-        if budget.update > cap:
-            self._notices.warn(
-                f"The optimizer's update takes {readable(budget.update)} with weights, gradients and state, which is "
-                f"more than `memory` ({readable(cap)}), and slices do not make it smaller. {_SMALLER_UPDATE}",
-                key="update",
-            )
         # Lightning keeps predictions on the host.
         if trainer.predicting and trainer.predict_loop.return_predictions and budget.device.type == "cpu":
             self._kept = self._kept or size_of(trainer.lightning_module.parameters(), budget.device)
@@ -58,16 +48,17 @@ def in_step(error: BaseException) -> bool:
     return passed_through(error, "_training_step")
 
 
-def after_step(trainer: Trainer, error: BaseException) -> DoesNotFit:
-    """Memory ran out in Lightning's backward pass or in the update."""
+def after_step(trainer: Trainer, error: BaseException, cures: list[str]) -> DoesNotFit:
+    """Memory ran out in Lightning's backward pass, or in the update, which some `cures` would make smaller."""
     if passed_through(error, "backward_fn"):
         return DoesNotFit(
             "Memory ran out in a hook after backward, or in a backward pass of sharded weights, which cannot be "
             f"repeated. {_held(trainer)} Leave more room with `MicroBatch(memory=...)`, or set a smaller `size`."
         )
+    cures = [*cures, "set `memory` below what the device has", "pass `fused=True` or `foreach=False` to the optimizer"]
     return DoesNotFit(
-        f"Memory ran out in the optimizer's update, which slices do not make smaller. {_held(trainer)} The update "
-        f"needs temporary tensors on top of that. {_SMALLER_UPDATE}"
+        f"Memory ran out in the optimizer's update, or in a hook before it, which cannot be repeated. {_held(trainer)} "
+        f"The update needs temporary tensors on top of that. To make room, {'; or '.join(cures)}."
     )
 
 

@@ -47,6 +47,8 @@ class MicroBatch(EngineCallback):
             blocks as the budget needs, True all, False none. Names or classes of submodules mean those, always.
         offload_activations: Keep saved activations off the device. "auto" moves as little as the budget needs, True
             all, False none.
+        offload_optimizer: Keep optimizer state off the device, and step the optimizer in chunks. "auto" moves as little
+            as the budget needs, True all. False leaves the optimizer alone.
         offload_dir: Offload to a file in this folder, not to pinned host memory. On a CPU nothing is offloaded
             without it.
 
@@ -67,6 +69,7 @@ class MicroBatch(EngineCallback):
         independent: Any = (),
         checkpoint_activations: Any = "auto",
         offload_activations: bool | str = "auto",
+        offload_optimizer: bool | str = "auto",
         offload_dir: str | Path | None = None,
     ) -> None:
         forced, names = _recompute(recompute)
@@ -87,6 +90,7 @@ class MicroBatch(EngineCallback):
                 arguments.flag_or_auto("offload_activations", offload_activations),
                 arguments.folder("offload_dir", offload_dir),
             ),
+            offload_optimizer=arguments.flag_or_auto("offload_optimizer", offload_optimizer),
         )
         if forced and self._settings.mask:
             raise ValueError("`trim_padding` cuts the step's own input, which `recompute` leaves whole. Drop one.")
@@ -115,6 +119,7 @@ class MicroBatch(EngineCallback):
         interception.engine.publish = partial(self._keep_report, stage == "fit")
         if stage == "fit":
             self._shown = None
+            interception.manage_updates()
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -253,7 +253,7 @@ class BatchRun:
                 if not (is_slow and situation.met(Cause.TOO_LARGE) and loader.make_room(self.step, best is None)):
                     if best := self._quickest(UPPER_RUNGS, best):
                         return best
-                    if not loader.planner.insist():
+                    if not (loader.offload_state(self.step) or loader.planner.insist()):
                         raise refusal(self._report(), situation, loader.planner)
             except Restart:  # a trial has taught the planner something
                 pass

@@ -16,6 +16,7 @@ from slicewise.settings import Settings, SliceSettings
 from slicewise.state.bounds import stop_checking
 from slicewise.state.settled import forget_modules
 from slicewise.step.step import Step
+from slicewise.updates.manager import Updates
 
 
 class Engine:
@@ -27,6 +28,7 @@ class Engine:
         publish: Is given the report of each batch.
         report: That of the last training batch.
         budget: The memory budget, once a batch has run.
+        updates: Offloads optimizer state, in a fit with `MicroBatch`.
         retries: How often memory has run out so far.
         stored_state: The recurrent state that an earlier run carried.
     """
@@ -36,6 +38,7 @@ class Engine:
         self.publish: Callable[[Report], None] = lambda _: None
         self.report: Report | None = None
         self.budget: Budget | None = None
+        self.updates: Updates | None = None
         self.retries = 0
         self.stored_state: Mapping[str, Any] | None = None
         self._loaders: dict[tuple[str, int], LoaderState] = {}
@@ -78,6 +81,8 @@ class Engine:
         stop_checking()
         if self._activations:
             self._activations.close()
+        if self.updates:
+            self.updates.close()
 
     def advance(self) -> tuple[bool, torch.Tensor | None]:
         """The update of a windowed run is made. Returns whether its batch is done, and then perhaps its loss."""

@@ -152,6 +152,13 @@ class LoaderState:
             self._forget()
         return is_deferred
 
+    def offload_state(self, step: Step) -> bool:
+        """No plan fits. Give the batch room that optimizer state takes, if any of that can move."""
+        updates = step.optimization.updates
+        if is_moved := updates is not None and updates.make_room(self.room.measured(step)):
+            self._forget()
+        return is_moved
+
     def passed(self, plan: Plan, start: Rollback) -> None:
         """A batch has run."""
         compares = self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0

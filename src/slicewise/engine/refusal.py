@@ -47,15 +47,18 @@ def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str
         sliceable = False
         sentences = ["The batch does not fit.", _found(report), *_why_not_in_slices(report, situation)]
     room, held = planner.room.measured(step), planner.room.held or holdings(step)
-    fixed = (
-        held.weights
-        + held.gathered
-        + (held.gradient_set + held.optimizer + held.optimizer_to_come if step.trains else 0)
-    )
+    model = held.weights + held.gathered + (held.gradient_set if step.trains else 0)
+    fixed = model + (held.optimizer + held.optimizer_to_come if step.trains else 0)
+    if model > planner.room.total:
+        sentences = ["The weights and their gradients do not fit." if step.trains else "The weights do not fit."]
+    elif fixed > planner.room.total:
+        sentences = ["The optimizer's state does not fit."]
     sentences.append(
         f"Weights, gradients and optimizer state take {readable(fixed)} and the batch {readable(held.batch)} of the "
         f"{readable(planner.room.total)} budget, which leaves {readable(max(room, 0))} for activations."
     )
+    if report.offloaded_state:
+        sentences.append(f"That is without the {readable(report.offloaded_state)} of state that is offloaded.")
     if held.copies:
         sentences.append(
             f"A copy of the weights and buffers that the step edits takes {readable(held.copies)}; a moving average "
@@ -140,6 +143,10 @@ def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable
             least = need.checkpointed if activations.can_checkpoint and whole_allowed else need.plain
             mebibytes = math.ceil((budget.total - room + _HEADROOM * least) / 2**20 * 10) / 10
             cures.append(f'raise `memory` to "{mebibytes:g}MiB"')
+    held, updates = budget.held or holdings(step), step.optimization.updates
+    needed = 0 if need is None else need.checkpointed if activations.can_checkpoint else need.plain
+    if updates and room < needed < room + held.optimizer + held.optimizer_to_come:
+        cures += updates.cures()
     if room <= 0 and step.trains and step.recomputes and holdings(step).batch < budget.total / 4:
         cures.append("shard weights and optimizer state over several devices with `SlicedFSDPStrategy()`")
     if step.norms.ghost and step.norms.any_active() and sliceable:

@@ -25,6 +25,7 @@ class Report(Execution):
         axes: The sample axis of each part of the batch that has one, by its dotted path.
         checkpointed: The blocks whose activations were recomputed in backward.
         offloaded: The bytes of activations that were planned to leave the device.
+        offloaded_state: The bytes of optimizer state that wait off the device.
         deferred: The output layers whose logits were deferred.
         budget: The bytes that training may hold; None while nothing needs measuring.
         memory: What takes them. "activations" is what is left for those.
@@ -37,6 +38,7 @@ class Report(Execution):
     axes: Mapping[str, int]
     checkpointed: tuple[str, ...]
     offloaded: int
+    offloaded_state: int
     deferred: tuple[str, ...]
     budget: int | None
     memory: Mapping[str, int]
@@ -63,6 +65,7 @@ class Report(Execution):
             axes=MappingProxyType(situation.samples.axes if samples else {}),
             checkpointed=savings.checkpointed,
             offloaded=savings.offloaded,
+            offloaded_state=step.optimization.updates.offloaded if step.optimization.updates else 0,
             deferred=tuple(heads.layers) if heads else (),
             budget=int(room.total) if memory else None,
             memory=MappingProxyType(memory),
@@ -97,6 +100,8 @@ class Report(Execution):
             rows.append(("checkpointed", listed(self.checkpointed)))
         if self.offloaded:
             rows.append(("offloaded", readable(self.offloaded)))
+        if self.offloaded_state:
+            rows.append(("optimizer", f"{readable(self.offloaded_state)} of state offloaded"))
         if self.deferred:
             rows.append(("deferred", listed(self.deferred)))
         if self.budget is not None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from slicewise.memory.holdings import Holdings
 from slicewise.memory.units import Cap
 
 _MARGIN, _LEAST_MARGIN = 0.04, 0.01  # for what differs between batches of one shape
+_GAPS = 0.05  # of a device, between the blocks of a full allocator
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
@@ -31,7 +33,6 @@ class Budget:
         left: What it left then beside what was held and what the optimizer will add, with no margin.
         reserve: The part of that which is left to a CPU's libraries.
         margin: The part of it that plans leave besides.
-        update: All that is held at the peak of the optimizer's update, if that was measured.
         peak: The real peak of the last batch that went over the cap.
         new_shapes: The running batch has given the kernels shapes that they may not have met.
     """
@@ -41,7 +42,7 @@ class Budget:
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.left = self.cap or math.inf
         self.reserve = self.margin = 0.0
-        self.update = self.peak = 0
+        self.peak = self._batch = 0
         self.new_shapes = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
@@ -70,7 +71,7 @@ class Budget:
             held = holdings.weights + holdings.gradients + holdings.optimizer + holdings.batch
         else:
             held -= spare
-        self._lasting = held
+        self._lasting, self._batch = held, holdings.batch
         if time.monotonic() - self._looked > (_REFRESH if self.cap else _REFRESH_WITHOUT_CAP):
             self._looked = time.monotonic()
             has = held + spare + devices.available(self.device)
@@ -87,6 +88,16 @@ class Budget:
             unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
             self.reserve, self.margin = growth + unforeseen, max(_MARGIN * left - growth, _LEAST_MARGIN * left, 0)
         return left - self.reserve - self.margin
+
+    def free(self, count: Callable[[], Holdings]) -> float:
+        """The bytes that an update may add to what is held at this moment. A CPU's tensors have to be counted."""
+        free, held = devices.available(self.device), devices.allocated(self.device)
+        if held is not None:  # the allocator rounds sizes up, and cannot use every gap
+            return min(free - _GAPS * (held + free), ((self.cap or math.inf) - held) * (1 - _MARGIN))
+        if self.cap is None:
+            return free
+        holdings = count()
+        return min(free, self.cap - holdings.weights - holdings.gradients - holdings.optimizer - self._batch)
 
     def check_peak(self) -> None:
         """A batch has run. If it raised the peak above the cap, leave that much less room from now on."""

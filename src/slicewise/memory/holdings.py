@@ -12,11 +12,15 @@ from slicewise.state.shards import local
 from slicewise.state.tensors import copied_for_each_batch
 
 
+class Offloaded(Tensor):
+    """A tensor that names the training device, and takes none of its memory."""
+
+
 def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
     """The size of each distinct storage that the tensors have on a device."""
     found = {}
     for tensor in map(local, tensors):
-        if tensor.device.type == device.type and not nn.parameter.is_lazy(tensor):
+        if _is_on(tensor, device):
             for part in (tensor._values(), tensor._indices()) if tensor.is_sparse else (tensor,):
                 if part.layout == torch.strided:
                     storage = part.untyped_storage()
@@ -26,8 +30,12 @@ def storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
 
 def size_of(tensors: Iterable[Tensor], device: torch.device) -> int:
     """The bytes of the elements of the tensors that are on a device."""
-    present = (local(t) for t in tensors if t.device.type == device.type and not nn.parameter.is_lazy(t))
+    present = (local(t) for t in tensors if _is_on(t, device))
     return sum(t._values().nbytes if t.is_sparse else t.numel() * t.element_size() for t in present)
+
+
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and not (nn.parameter.is_lazy(tensor) or isinstance(tensor, Offloaded))
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ def trained_without_state(
 ) -> Iterator[tuple[optim.Optimizer, dict[str, Any], Tensor]]:
     """The parameters that an update may yet make state for, such as those of a group that was just added."""
     for optimizer in optimizers:
-        if isinstance(optimizer, optim.LBFGS) and any(optimizer.state.values()):
+        if isinstance(optimizer, optim.LBFGS) and any("d" in state for state in optimizer.state.values()):
             continue  # it keeps all its state under its first parameter
         for group in optimizer.param_groups:
             yield from (

@@ -5,16 +5,17 @@ The twin has parameters, groups and state of its own, so it cannot touch the rea
 
 import copy
 import inspect
+import operator
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from typing_extensions import override
 
 from slicewise.memory.holdings import size_of, state_copies, trained_without_state
@@ -24,10 +25,14 @@ from slicewise.state.randomness import RandomState
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
+_UNKNOWN_TEMPORARIES = 3  # tensors of a parameter's size
+_SCALERS = "grad_scale", "found_inf"  # attributes that a gradient scaler sets for the length of one step
 
 
 @dataclass(frozen=True)
-class _Needs:
+class UpdateNeeds:
+    """The bytes of state that an update leaves, and the most that it holds beside that."""
+
     state: int
     temporary: int
 
@@ -37,33 +42,43 @@ class OptimizerNeeds:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._known: dict[object, _Needs | None] = {}
+        self._known: dict[object, UpdateNeeds | None] = {}
+        self._by_parameter: dict[tuple[optim.Optimizer, Tensor], UpdateNeeds] = {}
 
-    def state_to_come(self, optimizers: Sequence[optim.Optimizer]) -> int:
-        """The bytes of state that the next update will create."""
-        total = 0
-        for optimizer, group, parameter in trained_without_state(optimizers):
-            size = size_of([parameter], self._device)
-            needs = self._needs(optimizer, group, parameter, 1) if size else None
-            total += needs.state * size // parameter.nbytes if needs else state_copies(optimizer, group) * size
-        return total
+    def of(self, optimizer: optim.Optimizer, group: dict[str, Any], parameter: Tensor) -> UpdateNeeds:
+        """What one parameter takes if it is updated alone. It is a guess for an optimizer that cannot be measured."""
+        size = size_of([parameter], self._device)
+        if size and (optimizer, parameter) not in self._by_parameter:
+            needs, copies = self._needs(optimizer, group, parameter, 1), state_copies(optimizer, group)
+            state = needs.state * size // parameter.nbytes if needs else copies * size
+            temporary = needs.temporary * size // parameter.nbytes if needs else _UNKNOWN_TEMPORARIES * size
+            self._by_parameter[optimizer, parameter] = UpdateNeeds(state, 0 if group.get("fused") else temporary)
+        return self._by_parameter.get((optimizer, parameter), UpdateNeeds(0, 0))
 
-    def update_peak(self, optimizers: Sequence[optim.Optimizer]) -> int:
+    def state_to_come(self, optimizers: Sequence[optim.Optimizer], offloaded: Container[Tensor] = ()) -> int:
+        """The bytes of state that the next update will create, but for that of the `offloaded` parameters."""
+        return sum(
+            self.of(o, group, p).state for o, group, p in trained_without_state(optimizers) if p not in offloaded
+        )
+
+    def update_peak(self, optimizer: optim.Optimizer) -> int:
         """The most bytes that an update holds beside weights, gradients and state; 0 if that is not known."""
         peak = 0
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                trained = [p for p in group["params"] if p.requires_grad and size_of([p], self._device)]
-                if not trained or group.get("fused"):
-                    continue
-                largest = max(trained, key=Tensor.numel)
-                one, two, three = (self._needs(optimizer, group, largest, copies) for copies in (1, 2, 3))
-                if one and two and three:  # `foreach` makes the temporaries of a whole group at once
-                    growth = (three.temporary - two.temporary) * size_of(trained, self._device) // largest.nbytes
-                    peak = max(peak, one.temporary * size_of([largest], self._device) // largest.nbytes, growth)
+        for group in optimizer.param_groups:
+            trained = [p for p in group["params"] if p.grad is not None and size_of([p], self._device)]
+            if not trained or group.get("fused"):
+                continue
+            trained.sort(key=Tensor.numel, reverse=True)
+            one, two, three = (self._needs(optimizer, group, trained[0], copies) for copies in (1, 2, 3))
+            if one and two and three:  # a loop keeps the last parameter's temporaries, and `foreach` those of all
+                shares = one.temporary, two.temporary - one.temporary, three.temporary - two.temporary
+                sizes = (size_of(some, self._device) for some in (trained[:1], trained[1:2], trained[2:]))
+                peak = max(peak, sum(map(operator.mul, shares, sizes)) // trained[0].nbytes)
         return peak
 
-    def _needs(self, optimizer: optim.Optimizer, group: dict[str, Any], like: Tensor, copies: int) -> _Needs | None:
+    def _needs(
+        self, optimizer: optim.Optimizer, group: dict[str, Any], like: Tensor, copies: int
+    ) -> UpdateNeeds | None:
         if like.layout != torch.strided:
             return None
         options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
@@ -81,26 +96,31 @@ def _is_plain(value: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))
 
 
-def _twin(optimizer: optim.Optimizer, group: dict[str, Any]) -> optim.Optimizer | None:
+def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer | None:
     """None for an optimizer that holds objects, such as another optimizer, through which it could reach real ones."""
-    attributes: dict[str, Any] = {"state": defaultdict(dict), "param_groups": [group]}
+    attributes: dict[str, Any] = {"state": defaultdict(dict)}
     for name, value in vars(optimizer).items():
         if name.endswith("_hooks"):
             attributes[name] = OrderedDict()
-        elif name not in ("state", "param_groups", "step"):  # a scheduler's `step` is bound to the real one
+        elif name not in ("state", "param_groups", "step", *_SCALERS):  # a scheduler's `step` is bound to the real one
             attributes[name] = value
-            if not _is_plain(value):
+            if not all(_is_plain(leaf) or _is_number(leaf) for leaf in tree_leaves(value)):
                 return None
     twin = object.__new__(type(optimizer))
-    vars(twin).update({name: v if name == "param_groups" else copy.deepcopy(v) for name, v in attributes.items()})
+    vars(twin).update(copy.deepcopy(attributes), param_groups=groups)
     return twin
 
 
-def _measure(optimizer: optim.Optimizer, options: dict[str, Any], like: Tensor, copies: int) -> _Needs | None:
+def _is_number(value: Any) -> bool:
+    return type(value) is Tensor and value.numel() == 1 and not value.requires_grad
+
+
+def _measure(optimizer: optim.Optimizer, options: dict[str, Any], like: Tensor, copies: int) -> UpdateNeeds | None:
+    options = tree_map_only(Tensor, lambda value: 0.5 if _is_number(value) else value, options)  # such as a rate
     if not _is_plain(options):
         return None
     parameters = [nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device=_META)) for _ in range(copies)]
-    twin = _twin(optimizer, {**copy.deepcopy(options), "params": parameters})
+    twin = twin_of(optimizer, [{**copy.deepcopy(options), "params": parameters}])
     if twin is None:
         return None
     for parameter in parameters:
@@ -114,7 +134,7 @@ def _measure(optimizer: optim.Optimizer, options: dict[str, Any], like: Tensor, 
         return None
     finally:
         generators.restore()
-    return _Needs(meter.level, meter.highest - meter.level)
+    return UpdateNeeds(meter.level, meter.highest - meter.level)
 
 
 class _AnyValues(TorchDispatchMode):

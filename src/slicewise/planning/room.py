@@ -12,7 +12,6 @@ from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.meter import Meter
-from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.state.compare import HALF_TYPES
 from slicewise.state.operations import active_interceptors
 from slicewise.state.tensors import edits_seen
@@ -42,7 +41,6 @@ class Room:
         self.held: Holdings | None = None
         self.limit, self.gradients = math.inf, 0
         self._budget, self._updates = budget, 0
-        self._optimizers = OptimizerNeeds(budget.device)
         self._counted: object = None  # what was trained at the last count
         self._most_trained = 0
         self._wide_sums, self._reserved = 0, False
@@ -71,7 +69,8 @@ class Room:
             return False
         if self.held is None:
             self._budget.prepare(step.module, step.learns)
-        states = [len(optimizer.state) for optimizer in step.optimization.optimizers]
+        updates = step.optimization.updates
+        states = [len(optimizer.state) for optimizer in step.optimization.optimizers], updates and len(updates.away)
         trained = [leaf.requires_grad for leaf in step.gradients.leaves], states, edits_seen()
         if self.held is None or trained != self._counted or self._updates % _RECOUNT == 0:
             self.held, self._counted = self._count(step), trained
@@ -80,6 +79,8 @@ class Room:
         spare = size_of(step.gradients.stale, step.device)
         self.bytes = self._budget.room(held, spare) - (held.gradient_set if step.learns else 0) - held.copies
         self.limit, self.gradients = self._budget.left + held.gradients, held.gradients + spare
+        if updates and self.limit < (held.gradient_set if step.trains else 0) and updates.make_room(self.bytes):
+            return self.update(step, measure)  # no batch at all could have run beside that state
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
         earlier, self._most_trained = self._most_trained, max(self._most_trained, sum(trained[0]))
@@ -102,16 +103,13 @@ class Room:
         self._budget.new_shapes = True
 
     def _count(self, step: Step) -> Holdings:
-        held, optimizers = holdings(step), step.optimization.optimizers
+        held, updates = holdings(step), step.optimization.updates
         halves = (leaf for leaf in step.gradients.leaves if leaf.requires_grad and leaf.dtype in HALF_TYPES)
         self._wide_sums = size_of(halves, step.device) if step.learns else 0
-        if not step.trains or _SMALL * held.gradient_set < (self.cap or devices.capacity(step.device)):
+        is_small = _SMALL * held.gradient_set < (self.cap or devices.capacity(step.device))
+        if updates is None or (is_small and not updates.away):
             return held
-        held = replace(held, optimizer_to_come=self._optimizers.state_to_come(optimizers))
-        if self.cap:
-            fixed = held.weights + held.gradient_set + held.optimizer + held.optimizer_to_come + held.batch
-            self._budget.update = fixed + self._optimizers.update_peak(optimizers)
-        return held
+        return replace(held, optimizer_to_come=updates.needs.state_to_come(step.optimization.optimizers, updates.away))
 
     def reserve_for_sums(self) -> bool:
         """The batch needs slices, whose half-precision gradients are summed in float32. True if that takes room."""

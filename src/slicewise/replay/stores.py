@@ -1,4 +1,4 @@
-"""The places that saved tensors are offloaded to: pinned host memory, or a file."""
+"""The places that activations and optimizer state are offloaded to: pinned host memory, or a file."""
 
 import ctypes
 import math
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from slicewise.batch.worker import start_worker
+from slicewise.batch.worker import InCaller, start_worker
 from slicewise.errors import SlicingError
 from slicewise.memory import device as devices
 from slicewise.memory.units import readable
@@ -39,6 +39,9 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Give up all resources."""
+
+    def retire(self) -> None:
+        """Give up all but what it holds. That can still be used, and goes when nothing refers to the store."""
 
 
 class PinnedStore:
@@ -72,12 +75,16 @@ class PinnedStore:
 
     def get(self, place: Tensor, into: Tensor) -> Wait:
         """Start copying them back."""
+        if into.device.type != self._device.type:  # no stream orders a copy within the host
+            self._stream.synchronize()
         return self._copy(into, place)
 
     def close(self) -> None:
         """Wait for the last copies, and give the pinned memory back to the system."""
         self._stream.synchronize()
         devices.release_pinned()
+
+    retire = close
 
     def _make_room(self, size: int) -> None:
         """One more buffer is needed. Those of other sizes that lie unused go first, if the host is short."""
@@ -163,6 +170,12 @@ class FileStore:
         """End the thread and remove the file."""
         self._worker.shutdown(cancel_futures=True)
         self._file.close()
+
+    def retire(self) -> None:
+        """End the thread. The file goes with the store."""
+        self._worker.shutdown()
+        self._worker = InCaller()
+        weakref.finalize(self, self._file.close)
 
     def _start(self, transfer: Callable[[int, list[Tensor]], None], place: _Extent, data: Tensor) -> Wait:
         held = [data]  # emptied on the caller's thread, so that memory is freed at a known moment

@@ -22,6 +22,7 @@ from slicewise.state.trial import Trial, trial
 from slicewise.step.gradients import Gradients
 from slicewise.step.result import Log, StepResult
 from slicewise.step.transfer import Transfer
+from slicewise.updates.manager import Updates
 
 Mode = Literal["automatic", "manual", "eval"]
 
@@ -100,6 +101,7 @@ class Optimization:
         updates_left: How many updates the run may still make, if there is a limit.
         agree_on_updates: Raises unless all ranks will make this many updates for the batch.
         other_models: Finds the models that callbacks keep, such as an average of the weights.
+        updates: Offloads the optimizers' state, in a fit with `MicroBatch`.
     """
 
     optimizers: Sequence[optim.Optimizer]
@@ -108,6 +110,7 @@ class Optimization:
     updates_left: int | None
     agree_on_updates: Callable[[int], None]
     other_models: Callable[[], Sequence[nn.Module]] = tuple
+    updates: Updates | None = None
 
 
 @dataclass

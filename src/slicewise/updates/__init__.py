@@ -1,0 +1,1 @@
+"""Updates in chunks, with optimizer state that waits off the device."""
