@@ -226,6 +226,8 @@ def fits(warning, case):
     """No warning excuses another result. These say that a saving is given up."""
     if "`trim_padding` is switched off" in warning:
         return case.any_kind("uses_padding")
+    if "Batch norm runs in slices" in warning:
+        return case.any_kind("norms") and "ghost" not in case.others
     return "validation runs on whole sequences" in warning and "windows" in case.others
 
 

@@ -71,13 +71,58 @@ def test_batch_norm_sees_the_whole_batch():
     assert ("slices", "batch norm") in [(r.route, r.cause) for r in got.reports[-1].rejected]
 
 
-def test_batch_norm_that_does_not_fit_is_refused_with_a_ghost_size_that_does():
-    build, data = deep(lambda: nn.BatchNorm1d(128)), clips(64, 128)
-    with pytest.raises(SlicingError, match=r"add `GhostBatchNorm\(\d+\)`") as refusal:
-        fit(build(), data, MicroBatch(memory="3.5MiB"))
-    size = int(re.search(r"GhostBatchNorm\((\d+)", str(refusal.value))[1])
-    got = fit(build(), data, MicroBatch(memory="3.5MiB"), GhostBatchNorm(size), route="slices")
-    assert distance(got.moved, fit(build(), data, GhostBatchNorm(size)).moved) < ROUNDING
+class Stemmed(nn.Module):
+    """A wide stem of sibling layers, and narrow blocks."""
+
+    def __init__(self, looks):
+        super().__init__()
+        self.conv, self.norm, self.relu = nn.Conv1d(32, 512, 1), nn.BatchNorm1d(512), nn.ReLU(inplace=True)
+        self.pool, self.looks = nn.AvgPool2d((16, 1)), looks
+        self.blocks = nn.Sequential(*(Residual(nn.BatchNorm1d(32)) for _ in range(2)))
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        assert not self.looks or x.shape[1] == 512
+        return self.blocks(self.pool(self.relu(x)))
+
+
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
+@pytest.mark.parametrize(("looks", "sliced"), [(False, "body.3.conv to body.3.pool"), (True, "body")])
+def test_only_the_stem_runs_in_slices_unless_the_model_looks_at_its_inner_results(looks, sliced):
+    def build():
+        torch.manual_seed(0)
+        return Net(pooled, Stemmed(looks))
+
+    got, _ = fit_capped(build, clips(64, 32), 0.45, route="recompute", rows=64)
+    assert got.reports[-1].submodules == (sliced,)
+
+
+def test_the_tokens_of_one_sequence_are_sliced_inside_checkpointed_blocks(tmp_path):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centre, self.mlp = Centre(), nn.Sequential(nn.Linear(12, 192), nn.Tanh(), nn.Linear(192, 12))
+
+        def forward(self, x):
+            return x + self.mlp(self.centre(x.tanh()))
+
+    def build():
+        torch.manual_seed(0)
+        return Net(pooled, *(Layer() for _ in range(5)))
+
+    got, _ = fit_capped(build, clips(1, 2048), 0.12, route="recompute", rows=1, offload_dir=tmp_path)
+    assert got.reports[-1].checkpointed
+    assert "body.3.mlp" in got.reports[-1].submodules
+
+
+def test_batch_norm_fits_in_any_memory_and_the_warning_names_what_is_quicker():
+    build, data = deep(lambda: nn.BatchNorm1d(64), depth=3), clips(64, 64, batches=1)
+    with pytest.warns(UserWarning, match=r"times as long as in stock") as said:
+        got, _ = fit_capped(build, data, 0.15, route="recompute")
+    (advice,) = [str(one.message) for one in said if "slicewise" in str(one.message)]
+    memory, size = re.search(r"`memory` of about ([\d.]+ \w+) .*`GhostBatchNorm\((\d+)", advice).groups()
+    fit(build(), data, MicroBatch(memory=memory))
+    fit(build(), data, MicroBatch(memory=got.reports[0].budget), GhostBatchNorm(int(size)), route="slices")
 
 
 def test_slices_of_one_sample_are_checkpointed():

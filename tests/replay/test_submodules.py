@@ -105,8 +105,11 @@ def test_the_tiles_of_one_sample_are_found_on_the_second_axis():
     assert slicing.rows == {"body": [3] * 4}
 
 
-def test_the_positions_of_one_sequence_are_not_taken_for_tiles():
-    assert not Pair(body=block).exact(lambda m: coupled(m.body(rows(1, 12))[0]), 1, 0.25).rows
+@pytest.mark.parametrize("shape", [(1, 12), (1, 1, 12)])
+def test_the_positions_of_one_sequence_are_sliced_where_nothing_mixes_them(shape):
+    pair = Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: x.cumsum(-2)), block()))
+    slicing = pair.exact(lambda m: coupled(m.body(rows(*shape)).view(12, 4)), 1, 0.25)
+    assert slicing.rows == {"body.0": [3] * 4, "body.2": [3] * 4}
 
 
 def test_a_short_list_of_images_is_not_cut_along_their_channels():
@@ -301,7 +304,7 @@ def normed(width=8, kind=nn.BatchNorm1d):
 @pytest.mark.parametrize(("ghost", "kind"), [(None, nn.BatchNorm1d), (None, nn.SyncBatchNorm), (2, nn.SyncBatchNorm)])
 def test_batch_norm_without_groups_sees_all_rows(ghost, kind):
     assert list(Pair(ghost, body=partial(normed, kind=kind)).exact(body, 12, 4).rows) == ["body.0"]
-    with pytest.raises(SlicingError, match=r"batch norm \(`body.1`\)"):
+    with pytest.raises(SlicingError, match=r"(batch norm|SyncBatchNorm) \(`body.1`\)"):
         Pair(ghost, names=["body"], body=partial(normed, kind=kind)).sliced(body, 12, 4)
 
 

@@ -212,7 +212,7 @@ def test_a_step_that_checkpoints_its_submodules(reentrant):
 def test_a_checkpointed_run_of_layers_is_not_taken_for_a_hook_that_keeps_a_slice(monkeypatch):
     def build():
         torch.manual_seed(1)
-        return Net(coupled, nn.Sequential(nn.Linear(12, 12), nn.Tanh()), nn.BatchNorm1d(12))
+        return Net(coupled, nn.Sequential(nn.Linear(12, 12), nn.Tanh()), nn.SyncBatchNorm(12))
 
     monkeypatch.setattr("slicewise.replay.manager.all_blocks", lambda _: (("body.3", "body.4"),))
     got, _ = fit_both(build, points(), MicroBatch(size=5, checkpoint_activations=True), route="recompute")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
+from slicewise.planning.norm_passes import asks_for_norm_passes
 from slicewise.planning.remedies import Remedies
 from slicewise.rejection import Cause, Rejection
 from slicewise.routes.base import Variant
@@ -118,6 +119,22 @@ def _recompute_offloaded(now: Situation) -> bool:
     return _recompute(now) and now.step.trains and now.remedies.activations.can_offload
 
 
+def _norm_passes(now: Situation) -> bool:
+    """Unless the arguments ask for them, in which case the plain rungs of recompute make them already."""
+    has_plain_norms = not now.step.norms.ghost and now.step.norms.any_active()
+    return (
+        has_plain_norms and _recompute(now) and now.step.recomputes and not asks_for_norm_passes(now.asked, now.samples)
+    )
+
+
+def _blocks(now: Situation) -> bool:
+    return _norm_passes(now) and now.step.trains and now.cuttable
+
+
+def _offloaded_blocks(now: Situation) -> bool:
+    return _blocks(now) and now.remedies.activations.can_offload
+
+
 def _last_slices(now: Situation) -> bool:
     """The proof has failed on earlier batches, or one call was preferred. Neither speaks against this batch."""
     fresh = now.objection is None or now.objection.is_inherited
@@ -147,6 +164,8 @@ LOWER_RUNGS = (
 """If none of these takes at most one more forward pass, logits are deferred and they are tried again."""
 
 UPPER_RUNGS = (
+    Rung("blocks in slices", "recompute", Variant.BLOCKS, _blocks, TIMES[Variant.PLAIN]),
+    Rung("blocks in slices, offloaded", "recompute", Variant.OFFLOADED_BLOCKS, _offloaded_blocks, TIMES[Variant.PLAIN]),
     Rung(
         "recompute, checkpointed",
         "recompute",
@@ -155,5 +174,6 @@ UPPER_RUNGS = (
         TIMES[Variant.CHECKPOINTED],
     ),
     Rung("recompute, offloaded", "recompute", Variant.OFFLOADED, _recompute_offloaded, math.inf),
+    Rung("recompute, with batch norm", "recompute", Variant.NORM_PASSES, _norm_passes, math.inf),
     Rung("slices, as a last resort", "accumulate", Variant.LAST_RESORT, _last_slices, math.inf),
 )

@@ -11,6 +11,8 @@ from slicewise.replay.savings import Savings
 from slicewise.routes.base import Plan
 from slicewise.step.step import Step
 
+_SLOW = "slow"
+
 
 def announce(report: Report, situation: Situation, plan: Plan, notices: Notices) -> None:
     """Say once how batches run, and warn of whatever differs from stock Lightning."""
@@ -25,6 +27,8 @@ def announce(report: Report, situation: Situation, plan: Plan, notices: Notices)
             f"{why_once(situation)}, and no submodule could run slice by slice. Set `memory` in place of `size`, "
             "which lets activations be checkpointed."
         )
+    if not notices.has_said(_SLOW) and (advice := plan.route.advice(plan)):
+        notices.warn(advice, key=_SLOW)
     for rejection in situation.rejected:
         if rejection.cause is Cause.USES_PADDING and situation.step.learns:
             notices.warn(f"`trim_padding` is switched off: {rejection.detail}.")

@@ -67,6 +67,7 @@ class Planner:
     """Sizes the batches of one loader.
 
     Attributes:
+        settings: What the user asks.
         size: The user's limit on the samples in a slice.
         room: The memory that an attempt may take.
         probes: Measure the step.
@@ -78,7 +79,7 @@ class Planner:
         self.size, self.room, self.remedies, self.probes = settings.size, room, remedies, Probes()
         self.kept = 0.0
         self.refused: Cut | None = None
-        self._multiple_of = settings.multiple_of
+        self.settings, self._multiple_of = settings, settings.multiple_of
         self._is_prepared = self._has_run_out = self._insists = False
         self._is_compiled: bool | None = None
         self._cut: tuple[Samples, Cut | Rejection] | None = None  # several rungs ask for the same one

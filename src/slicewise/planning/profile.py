@@ -71,6 +71,7 @@ class ModuleCall:
     first_save: int
     inputs: list[Storage]
     after: "ModuleCall | None"  # the call just before it, if it takes that one's output
+    is_prompt: bool = False  # the step has run no operation since the last call ended
     end: int = 0
     next_save: int = 0
     next_call: int = 0
@@ -104,6 +105,7 @@ class Recorder(Interceptor):
         self.running: list[str] = []
         self._module, self._device = module, device
         self._work = 0.0
+        self._idle_until = -1  # the time since a call ended, as far as only the recorder has run operations
         self._collectives = Collectives()
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}
         self._stand_ins: weakref.WeakValueDictionary[int, _StandIn] = weakref.WeakValueDictionary()
@@ -174,7 +176,9 @@ class Recorder(Interceptor):
     def _call(self, name: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not is_ours_to_save(self._pack):
             return forward(*args, **kwargs)
+        is_prompt = self._now() == self._idle_until
         call, plain = self._begin(name, (args, kwargs))
+        call.is_prompt, self._idle_until = is_prompt, self._now() if is_prompt else -1
         collectives = self._collectives.count
         self.running.append(name)
         output = forward(*args, **kwargs)
@@ -183,7 +187,7 @@ class Recorder(Interceptor):
         call.end, call.next_save, call.next_call = self._now(), len(self.profile.saves), len(self.profile.calls)
         call.outputs = [storage for tensor in outputs if (storage := self._storage(tensor))]
         call.repeatable = plain and collectives == self._collectives.count and not any(map(is_wrapper, outputs))
-        self._last = call, LastOutput(output)
+        self._last, self._idle_until = (call, LastOutput(output)), call.end
         return output
 
     def _begin(self, name: str, given: Any) -> tuple[ModuleCall, bool]:

@@ -1,6 +1,7 @@
 """Finds the rows in the arguments of a submodule, and cuts them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def _columns(node: Any, path: Path, axis: int, count: int, top: bool = False) ->
         if splitter.count(node) == count:
             yield Column(path, node, count)
     elif isinstance(node, Array):
-        matching = [other for other, size in enumerate(node.shape[:2]) if size == count]
+        matching = [other for other, size in enumerate(node.shape[: max(2, axis + 1)]) if size == count]
         if matching:
             yield Column(path, node, count, axis if axis in matching else matching[0])
     elif not top and isinstance(node, list) and len(node) == count and next(_counts(node[0], axis), 0) != count:
@@ -77,6 +78,18 @@ def split(rows: Samples, slices: Sequence[range]) -> list[Arguments]:
         for column in rows.columns
     }
     return [tree.replace(rows.batch, {path: cut[i] for path, cut in pieces.items()}) for i in range(len(slices))]
+
+
+def activations(rows: Samples) -> dict[Path, Tensor]:
+    """The tensors that are cut and that the step has computed, so that nothing else may keep them until backward."""
+    plain = {c.path: c.value for c in rows.columns if type(c.value) is Tensor and storage_of(c.value)[1]}
+    return {path: tensor for path, tensor in plain.items() if tensor.grad_fn is not None and torch.is_grad_enabled()}
+
+
+def with_tensors(rows: Samples, tensors: dict[Path, Tensor]) -> Samples:
+    """The same rows, with other tensors at some paths."""
+    columns = [replace(column, value=tensors.get(column.path, column.value)) for column in rows.columns]
+    return Samples(tree.replace(rows.batch, tensors), columns)
 
 
 def taken(rows: Samples, count: int) -> Arguments:

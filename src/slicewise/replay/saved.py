@@ -1,11 +1,12 @@
 """A tensor that is saved for backward, and whose memory may be elsewhere until then."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 SMALL = 1024  # bytes; a tensor below this stays where it is
 
@@ -51,6 +52,20 @@ class SavedActivation:
             return self._source(self)
         assert self.tensor is not None
         return self.tensor
+
+
+def saved_by_autograd(tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+    """Save tensors as an operation does, so that checkpointing can drop them and offloading can move them."""
+    holder = _Holder.apply(*tensors)  # type: ignore[no-untyped-call]
+    return lambda: holder.grad_fn.saved_tensors
+
+
+class _Holder(torch.autograd.Function):
+    @staticmethod
+    @override
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[0].new_empty(0)
 
 
 @dataclass(frozen=True)

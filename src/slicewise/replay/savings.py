@@ -12,19 +12,23 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class Savings:
-    """What a step does to need less memory. `Savings()` is nothing, and is falsy.
+    """What a step does to need less memory. It is falsy if it checkpoints and offloads nothing.
 
     Attributes:
         blocks: The blocks to checkpoint.
         offloaded: The bytes of saved tensors that leave the device, the earliest first.
         offload_all: All of them leave. `offloaded` is then an estimate, or 0 if nothing has been measured.
         in_flight: The most bytes that may be on their way out or back, and so still take room on the device.
+        norm_passes: Plain batch norm may run in slices, at the cost of passes for its statistics.
+        sliced: The only blocks to run in slices, if those have been chosen.
     """
 
     blocks: tuple[BlockNames, ...] = ()
     offloaded: int = 0
     offload_all: bool = False
     in_flight: int = 0
+    norm_passes: bool = False
+    sliced: tuple[BlockNames, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.blocks) or self.offloads

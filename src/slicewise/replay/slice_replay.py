@@ -4,8 +4,8 @@ A checkpoint around each slice would keep every slice's graph, and autograd woul
 of the weights. Nor could a replay be cut finer when memory runs out, or a gradient penalty run in slices.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -18,6 +18,7 @@ from typing_extensions import override
 
 from slicewise.batch import tree
 from slicewise.errors import SlicingError
+from slicewise.layers.batchnorm.whole import Gathered, WholeBatchNorms
 from slicewise.memory.oom import retry_smaller
 from slicewise.replay.excerpts import differ, excerpt_of
 from slicewise.replay.recorded import RecordedCall
@@ -48,6 +49,7 @@ class SliceFunction:
         starting: Surrounds the first run of a slice.
         replaying: Surrounds the whole backward pass.
         differentiating: Surrounds the backward pass through the graph of a slice.
+        norms: Its batch norm, if that takes the statistics of all slices.
     """
 
     run: Callable[[int, Any], Any]
@@ -59,6 +61,7 @@ class SliceFunction:
     starting: Callable[[int], AbstractContextManager[Any]] = nullcontext
     replaying: Callable[[], AbstractContextManager[Any]] = nullcontext
     differentiating: Callable[[int], AbstractContextManager[Any]] = nullcontext
+    norms: WholeBatchNorms | None = None
 
 
 @dataclass
@@ -91,6 +94,8 @@ class SliceReplay:
         self._versions: list[int] = []
         self._excerpts: list[Tensor] | None = None  # of the first slice's outputs
         self._reentrant = self._random = False
+        self._emptied: list[Tensor] = []
+        self._fetch: Callable[[], list[Tensor]] = list
 
     def forward(self, copy: Copy = lambda index, position, tensor: tensor.clone()) -> list[Any]:
         """The output of each slice, differentiable with respect to everything that the function used.
@@ -101,6 +106,8 @@ class SliceReplay:
         if torch.is_grad_enabled():
             self._parts = [tree.map_tensors(part, self._stand_ins.leaf) for part in self._parts]
         outputs = [self._output(index, copy) for index in range(len(self._parts))]
+        if self._function.norms and self._function.norms.calls:
+            self._normalise(self._function.norms, outputs)
         flat = [tensor for output in outputs for tensor in _differentiable(output)]
         if not flat or not self._first_runs:
             return outputs
@@ -114,12 +121,21 @@ class SliceReplay:
         attached = iter(attach(self, [tensor.detach() for tensor in flat], *inputs))
         return [tree.map_tensors(out, lambda t: next(attached) if t.requires_grad else t, True) for out in outputs]
 
+    def release(self, paths: Sequence[tree.Path], fetch: Callable[[], Sequence[Any]]) -> None:
+        """After the forward pass, let go of the computed tensors at some paths. `fetch` gives the parts again."""
+        self._emptied = [tree.at(part, path) for part in self._parts for path in paths]
+        self._fetch = lambda: [tree.at(part, path) for part in fetch() for path in paths]
+        for leaf in self._emptied:
+            self._stand_ins.empty(leaf)
+
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
         """The gradient of each input, given that of each output."""
         if self._call.is_spoilt or self._versions != [target._version for target in self._targets]:
             raise self._function.failure("had a parameter or an input changed in place before its backward pass")
         if any(gradient is not None and _is_vectorized(gradient) for gradient in gradients):
             raise self._function.failure("gets batched gradients, from `is_grads_batched` or `vectorize`")
+        if self._function.norms and self._function.norms.calls and (self._reentrant or torch.is_grad_enabled()):
+            raise self._function.failure("has batch norm, and a reentrant checkpoint or a gradient of its gradient")
         remaining = iter(gradients)
         by_slice = [[next(remaining) for _ in range(first.outputs)] for first in self._first_runs]
         backward = self._differentiable_backward if torch.is_grad_enabled() else self._backward
@@ -128,7 +144,39 @@ class SliceReplay:
             with self._function.replaying():
                 return backward(by_slice, wanted)
 
-        return retry_smaller(attempt, lambda _: self._shrink(), self._call.device)
+        with self._filled():
+            return retry_smaller(attempt, lambda _: self._shrink(), self._call.device)
+
+    @contextmanager
+    def _filled(self) -> Iterator[None]:
+        for leaf, source in zip(self._emptied, self._fetch(), strict=True):
+            self._stand_ins.fill(leaf, source)
+        yield
+        if not torch.is_grad_enabled():  # or else the graph of this backward pass needs them
+            for leaf in self._emptied:
+                self._stand_ins.empty(leaf)
+
+    def _normalise(self, norms: WholeBatchNorms, outputs: list[Any]) -> None:
+        """Find the moments of the whole batch, and overwrite the outputs of the first pass, which had other ones."""
+
+        def run(index: int, has_graph: bool = torch.is_grad_enabled()) -> list[Tensor]:
+            with torch.set_grad_enabled(has_graph):
+                return [t.detach() for t in tree.tensors(self._run(self._function.again, index)[0], objects=True)]
+
+        for _ in norms.passes_for_moments():
+            for index in range(len(outputs)):
+                with suppress(Gathered), self._call.repeated(partial(run, index), index):
+                    pass
+        for index, output in enumerate(outputs):
+            kept = tree.tensors(output, objects=True)
+            with self._call.repeated(partial(run, index), index) as final:
+                if [tensor.shape for tensor in kept] != [tensor.shape for tensor in final]:
+                    raise self._function.failure("returns tensors whose sizes depend on batch norm")
+                for at, tensor in enumerate(kept):
+                    tensor.data.copy_(final[at])
+                if index == 0 and self._excerpts is not None:
+                    self._excerpts = _excerpts([new for new, old in zip(final, kept, strict=True) if old.requires_grad])
+                final.clear()
 
     def _shrink(self) -> bool:
         """Smaller slices would draw other dropout masks than the forward pass did. They round otherwise, too."""
@@ -146,6 +194,8 @@ class SliceReplay:
     def _output(self, index: int, copy: Copy) -> Any:
         """The output of a slice, which is copied once its graph has gone."""
         with self._function.starting(index):
+            if torch.is_grad_enabled() or self._function.norms:
+                self._call.begin(index)
             output = (
                 self._first_run(index) if torch.is_grad_enabled() else self._function.run(index, self._parts[index])
             )
@@ -155,7 +205,6 @@ class SliceReplay:
         )
 
     def _first_run(self, index: int) -> Any:
-        self._call.begin(index)
         since = graph.now()
         output, closed_over = self._run(self._function.run, index)
         flat = _differentiable(output)
@@ -171,7 +220,7 @@ class SliceReplay:
             leaves += [p for layer in self._call.layers for p in layer.parameters(recurse=False) if p.requires_grad]
         self._first_runs.append(_FirstRun(list(map(WeakIdRef, _distinct(leaves))), closed_over, len(flat)))
         if self._function.compares and index == 0:
-            self._excerpts = [excerpt_of(tensor) for tensor in flat if is_dense(tensor)]
+            self._excerpts = _excerpts(flat)
         return tree.map_tensors(output, lambda t: t.detach().requires_grad_(t.requires_grad), objects=True)
 
     def _again(self, index: int) -> list[Tensor]:
@@ -180,29 +229,33 @@ class SliceReplay:
         outputs, first = _differentiable(output), self._first_runs[index]
         if len(outputs) != first.outputs or closed_over != first.closed_over:
             raise self._function.failure("used other tensors when it ran again in backward")
-        if self._excerpts is not None and index == 0:
-            excerpts = [excerpt_of(tensor) for tensor in outputs if is_dense(tensor)]
-            if differ(self._excerpts, excerpts, self._call.surroundings[0].autocasts):
-                raise self._function.failure("gave other values in backward, as if it read a global that the step sets")
+        autocasts = self._call.surroundings[0].autocasts
+        if self._excerpts is not None and index == 0 and differ(self._excerpts, _excerpts(outputs), autocasts):
+            raise self._function.failure("gave other values in backward, as if it read a global that the step sets")
         return outputs
 
     def _backward(self, gradients: list[list[Tensor | None]], wanted: Sequence[bool]) -> list[Tensor | None]:
         sums = GradientSums()
         asked = {id(t) for t, want in zip(self._targets, wanted, strict=True) if want or self._reentrant}
 
-        def add(index: int, first: _FirstRun) -> None:
-            leaves = [leaf for leaf in first.targets() if id(leaf) in asked and leaf.requires_grad]
-            if leaves and any(gradient is not None for gradient in gradients[index]):
-                with (
-                    self._call.repeated(partial(self._again, index), index) as outputs,
-                    self._function.differentiating(index),
-                ):
-                    roots, seeds = _seeded(outputs, gradients[index])
-                    outputs.clear()  # those without a gradient may go
-                    sums.add(roots, seeds, leaves, self._reentrant)
+        def pull_back(index: int, use: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+            with (
+                self._call.repeated(partial(self._again, index), index) as outputs,
+                self._function.differentiating(index),
+            ):
+                roots, seeds = _seeded(outputs, gradients[index])
+                outputs.clear()  # those without a gradient may go
+                use(roots, seeds)
 
-        for index, first in reversed(list(enumerate(self._first_runs))):
-            add(index, first)
+        # The outputs of a call with batch norm are joined, so all its slices have gradients, or none.
+        seeded = [index for index, own in enumerate(gradients) if any(gradient is not None for gradient in own)]
+        if (norms := self._function.norms) and seeded:
+            for _ in norms.passes_for_sums():
+                for index in seeded:
+                    pull_back(index, norms.add_sums)
+        for index in reversed(seeded):
+            if leaves := [t for t in self._first_runs[index].targets() if id(t) in asked and t.requires_grad]:
+                pull_back(index, partial(sums.add, leaves=leaves, reentrant=self._reentrant))
         return [sums.pop(target) for target in self._targets]
 
     def _differentiable_backward(self, gradients: list[list[Tensor | None]], wanted: Sequence[bool]) -> list[Any]:
@@ -240,6 +293,10 @@ class SliceReplay:
 
 def _differentiable(output: Any) -> list[Tensor]:
     return [tensor for tensor in tree.tensors(output, objects=True) if tensor.requires_grad]
+
+
+def _excerpts(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [excerpt_of(tensor) for tensor in tensors if is_dense(tensor)]
 
 
 def _is_vectorized(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """One call of a submodule, run slice by slice under the proof."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from slicewise.batch import tree
 from slicewise.batch.cuts import SliceConstraints, balanced
@@ -16,6 +17,7 @@ from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm.scopes import BatchNorms
+from slicewise.layers.batchnorm.whole import WholeBatchNorms
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.memory.failures import is_users, summary, users_code
 from slicewise.proof.arguments import give
@@ -28,7 +30,8 @@ from slicewise.proof.tracer import Function
 from slicewise.rejection import Cause, Rejected
 from slicewise.replay.joined import InPlaceJoiner
 from slicewise.replay.recorded import RecordedCall
-from slicewise.replay.rows import Arguments, apart, find_rows, laid_out, split, taken
+from slicewise.replay.rows import Arguments, activations, apart, find_rows, laid_out, split, taken, with_tensors
+from slicewise.replay.saved import SavedActivation, saved_by_autograd
 from slicewise.replay.slice_replay import ReachesOutside, SliceFunction, SliceReplay
 from slicewise.replay.slicing import Slicing
 from slicewise.state import graph
@@ -66,6 +69,16 @@ class Callee:
     active_norms: list[str]
     is_checkpointed: bool
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether it normalises by ghost groups."""
+        return bool(self.active_norms and self.norms.ghost)
+
+    @property
+    def needs_passes(self) -> bool:
+        """Whether it normalises by the whole batch."""
+        return bool(self.active_norms) and not self.norms.ghost
+
 
 @dataclass(frozen=True)
 class RowCut:
@@ -96,6 +109,7 @@ class SlicedCall:
 
     Attributes:
         slices: The rows of each slice.
+        norms: Its batch norm, if that is the whole batch's.
     """
 
     def __init__(self, callee: Callee, cut: RowCut, prover: Prover, slicing: Slicing) -> None:
@@ -110,20 +124,41 @@ class SlicedCall:
         self._untraced: set[int] = set()  # the slices in which the proof stepped aside for the whole call
         self._axes: list[int | None] = []  # where each output of the latest slice has its rows
         self._changes_state = self._closes_over = False
+        self.norms: WholeBatchNorms | None = None
 
-    def run(self) -> Any:
+    def run(self, is_replay: bool = False) -> Any:
         """The joined output. State changes once, as in a single call.
+
+        The replay of a checkpoint ends at the last tensor that it needs, so there the inputs are saved first.
 
         Raises:
             Rejected: Slices would not give the output of the whole. The call is undone.
         """
+        inputs = activations(self._rows)
+        saved = saved_by_autograd(list(inputs.values())) if inputs and is_replay else None
         try:
-            with self._callee.alone():
-                return self._prover.prove(self._begin, self._forward, self.undo)
+            with self._callee.alone(), self._uncompiled():
+                output, replay = self._prover.prove(self._begin, self._forward, self.undo)
         except Rejected:
             del self._proof  # its last trace would pass for a hook that keeps a tensor
             self.undo()
             raise
+        if self.norms:
+            self.norms.move_statistics()
+        if inputs:
+            self._release(replay, inputs, saved or saved_by_autograd(list(inputs.values())))
+        return output
+
+    def _release(self, replay: SliceReplay, inputs: dict[Path, Tensor], saved: Callable[[], Sequence[Tensor]]) -> None:
+        """Hold the inputs through autograd alone, where checkpointing and offloading reach them."""
+        paths, slices = list(inputs), self.slices
+        shapes = {path: torch.empty_strided(t.shape, t.stride(), device="meta") for path, t in inputs.items()}
+        rows = self._rows = with_tensors(self._rows, shapes)
+        self._cut = replace(self._cut, rows=rows)
+        replay.release(paths, lambda: split(with_tensors(rows, dict(zip(paths, saved(), strict=True))), slices))
+        for kept in self._call.inputs:
+            kept.release(SavedActivation.get)  # only its version is of use
+        del self._given
 
     def undo(self) -> None:
         """After a failure, restore the state that the call found."""
@@ -141,12 +176,14 @@ class SlicedCall:
 
     def _begin(self) -> Proof:
         self._untraced.clear()
+        if self._callee.needs_passes:
+            self.norms = WholeBatchNorms(self._callee.norms, self._callee.failure)
         extents = [Extent(len(piece)) for piece in self.slices]
         self._proof = Proof(self._prover, self._slicing.device, extents, self._cut.constraints, strict=True)
         self._proof.may_probe_all = len(extents) > 1 and not self._slicing.is_measured
         return self._proof
 
-    def _forward(self, proof: Proof) -> Any:
+    def _forward(self, proof: Proof) -> tuple[Any, SliceReplay]:
         callee, joiner = self._callee, InPlaceJoiner([len(piece) for piece in self.slices])
         function = SliceFunction(
             self._first,
@@ -157,16 +194,17 @@ class SlicedCall:
             starting=self._starting,
             replaying=self._replaying,
             differentiating=self._differentiating,
+            norms=self.norms,
         )
         replay = SliceReplay(function, self._call, split(self._rows, self.slices))
         try:
-            with callee.norms.pooled() if callee.active_norms else callee.norms.ungrouped():
+            with callee.norms.pooled() if callee.has_groups else callee.norms.ungrouped():
                 outputs = replay.forward(lambda index, at, tensor: joiner.keep(index, at, tensor, self._axes[at]))
                 if len(outputs) > 1:
-                    return self._joined(outputs, joiner)
+                    return self._joined(outputs, joiner), replay
                 self._certify()
                 proof.settle()
-                return outputs[0]
+                return outputs[0], replay
         except ReachesOutside:  # such as a weight that the step computed before the call
             if self._closes_over:
                 raise Rejected(Cause.UNREADABLE_LOSS, "it uses a graph that was made on another thread") from None
@@ -203,7 +241,7 @@ class SlicedCall:
             self._made += [weakref.ref(new.untyped_storage()) for new, old in pairs if new is not old]
         function = partial(self._traced, index, arguments, outputs)
         probe = partial(SlicedCall._probe, weakref.proxy(self))  # the proof keeps it, and a cycle would keep the batch
-        with inputs_checked(self._slicing.device, Trust(len(self.slices[index]), ())):
+        with inputs_checked(self._slicing.device, Trust(len(self.slices[index]), ())), self._unsaving():
             run = self._proof.follow(function, probe, self._made if index == 0 else None)
         self._changes_state |= run.has_written or bool(run.report["state"]) or graph.hooks_registered() != hooks
         self._check(run, outputs[0])
@@ -228,7 +266,11 @@ class SlicedCall:
         give(trace, arguments, self._rows, writable=False)
         trace.may_write = self._before.can_restore
         torch.clear_autocast_cache()  # each trace must show the same casts
-        with users_code(), Collectives().watched(_refuse_collective) if is_distributed() else nullcontext():
+        with (
+            self.norms.proving(index) if self.norms else nullcontext(),
+            users_code(),
+            Collectives().watched(_refuse_collective) if is_distributed() else nullcontext(),
+        ):
             outputs.append(trace.call_of(self._callee.module, call, *args, **kwargs))
         with trace.pausing():
             state = self._before.changes()
@@ -239,6 +281,14 @@ class SlicedCall:
     def _method(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._slicing.inside():
             return self._callee.method(*args, **kwargs)
+
+    def _uncompiled(self) -> AbstractContextManager[Any]:
+        """The passes for batch norm end at a layer, and count its calls, which a compiled graph cannot do."""
+        return torch.compiler.set_stance("force_eager") if self._callee.needs_passes else nullcontext()
+
+    def _unsaving(self) -> AbstractContextManager[Any]:
+        """Nor could the replay of a checkpointed block tell which calls are its own. Hooks keep checkpointing away."""
+        return saved_tensors_hooks(SavedActivation, SavedActivation.get) if self.norms else nullcontext()
 
     def _check(self, run: Run, output: Any) -> None:
         """A call may give nothing but its rows."""
@@ -255,6 +305,8 @@ class SlicedCall:
             raise Rejected(Cause.OUTPUTS_DIFFER, "it returns a function or an iterator, which may hide one slice")
         if len(self._slicing.logs) != self._logged or self._before.appended():
             raise Rejected(Cause.CHANGES_STATE, "it logs, or appends to a list")
+        if self.norms and run.pulls:
+            raise Rejected(Cause.BATCH_NORM, "it has batch norm, and gives Python a sum over the samples")
         if run.has_hooks:
             with self._slicing.inside():  # if memory runs out, smaller slices are the better answer
                 _try_backward(output)
@@ -296,7 +348,7 @@ class SlicedCall:
     @contextmanager
     def _replaying(self) -> Iterator[None]:
         callee = self._callee
-        with callee.alone(), callee.norms.pooled() if callee.active_norms else nullcontext():
+        with callee.alone(), callee.norms.pooled() if callee.has_groups else nullcontext():
             yield
 
     def _again(self, index: int, part: Arguments) -> Any:
@@ -309,7 +361,10 @@ class SlicedCall:
 
     def _repeat(self, index: int, arguments: Arguments) -> Any:
         """Compiled code draws other random numbers, so a slice runs compiled just where it did at first."""
-        run = self._proof.runs[index]
+        run, (args, kwargs) = self._proof.runs[index], arguments
+        if self.norms:
+            with self.norms.repeating(), self._unsaving(), users_code():
+                return self._method(*args, **kwargs)
         if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis, run.extent.size)):
             with self._scope(self._callee.norms.silent, run.extent.size):
                 return SlicedCall(self._callee, replace(self._cut, rows=rows), self._prover, self._slicing).run()
@@ -317,7 +372,6 @@ class SlicedCall:
             outputs: list[Any] = []
             self._proof.replay(partial(self._traced, None, arguments, outputs), run).without_tensors()
             return outputs.pop()
-        args, kwargs = arguments
         with run.compiled_as_before():
             return self._method(*args, **kwargs)
 
@@ -325,12 +379,13 @@ class SlicedCall:
     def _differentiating(self, index: int) -> Iterator[None]:
         """A checkpoint inside the submodule runs its layers again here, and moves batch norm's statistics again."""
         run = self._proof.runs[index]
-        with self._scope(self._callee.norms.slice, run.extent.size), run.compiled_as_before():
+        scope = self.norms.differentiating() if self.norms else self._scope(self._callee.norms.slice, run.extent.size)
+        with scope, run.compiled_as_before():
             yield
 
     def _shrink(self) -> bool:
         has_pulls = any(run.pulls for run in self._proof.runs)  # finer slices would have other totals
-        if not self._slicing.may_shrink() or has_pulls or (finer := self._cut.halved()) is None:
+        if not self._slicing.may_shrink() or has_pulls or self.norms or (finer := self._cut.halved()) is None:
             return False
         self._cut = finer
         return True
@@ -340,7 +395,7 @@ class SlicedCall:
     ) -> AbstractContextManager[None]:
         """One of batch norm's scopes, for so many rows."""
         per_sample = self._cut.per_sample
-        return enter(per_sample and rows // per_sample) if self._callee.active_norms else nullcontext()
+        return enter(per_sample and rows // per_sample) if self._callee.has_groups else nullcontext()
 
 
 def _plain_axis(role: object) -> int | None:

@@ -9,6 +9,7 @@ import torch
 
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Rejection
+from slicewise.replay.savings import BlockNames
 
 _MOST_VIEWS = 4  # more rows than this for each sample are its tokens or tiles, which a slice should hold together
 
@@ -26,10 +27,13 @@ class Slicing:
         can_restart: Whether the step can still be run again.
         is_measured: The step runs only for its memory to be measured, perhaps on a few of the samples.
         limiting: Surrounds a probe that is larger than a slice, and stops it before it takes too much memory.
+        norm_passes: Plain batch norm may run in slices, at the cost of passes for its statistics.
+        blocks: The only blocks to slice; by default, the outermost submodules that can be.
         rows: For each submodule that was sliced, the rows in each slice of each call.
         most_rows: The rows of the largest call that was sliced, also if it ran out of memory.
         objections: Why other submodules were not sliced.
         outputs: The bytes that each sliced submodule returned.
+        norm_calls: For each that took such passes, the calls of batch norm layers in one call of it.
         failed_inside: Memory ran out inside a slice.
     """
 
@@ -41,10 +45,13 @@ class Slicing:
     can_restart: Callable[[], bool] = lambda: True
     is_measured: bool = False
     limiting: Callable[[], AbstractContextManager[object]] = nullcontext
+    norm_passes: bool = False
+    blocks: Sequence[BlockNames] = ()
     rows: dict[str, list[int]] = field(default_factory=dict)
     most_rows: int = 0
     objections: dict[str, Rejection] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
+    norm_calls: dict[str, int] = field(default_factory=dict)
     failed_inside: bool = False
 
     def in_rows(self, samples: float, rows: int) -> int:

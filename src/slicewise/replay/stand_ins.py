@@ -35,6 +35,15 @@ class StandIns:
         """The tensor that a leaf stands in for; the leaf itself if it is no stand-in."""
         return self._sources.get(id(leaf), leaf)
 
+    def empty(self, leaf: Tensor) -> None:
+        """Let go of the tensor that a leaf stands in for, and of its memory."""
+        self._leaves.pop(id(self._sources.pop(id(leaf))), None)
+        leaf.data = leaf.new_empty(0)
+
+    def fill(self, leaf: Tensor, source: Tensor) -> None:
+        """Give an emptied leaf that tensor again."""
+        leaf.data, self._sources[id(leaf)] = source.detach(), source
+
 
 class Closure(TorchFunctionMode):
     """Replaces each tensor whose graph was not made in this block, on this thread, by its stand-in.

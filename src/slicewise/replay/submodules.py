@@ -27,9 +27,11 @@ from slicewise.memory.oom import retry_smaller
 from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejected, Rejection, Restart
 from slicewise.replay.blocks import sliceable_layers
+from slicewise.replay.chains import Chains
 from slicewise.replay.interception import Interception, outside_compiler
 from slicewise.replay.rows import Arguments, find_rows, signature
 from slicewise.replay.saved import top_pack_hook
+from slicewise.replay.savings import name_of
 from slicewise.replay.sliced_call import Callee, RowCut, SlicedCall
 from slicewise.replay.slicing import Slicing
 from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
@@ -48,6 +50,9 @@ class Submodules:
         norms: Its batch norm layers.
         spared: Layers never to slice.
         independent: Submodules that the user vouches for.
+
+    Attributes:
+        chains: Makes one call of a run of them.
     """
 
     def __init__(
@@ -59,7 +64,7 @@ class Submodules:
         independent: Sequence[nn.Module],
     ) -> None:
         self._root, self._names, self._norms, self._independent = module, names, norms, independent
-        self._spared = set(spared)
+        self._spared, self.chains = set(spared), Chains(module)
         self._provers: dict[Hashable, Prover] = {}
         self._objections: dict[Hashable, Rejection] = {}  # for each kind of call that runs whole
         self._unrepeatable: dict[tuple[type, ...], str] = {}  # by the classes of a submodule's layers: why
@@ -72,10 +77,15 @@ class Submodules:
     @contextmanager
     def sliced(self, slicing: Slicing) -> Iterator[None]:
         """Slice the submodules that are called inside the block."""
-        found = sliceable_layers(self._root, self._names).items()
+        chosen = {name_of(block): self.chains.module(block) for block in slicing.blocks}
+        found = (chosen or sliceable_layers(self._root, self._names)).items()
         layers = {name: one for name, one in found if one not in self._spared and not isinstance(one, _BatchNorm)}
         self._context, self._reporting, self._sliced = copy_context(), set(), set()
-        with Interception(layers, self._enter, self._entries) as self._interception, patched(self, "_slicing", slicing):
+        with (
+            Interception(layers, self._enter, self._entries) as self._interception,
+            self.chains.joined(slicing.blocks, lambda: self._slicing is not None),
+            patched(self, "_slicing", slicing),
+        ):
             yield
 
     def _entries(self, layer: nn.Module) -> list[str]:
@@ -101,8 +111,8 @@ class Submodules:
             active_norms=[norm for norm in norms.among(inside) if norms.is_active(norms.layers[norm])],
             is_checkpointed=getattr(top_pack_hook(), "__module__", None) == _CHECKPOINT,
         )
-        objection = self._plain_objection(callee)
-        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing.samples, bool(callee.active_norms)):
+        objection = self._plain_objection(callee, slicing.norm_passes)
+        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing.samples, callee.has_groups):
             kind = name, id(layer), layer.training, torch.is_grad_enabled(), callee.is_checkpointed, signature(rows)
             cut = self._objections.get(kind) or self._cut(slicing, callee, axis, rows)
             outcome = cut if isinstance(cut, Rejection) else self._try(slicing, callee, cut, kind)
@@ -126,7 +136,9 @@ class Submodules:
 
     def _cut(self, slicing: Slicing, callee: Callee, axis: int, rows: Samples) -> RowCut | Rejection:
         limit = slicing.in_rows(slicing.size, rows.count)
-        if not callee.active_norms:
+        if callee.needs_passes and limit >= rows.count:
+            return Rejection(Cause.BATCH_NORM, "it has batch norm, and its rows make up one slice")
+        if not callee.has_groups:
             return RowCut(rows, axis, limit, SliceConstraints(), None)
         samples = self._norms.samples  # there are none if the batch cannot be cut, and groups are then made of rows
         if samples and rows.count % samples:
@@ -142,6 +154,7 @@ class Submodules:
             independent = [layer for layer in self._independent if layer in callee.inside]
             self._provers[kind] = Prover(callee.module, independent, closes_over=True)
         call = SlicedCall(callee, cut, self._provers[kind], slicing)
+        is_replay = kind in self._sliced and torch._C._current_graph_task_id() != -1
 
         def shrink(_: Exception) -> bool:
             nonlocal call, cut
@@ -152,12 +165,14 @@ class Submodules:
             return True
 
         try:
-            output = retry_smaller(lambda: call.run(), shrink, slicing.device)
+            output = retry_smaller(lambda: call.run(is_replay), shrink, slicing.device)
         except Rejected as rejected:
             self._objections[kind] = replace(rejected.rejection, error=None)
         else:
             self._sliced.add(kind)
             slicing.note(callee.name, call.slices, size_of(tree.tensors(output, True), slicing.device))
+            if call.norms:
+                slicing.norm_calls[callee.name] = len(call.norms.calls)
             return output
         # A checkpoint that makes an earlier call again would not find what that has saved.
         if call.has_leaked() or (kind in self._sliced and slicing.can_restart()):
@@ -169,12 +184,16 @@ class Submodules:
         self._unrepeatable[tuple(map(type, inside))] = reason
         return _restart(slicing, f"`{name}` {reason}")
 
-    def _plain_objection(self, callee: Callee) -> Rejection | None:
+    def _plain_objection(self, callee: Callee, norm_passes: bool) -> Rejection | None:
         """What speaks against slicing a submodule, and needs no trace."""
         if reason := self._unrepeatable.get(tuple(map(type, callee.inside))):
             return Rejection(Cause.UNREADABLE_LOSS, f"it {reason}")
         for name in callee.active_norms:
-            if not self._norms.ghost or isinstance(self._norms.layers[name], nn.SyncBatchNorm):
+            if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
+                return Rejection(
+                    Cause.BATCH_NORM, f"it has a SyncBatchNorm (`{name}`), where plain batch norm would do"
+                )
+            if callee.needs_passes and not norm_passes:
                 return Rejection(Cause.BATCH_NORM, f"it has batch norm (`{name}`)")
             if callee.is_checkpointed:
                 return Rejection(Cause.BATCH_NORM, f"the checkpoint around it moves the statistics of `{name}` twice")
@@ -203,11 +222,16 @@ def _checkpoint_is_selective() -> bool:
     return any(type(mode).__module__ == _CHECKPOINT for mode in _get_current_dispatch_mode_stack())
 
 
-def _ways_to_cut(arguments: Arguments, samples: int, normed: bool) -> list[tuple[int, Samples]]:
-    """The axes that may hold the rows of a call, the likelier first. Batch norm has them on the first."""
-    first, second = find_rows(arguments, 0, samples), None if normed else find_rows(arguments, 1, samples)
-    ways = [(0, first)] if first else []
-    # One sample may hold tiles there. With fewer dimensions those are the positions of a sequence.
-    if second and (samples == second.count or (samples == 1 and getattr(second.columns[0].value, "ndim", 0) > 3)):
+def _ways_to_cut(arguments: Arguments, samples: int, has_groups: bool) -> list[tuple[int, Samples]]:
+    """The axes that may hold the rows of a call, the likelier first. Ghost groups have them on the first."""
+    ways = [(0, first)] if (first := find_rows(arguments, 0, samples)) else []
+    if has_groups:
+        return ways
+    if (second := find_rows(arguments, 1, samples)) and second.count == samples:
         ways.append((1, second))
+    elif samples == 1:  # its tokens, points or tiles may lie on any axis before that of the features
+        shape = next((tensor.shape for tensor in tree.tensors(arguments) if not tensor.is_nested), ())
+        axis = next((axis for axis in range(1, len(shape) - 1) if shape[axis] > 1), None)
+        if axis is not None and (inner := find_rows(arguments, axis, samples)):
+            ways.append((axis, inner))
     return sorted(ways, key=lambda way: way[1].count != samples)

@@ -25,6 +25,9 @@ class Variant(Enum):
     TRIMMED = auto()  # without each slice's padding
     CHECKPOINTED = auto()
     OFFLOADED = auto()
+    BLOCKS = auto()  # only some blocks are sliced, with their batch norm, and the others are checkpointed
+    OFFLOADED_BLOCKS = auto()
+    NORM_PASSES = auto()  # the outermost submodules are sliced, with all their batch norm
     LAST_RESORT = auto()  # although the proof has failed on earlier batches
 
 
@@ -37,12 +40,14 @@ class Plan:
         variant: What the rung asked.
         fit: The slices and the savings.
         size: Under recompute, the samples' worth of rows in a slice. It may be a fraction.
+        outside: Under recompute, what learns from running out of memory outside the slices.
     """
 
     route: "Route"
     variant: Variant
     fit: Fit
     size: float = 0
+    outside: Fit | None = None
 
     @property
     def cut(self) -> Cut:
@@ -106,6 +111,10 @@ class Route(ABC):
 
         A route may leave backward to the training loop. What must surround that goes on the `scope`.
         """
+
+    def advice(self, plan: Plan) -> str | None:
+        """After a run: if it was slow, by how much, and what would be quicker."""
+        return None
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         """Learn from a run. After running out of memory, the next plan must need less, or be a rejection."""

@@ -1,6 +1,7 @@
 """The route that calls the step once, while its submodules run slice by slice and are replayed in backward."""
 
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,11 @@ from functools import partial
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.memory.units import readable
-from slicewise.planning.backoff import Backoff
+from slicewise.planning.norm_passes import NormPlanner, asks_for_norm_passes
 from slicewise.planning.planner import Fit, Planner, work
 from slicewise.planning.profiles import FORWARD
 from slicewise.rejection import Cause, Rejection
+from slicewise.replay.savings import Savings
 from slicewise.replay.slicing import Slicing
 from slicewise.replay.submodules import Submodules
 from slicewise.routes.base import Outcome, Plan, Route, Variant
@@ -24,6 +26,7 @@ TIMES = {Variant.PLAIN: 1 + FORWARD, Variant.CHECKPOINTED: 1 + 2 * FORWARD, Vari
 """The time of each variant, where a plain step takes 1."""
 
 _SHARE_OF_A_SLICE = 0.8  # of the samples that fit in a slice of the step, since the outputs of all are held too
+_THINNEST = 1 / 8  # of the size that should fit; if that fails under a cap, what lies outside takes nearly all
 
 
 class RecomputeRoute(Route):
@@ -36,20 +39,32 @@ class RecomputeRoute(Route):
     def __init__(self, planner: Planner, whole: WholeRoute, submodules: Submodules) -> None:
         self._planner, self._whole, self._submodules = planner, whole, submodules
         self._last: Slicing | None = None
+        self._shortages: dict[Variant, Rejection] = {}  # why each has failed last
         self._rows_each: float = 1  # the most rows that a submodule has got for each sample
+        self._norms = NormPlanner(planner, submodules.chains)
 
     def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection:
         planner = self._planner
-        cut, inside = planner.uncut(step, samples), planner.backoff(("inside", variant), first_cut=0.5)
-        least = self._least(cut)
-        if self._outside(variant).rules_out(work(samples, samples.count)) or inside.rules_out(work(samples, least)):
-            return Rejection(Cause.TOO_LARGE, _why_too_large(self._last), unfollowed=_unfollowed(self._last))
-        size = max(least, min(self._guess(step, samples), inside.ceiling / work(samples, 1)))
-        savings = None if variant is Variant.PLAIN else planner.remedies.most(step, variant is Variant.OFFLOADED)
-        plan = Plan(self, variant, Fit(cut, savings, TIMES[variant], inside, work(samples, size)), size)
-        sliced = partial(self._sliced, step, plan, is_measured=True)
-        planner.rehearse(step, plan.fit, partial(self.update, plan), planner.room.before_gradients(step), sliced)
-        return plan
+        if planner.room.cap and planner.room.measured(step) <= 0:
+            return Rejection(Cause.TOO_LARGE, "the budget leaves nothing for activations")
+        outside = planner.backoff(("outside", variant))
+        whole = Fit(planner.uncut(step, samples), backoff=outside, size=work(samples, samples.count))
+        fits: Iterable[tuple[Fit, float, float]] = ()
+        if variant in (Variant.BLOCKS, Variant.OFFLOADED_BLOCKS):
+            found = self._norms.fits(step, whole, offload=variant is Variant.OFFLOADED_BLOCKS)
+            fits = ((fit, size, size) for fit, size in found)
+        elif not outside.rules_out(whole.size):
+            fits = [(self._outermost(step, whole, variant), *self._guess(step, samples))]
+        for fit, guess, should_fit in fits:
+            inside = planner.backoff(("inside", variant, _savings(fit).sliced), first_cut=0.5)
+            least = max(self._least(fit.cut), _THINNEST * min(should_fit, guess) if planner.room.cap else 0)
+            if not inside.rules_out(work(samples, least)):
+                size = max(least, min(guess, inside.ceiling / work(samples, 1)))
+                plan = Plan(self, variant, replace(fit, backoff=inside, size=work(samples, size)), size, outside=fit)
+                sliced, gradients = partial(self._sliced, step, plan, True), planner.room.before_gradients(step)
+                planner.rehearse(step, plan.fit, partial(self.update, plan), gradients, sliced)
+                return plan
+        return self._shortages.get(variant) or Rejection(Cause.TOO_LARGE, "no choice of blocks fits")
 
     def run(self, step: Step, plan: Plan, start: Rollback, scope: ExitStack) -> Outcome:
         sliced, slicing = self._sliced(step, plan, is_measured=False), self._last
@@ -59,6 +74,7 @@ class RecomputeRoute(Route):
         scope.callback(setattr, slicing, "can_restart", lambda: False)  # these hold on to the batch
         scope.callback(setattr, slicing, "limiting", nullcontext)
         outcome = self._whole.call_once(step, plan, start, scope, sliced)
+        self._submodules.chains.check()
         outcome.execution = replace(
             outcome.execution,
             route="recompute",
@@ -72,18 +88,30 @@ class RecomputeRoute(Route):
         assert self._last is not None
         samples = plan.cut.samples
         self._rows_each = max(self._rows_each, self._last.most_rows / samples.count)
+        if failure is not None:
+            self._shortages[plan.variant] = _too_large(self._last)
         if failure is None or self._last.failed_inside:
             plan.fit.learn(failure)
-        if failure is None or not self._last.failed_inside:
-            replace(plan.fit, backoff=self._outside(plan.variant), size=work(samples, samples.count)).learn(failure)
+        if plan.outside and (failure is None or not self._last.failed_inside):
+            plan.outside.learn(failure)
 
-    def _outside(self, variant: Variant) -> Backoff:
-        return self._planner.backoff(("outside", variant))
+    def advice(self, plan: Plan) -> str | None:
+        return self._norms.advice(plan.fit, self._last.norm_calls if self._last else {})
+
+    def _outermost(self, step: Step, whole: Fit, variant: Variant) -> Fit:
+        """The savings that go with slices of the outermost submodules that can have them."""
+        planner, saves = self._planner, variant in (Variant.CHECKPOINTED, Variant.OFFLOADED)
+        savings = planner.remedies.most(step, variant is Variant.OFFLOADED) if saves else Savings()
+        if variant is Variant.NORM_PASSES or asks_for_norm_passes(planner.settings, whole.cut.samples):
+            savings = replace(savings, norm_passes=True)
+            self._norms.profile(step, whole.cut)
+        return replace(whole, savings=savings, time=TIMES.get(variant, math.inf))
 
     def _sliced(self, step: Step, plan: Plan, is_measured: bool) -> AbstractContextManager[None]:
         end_block = self._planner.remedies.activations.end_block
         self._last = Slicing(plan.cut.samples.count, plan.size, step.device, step.function.logs, end_block)
-        self._last.is_measured = is_measured
+        savings, self._last.is_measured = _savings(plan.fit), is_measured
+        self._last.norm_passes, self._last.blocks = savings.norm_passes, savings.sliced
         return self._submodules.sliced(self._last)
 
     def _least(self, cut: Cut) -> float:
@@ -92,14 +120,18 @@ class RecomputeRoute(Route):
             return min(cut.constraints.smallest, cut.samples.count)
         return 1 / self._rows_each
 
-    def _guess(self, step: Step, samples: Samples) -> float:
-        """The samples' worth of rows in a slice, before any failure."""
+    def _guess(self, step: Step, samples: Samples) -> tuple[float, int]:
+        """The samples' worth of rows in a slice before any failure, and how many samples are known to fit."""
         planner = self._planner
         most = planner.size or (math.ceil(samples.count / 2) if samples.count > 1 else 0.5)
-        if planner.room.bytes is None and planner.size:
-            return most
-        fits = 0 if samples.shared else planner.limit(step, samples)  # each slice of the step would repeat those
-        return most if fits >= most or not fits else math.ceil(_SHARE_OF_A_SLICE * fits)
+        if (planner.room.bytes is None and planner.size) or samples.shared:  # each slice of the step would repeat those
+            return most, 0
+        fits = planner.limit(step, samples)
+        return min(most, math.ceil(_SHARE_OF_A_SLICE * fits) or 0.5) if fits < most else most, fits
+
+
+def _savings(fit: Fit) -> Savings:
+    return Savings() if fit.savings is None else fit.savings
 
 
 def _sizes(slicing: Slicing, samples: int | None) -> tuple[int, ...]:
@@ -114,8 +146,8 @@ def _sizes(slicing: Slicing, samples: int | None) -> tuple[int, ...]:
     return tuple(calls[0]) if calls else ()
 
 
-def _why_too_large(slicing: Slicing | None) -> str:
-    if slicing is None or slicing.failed_inside:
+def _too_large(slicing: Slicing) -> Rejection:
+    if slicing.failed_inside:
         detail = "the smallest slice of a submodule does not fit"
     elif slicing.outputs:
         name = max(slicing.outputs, key=lambda key: slicing.outputs[key])
@@ -125,10 +157,7 @@ def _why_too_large(slicing: Slicing | None) -> str:
         )
     else:
         detail = "no submodule could run slice by slice"
-    for name, objection in list(slicing.objections.items() if slicing else ())[:3]:
+    for name, objection in list(slicing.objections.items())[:3]:
         detail += f"; `{name}` runs whole: {objection.detail}"
-    return detail
-
-
-def _unfollowed(slicing: Slicing | None) -> str | None:
-    return next((one.unfollowed for one in slicing.objections.values() if one.unfollowed), None) if slicing else None
+    unfollowed = next((one.unfollowed for one in slicing.objections.values() if one.unfollowed), None)
+    return Rejection(Cause.TOO_LARGE, detail, unfollowed=unfollowed)

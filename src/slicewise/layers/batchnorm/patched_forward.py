@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,20 @@ from slicewise.state.methods import call_unpatched, calling_clone
 from slicewise.state.patch import never_compiled
 
 
+class NormInput(NamedTuple):
+    """What a layer of some name is to normalise, and with which parameters."""
+
+    name: str
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+Normaliser = Callable[[NormInput], tuple[Tensor, list[Groups]]]
+"""Gives a layer's output, and the list of the statistics that its buffers are to move by."""
+
+
 @dataclass(frozen=True)
 class NormMode:
     """How the layers are to behave for now.
@@ -37,6 +51,7 @@ class NormMode:
         immediate: Whether the sink applies moves at once, as stock layers do.
         pool: Takes the moves of slices.
         silent: Nothing moves in inner scopes either.
+        normaliser: Takes the place of the statistics of each call's own input.
     """
 
     ghost: int | None
@@ -46,6 +61,7 @@ class NormMode:
     immediate: bool = True
     pool: Pool | None = None
     silent: bool = False
+    normaliser: Normaliser | None = None
 
     def rows(self, x: Tensor) -> int | None:
         """The rows of `x` in a group."""
@@ -117,7 +133,7 @@ class PatchedForward:
         layer, sink = self.layer, MODE_BY_SLOT[self.slot].sink if self.slot in MODE_BY_SLOT else None
         mean, variance = layer._buffers["running_mean"], layer._buffers["running_var"]
         if sink is not None and mean is not None and variance is not None:
-            sink(Move(mean, variance, _filled(seen), layer.momentum, layer._buffers["num_batches_tracked"]))
+            sink(Move(mean, variance, seen, layer.momentum, layer._buffers["num_batches_tracked"]))
 
     def _original(self, *args: Any, **kwargs: Any) -> Any:
         if self.earlier is None:
@@ -135,7 +151,7 @@ class PatchedForward:
             if seen:
                 relay(self.address, seen)
             return output
-        return _observed(self.observe, input, weight, bias, layer.eps, mode, tracked)
+        return _observed(self.observe, NormInput(self.name, input, weight, bias, layer.eps), mode, tracked)
 
     @torch.compiler.disable(reason="a subclass of batch norm, under slicewise")  # type: ignore[untyped-decorator]
     def _own_forward(self, mode: NormMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,9 +179,10 @@ class PatchedForward:
         ) -> Tensor:
             def observe(seen: list[Groups]) -> None:
                 if mean is not None and variance is not None:
-                    moves.append(Move(mean, variance, _filled(seen), momentum))
+                    moves.append(Move(mean, variance, seen, momentum))
 
-            return _observed(observe, x, weight, bias, eps, mode, None if mean is None else mean.dtype)
+            given = NormInput(self.name, x, weight, bias, eps)
+            return _observed(observe, given, mode, None if mean is None else mean.dtype)
 
         counter, before = layer.num_batches_tracked, _versions(layer)
         with _copied(layer, "num_batches_tracked"), _Redirect(by_groups):
@@ -188,15 +205,15 @@ class PatchedForward:
 
 
 def _observed(
-    observe: Callable[[list[Groups]], None],
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    mode: NormMode,
-    tracked: torch.dtype | None,
+    observe: Callable[[list[Groups]], None], given: NormInput, mode: NormMode, tracked: torch.dtype | None
 ) -> Tensor:
     """Normalise by groups, and show the statistics to `observe` if they are `tracked`."""
+    if mode.normaliser is not None:
+        output, seen = mode.normaliser(given)
+        if tracked is not None:
+            observe(seen)
+        return output
+    _, x, weight, bias, eps = given
     rows, axes = mode.rows(x), [0, *[None] * (x.ndim - 1)]
     with row_by_row("batch_norm", (x, axes)) as declared:
         declared.require_groups(mode.ghost and (mode.samples or len(x)), len(x))
@@ -210,10 +227,6 @@ def _observed(
         if seen:
             observe(seen)
         return declared.result(output, axes)
-
-
-def _filled(seen: list[Groups]) -> list[Groups]:
-    return seen if seen[0].size else []
 
 
 class _Redirect(TorchFunctionMode):

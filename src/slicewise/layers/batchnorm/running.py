@@ -25,7 +25,9 @@ class Groups(NamedTuple):
 
 def pool(parts: Sequence[Groups]) -> Groups:
     """All the groups as a single one."""
-    sizes = dict.fromkeys(part.size for part in parts)
+    sizes = dict.fromkeys(part.size for part in parts if part.size)
+    if not sizes:
+        return parts[0]
     return reduce(_pool_two, (_pool_equal([part for part in parts if part.size == size]) for size in sizes))
 
 
@@ -56,7 +58,7 @@ class Move:
     Attributes:
         mean: The running mean.
         variance: The running variance.
-        seen: The statistics of the call's input; none if that was empty.
+        seen: The statistics of the call's input.
         momentum: Their weight, or None for a cumulative average over `counter` batches.
         counter: The layer's `num_batches_tracked`.
         increment: What the call adds to the counter.
@@ -73,9 +75,9 @@ class Move:
         """Update the buffers as stock batch norm does."""
         if self.counter is not None:
             self.counter.add_(self.increment)
-        if not self.seen:
+        size, mean, variance = pool(self.seen)
+        if not size:
             return
-        _, mean, variance = pool(self.seen)
         weight: Tensor | float = self.momentum or 0.0
         if self.momentum is None and self.counter is not None:
             weight = self.counter.to(mean.dtype).reciprocal().to(self.mean.dtype)

@@ -1,6 +1,6 @@
 """Batch norm under slicing: ghost groups, and running statistics that move once a batch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from slicewise.layers.batchnorm.patched_forward import MODE_BY_SLOT, NormMode, PatchedForward, is_active
+from slicewise.layers.batchnorm.patched_forward import MODE_BY_SLOT, Normaliser, NormMode, PatchedForward, is_active
 from slicewise.layers.batchnorm.running import Move, Pool
 from slicewise.rejection import Restart
 
@@ -141,6 +141,17 @@ class BatchNorms:
     def silent(self, samples: int | None) -> AbstractContextManager[None]:
         """A pass that stock Lightning would not make, such as a replay: the same normalisation, but nothing moves."""
         return self._enter(samples=samples, silent=True)
+
+    def normalising(
+        self, normaliser: Normaliser, sink: Callable[[Move], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """A pass in which the layers leave their work to a function, and their moves to a sink."""
+        return self._enter(normaliser=normaliser, sink=sink, pool=None)
+
+    def move(self, move: Move) -> None:
+        """Treat a move that was held back as one that a layer makes now."""
+        if self._mode.sink is not None:
+            self._mode.sink(move)
 
     @property
     def mode(self) -> NormMode | None:

@@ -1,0 +1,97 @@
+"""Plans for plain batch norm in slices, and says what it costs. The whole batch would not fit in a profile."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from slicewise.batch.samples import Samples
+from slicewise.memory.oom import release
+from slicewise.memory.units import readable
+from slicewise.planning.planner import Fit, Planner, work
+from slicewise.planning.profile import Recorder
+from slicewise.planning.profiles import FORWARD
+from slicewise.planning.sliced_blocks import SlicedBlocks, extra_passes
+from slicewise.replay.chains import Chains
+from slicewise.replay.savings import Savings
+from slicewise.settings import SliceSettings
+from slicewise.step.cut import Cut
+from slicewise.step.step import Step
+
+_PROFILED = 4  # samples
+_LARGEST_SLICE = 1 / 4  # of the batch; fewer slices would save next to no time
+_SLOW = 2  # times a plain step
+_HEADROOM = 1.5  # over a prediction, for the memory that is advised
+
+
+def asks_for_norm_passes(asked: SliceSettings, samples: Samples) -> bool:
+    """Whether the arguments demand slices of submodules, so that those with batch norm are sliced at any cost."""
+    return bool(asked.submodules) or samples.count > (asked.size or samples.count)
+
+
+class NormPlanner:
+    """Knows the blocks of one loader's step from a few samples."""
+
+    def __init__(self, planner: Planner, chains: Chains) -> None:
+        self._planner, self._chains = planner, chains
+        self._blocks: SlicedBlocks | None = None  # there are none if the step fails on so few samples
+        self._trained: object = None  # what the step trained when it was profiled
+        self._work = 1.0  # the size of those samples
+
+    def profile(self, step: Step, cut: Cut) -> None:
+        """Look at the step, if it trains plain batch norm and has not been seen to train these layers."""
+        planner, room, norms = self._planner, self._planner.room, step.norms.active()
+        trained = norms, [leaf.requires_grad for leaf in step.gradients.leaves]
+        if trained == self._trained or not (norms and step.trains and step.recomputes) or step.norms.ghost:
+            return
+        few = max(cut.constraints.least, min(planner.size or _PROFILED, _PROFILED))
+        count = min(cut.samples.count, replace(cut.constraints, least=few).smallest)
+        limit = math.inf if room.bytes is None else room.bytes + room.before_gradients(step)
+        self._blocks, self._trained, self._work = None, trained, work(cut.samples, count)
+        recorder = Recorder(step.module, step.device)
+        with suppress(Exception), planner.remedies.activations.applied(Savings()):  # a real fault shows again
+            planner.probes.measure(step, cut.samples, recorder.recording(), limit, count)
+            self._blocks = SlicedBlocks(step.module, recorder.profile)
+        release(step.device)
+
+    def fits(self, step: Step, whole: Fit, offload: bool) -> Iterator[tuple[Fit, int]]:
+        """The plans within the room and the ceiling of `whole`, the quickest first, each with the size of a slice."""
+        planner, samples, room = self._planner, whole.cut.samples, self._planner.room.measured(step)
+        self.profile(step, whole.cut)
+        most, scale = planner.remedies.most(step, offload), self._scale(samples)
+        ceiling = min(room, whole.backoff.ceiling if whole.backoff else room)
+        for plan in self._blocks.plans(most.offloads, frozenset(self._chains.broken)) if self._blocks else ():
+            if plan.sliced and scale * plan.peak <= ceiling:
+                checkpointed = plan.checkpointed if planner.remedies.activations.can_checkpoint else most.blocks
+                savings = replace(most, blocks=checkpointed, norm_passes=True, sliced=plan.sliced)
+                share = min((room / scale - plan.held) / max(2 * plan.width, 1), _LARGEST_SLICE)
+                yield (
+                    replace(whole, savings=savings, time=plan.time, size=scale * plan.peak),
+                    int(share * samples.count),
+                )
+
+    def advice(self, fit: Fit, norm_calls: Mapping[str, int]) -> str | None:
+        """What to say if a plan is slow, given the calls of batch norm in each submodule that it has sliced."""
+        blocks, samples, size, room = self._blocks, fit.cut.samples, self._planner.size, self._planner.room
+        if not (norm_calls and blocks and blocks.plain):
+            return None
+        passes = sum(blocks.share(name) * extra_passes(norms) for name, norms in norm_calls.items())
+        time = fit.time if fit.savings and fit.savings.sliced else 1 + FORWARD * passes
+        if time <= _SLOW:
+            return None
+        quick = (plan.peak for plan in blocks.plans(False, frozenset(self._chains.broken)) if plan.time <= _SLOW)
+        enough = _HEADROOM * self._scale(samples) * min(quick, default=blocks.plain)
+        if room.bytes is None or size:
+            memory = f"`memory` in place of `size`, with about {readable(enough)} for activations,"
+        else:
+            memory = f"A `memory` of about {readable(room.total - room.bytes + enough)}"
+        fitting = samples.count * (room.bytes or 0) / (self._scale(samples) * blocks.plain)
+        group = max(2, size or 2 ** int(fitting / _HEADROOM).bit_length() // 2)
+        return (
+            "Batch norm runs in slices with the statistics of the whole batch, so a step is predicted to take "
+            f"{time:.1f} times as long as in stock Lightning. {memory} would make that less than twice. "
+            f"`GhostBatchNorm({group})` would cost next to nothing, but normalises groups of {group} samples."
+        )
+
+    def _scale(self, samples: Samples) -> float:
+        return work(samples, samples.count) / self._work
