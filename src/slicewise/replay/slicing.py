@@ -27,6 +27,7 @@ class Slicing:
         can_restart: Whether the step can still be run again.
         is_measured: The step runs only for its memory to be measured, perhaps on a few of the samples.
         limiting: Surrounds a probe that is larger than a slice, and stops it before it takes too much memory.
+        by_tokens: The positions of a lone sequence may be sliced.
         norm_passes: Plain batch norm may run in slices, at the cost of passes for its statistics.
         blocks: The only blocks to slice; by default, the outermost submodules that can be.
         rows: For each submodule that was sliced, the rows in each slice of each call.
@@ -45,6 +46,7 @@ class Slicing:
     can_restart: Callable[[], bool] = lambda: True
     is_measured: bool = False
     limiting: Callable[[], AbstractContextManager[object]] = nullcontext
+    by_tokens: bool = True
     norm_passes: bool = False
     blocks: Sequence[BlockNames] = ()
     rows: dict[str, list[int]] = field(default_factory=dict)

@@ -112,7 +112,7 @@ class Submodules:
             is_checkpointed=getattr(top_pack_hook(), "__module__", None) == _CHECKPOINT,
         )
         objection = self._plain_objection(callee, slicing.norm_passes)
-        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing.samples, callee.has_groups):
+        for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing, callee.has_groups):
             kind = name, id(layer), layer.training, torch.is_grad_enabled(), callee.is_checkpointed, signature(rows)
             cut = self._objections.get(kind) or self._cut(slicing, callee, axis, rows)
             outcome = cut if isinstance(cut, Rejection) else self._try(slicing, callee, cut, kind)
@@ -222,8 +222,9 @@ def _checkpoint_is_selective() -> bool:
     return any(type(mode).__module__ == _CHECKPOINT for mode in _get_current_dispatch_mode_stack())
 
 
-def _ways_to_cut(arguments: Arguments, samples: int, has_groups: bool) -> list[tuple[int, Samples]]:
+def _ways_to_cut(arguments: Arguments, slicing: Slicing, has_groups: bool) -> list[tuple[int, Samples]]:
     """The axes that may hold the rows of a call, the likelier first. Ghost groups have them on the first."""
+    samples = slicing.samples
     ways = [(0, first)] if (first := find_rows(arguments, 0, samples)) else []
     if has_groups:
         return ways
@@ -232,6 +233,6 @@ def _ways_to_cut(arguments: Arguments, samples: int, has_groups: bool) -> list[t
     elif samples == 1:  # its tokens, points or tiles may lie on any axis before that of the features
         shape = next((tensor.shape for tensor in tree.tensors(arguments) if not tensor.is_nested), ())
         axis = next((axis for axis in range(1, len(shape) - 1) if shape[axis] > 1), None)
-        if axis is not None and (inner := find_rows(arguments, axis, samples)):
+        if axis and (slicing.by_tokens or len(shape) > 3) and (inner := find_rows(arguments, axis, samples)):
             ways.append((axis, inner))
     return sorted(ways, key=lambda way: way[1].count != samples)

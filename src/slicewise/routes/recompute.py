@@ -108,10 +108,18 @@ class RecomputeRoute(Route):
         return replace(whole, savings=savings, time=TIMES.get(variant, math.inf))
 
     def _sliced(self, step: Step, plan: Plan, is_measured: bool) -> AbstractContextManager[None]:
-        end_block = self._planner.remedies.activations.end_block
-        self._last = Slicing(plan.cut.samples.count, plan.size, step.device, step.function.logs, end_block)
-        savings, self._last.is_measured = _savings(plan.fit), is_measured
-        self._last.norm_passes, self._last.blocks = savings.norm_passes, savings.sliced
+        activations, savings = self._planner.remedies.activations, _savings(plan.fit)
+        self._last = Slicing(
+            plan.cut.samples.count,
+            plan.size,
+            step.device,
+            step.function.logs,
+            activations.end_block,
+            is_measured=is_measured,
+            by_tokens=bool(activations.can_checkpoint or activations.forced.blocks or self._planner.settings.recompute),
+            norm_passes=savings.norm_passes,
+            blocks=savings.sliced,
+        )
         return self._submodules.sliced(self._last)
 
     def _least(self, cut: Cut) -> float:
