@@ -18,6 +18,7 @@ TOPICS = (
     "head",
     "logits",
     "distilgpt2",
+    "optimizer",
     "streaming",
     "ddp",
     "fsdp",

@@ -25,7 +25,7 @@ _REAL = 0.36  # the share of real tokens that the target is stated for
 
 def run(setup: Setup) -> Section:
     count, length = setup.pick((32, 128), (4, 64))
-    texts = call(setup, _tokenised, count, length)
+    texts = call(setup, tokenised, count, length)
     real = sum(map(len, texts)) / (count * length)
     ways = ["stock", "slicewise", *[TORCH] * HAS_TORCH]
     build = partial(_build, setup.quick)
@@ -81,7 +81,7 @@ def run(setup: Setup) -> Section:
     return Section(rows, method, [table(columns, lines)])
 
 
-class _Unchanged(Supervised):
+class Unchanged(Supervised):
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         return self.net(**batch).loss
 
@@ -101,7 +101,7 @@ def _transformers() -> Any:
     return transformers
 
 
-def _tokenised(count: int, length: int) -> list[list[int]]:
+def tokenised(count: int, length: int) -> list[list[int]]:
     """Of 16 random batches, the one whose share of real tokens is nearest to the target's."""
     tokenizer = _transformers().AutoTokenizer.from_pretrained(_MODEL)
     texts = tokenizer(docstrings(16 * count), truncation=True, max_length=length).input_ids
@@ -109,21 +109,25 @@ def _tokenised(count: int, length: int) -> list[list[int]]:
     return min(batches, key=lambda batch: abs(sum(map(len, batch)) / (count * length) - _REAL))
 
 
-def _build(tiny: bool, way: str, texts: list[list[int]], length: int, dropout: bool = True) -> Run:
+def pretrained(tiny: bool) -> nn.Module:
     library = _transformers()
     if tiny:
         model = library.GPT2LMHeadModel(library.GPT2Config(n_embd=16, n_layer=1, n_head=2))
     else:
         model = library.GPT2LMHeadModel.from_pretrained(_MODEL)
     model.config.use_cache = False
-    model.train()
+    return model.train()
+
+
+def _build(tiny: bool, way: str, texts: list[list[int]], length: int, dropout: bool = True) -> Run:
+    model = pretrained(tiny)
     for layer in model.modules():
         if isinstance(layer, nn.Dropout) and not dropout:
             layer.p = 0.0
     labels = torch.tensor([text + [-100] * (length - len(text)) for text in texts])
     batch = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
     callbacks = [ChunkedCrossEntropy(), MicroBatch(trim_padding="attention_mask")] if way == "slicewise" else []
-    return Run((_Rewritten if way == TORCH else _Unchanged)(model), batch, callbacks)
+    return Run((_Rewritten if way == TORCH else Unchanged)(model), batch, callbacks)
 
 
 def _gradient(module: nn.Module) -> Tensor:

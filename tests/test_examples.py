@@ -97,6 +97,7 @@ def tiny_model(name, folder):
 
 def test_every_config_has_a_test():
     tested = ["audio", "characters", "contrastive", "densenet", "detection", "digits", "distilbert", "distilgpt2"]
+    tested += ["full_finetune"]
     assert sorted([*tested, "distributed", "dpo", "series", "sharded", "densenet_exact", "long_text"]) == CONFIGS
 
 
@@ -136,6 +137,17 @@ def test_a_language_model_trains_in_trimmed_slices(tmp_path, config):
     )
     assert_sliced(output)
     assert "without their padding" in output
+    assert numbers(r"val_loss: ([\d.]+)", output)[0] > 0
+
+
+def test_a_language_model_trains_with_its_optimizer_state_in_a_file(tmp_path):
+    tiny_model("distilgpt2", tmp_path)
+    smaller, text = tmp_path / "smaller.yaml", (ROOT / "configs" / "full_finetune.yaml").read_text()
+    smaller.write_text(re.sub(r"memory: \S+", "offload_optimizer: true", text))
+    output = fit(
+        smaller, f"--model.name={tmp_path}", f"--data.tokenizer={tmp_path}", "--data.texts=48", folder=tmp_path
+    )
+    assert "of optimizer state waits under `offloaded`" in output
     assert numbers(r"val_loss: ([\d.]+)", output)[0] > 0
 
 

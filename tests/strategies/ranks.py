@@ -153,6 +153,8 @@ def main(folder, strategy, *scenarios):
             options |= {"process_group_backend": "gloo", "parallel_devices": [torch.device("cuda", 0)] * (2 // nodes)}
         chosen = (DDPStrategy if kind == "ddp" else SlicedDDPStrategy)(**options)
         callbacks = [] if phase == "stock" else [MicroBatch(size=3 if phase == "fixed" else "auto")]
+        if phase == "offloaded":  # by one rank alone
+            callbacks = [MicroBatch(offload_optimizer=os.environ.get("LOCAL_RANK") == "1", offload_dir=folder)]
         if name.startswith("windows"):
             callbacks.append(TruncatedBPTT(3, update="window"))
         trainer = make_trainer(

@@ -59,7 +59,7 @@ def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot
         "tokens": ["auto", "fixed", "forward", "backward", "reducing", "in buckets"],
         "unused": ["backward", "in buckets"],
         "unused at times": ["in buckets"],
-        "views": ["reducing", "in buckets"],
+        "views": ["reducing", "in buckets", "offloaded"],
         "reentrant": ["in buckets"],
         "gathered": ["fixed", "forward", "backward"],
         "synced metric": ["backward"],
@@ -77,7 +77,8 @@ def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot
             assert distance(first["moved"], want["moved"]) < ROUNDING, (name, phase)
             assert first["reduced"] == want["reduced"]
             assert first["logs"] == pytest.approx(want["logs"])
-            assert phase == "auto" or second["sizes"][-1] <= 4
+            assert phase in ("auto", "offloaded") or second["sizes"][-1] <= 4
+            assert phase != "offloaded" or torch.equal(second["moved"], want["moved"])
             assert phase != "auto" or (first["overlaps"] and want["overlaps"])
             assert phase == "fixed" or first["sizes"] == [11] * 4
 

@@ -1,0 +1,122 @@
+"""Full fine-tuning with AdamW in less memory than weights, gradients and state take together."""
+
+import importlib.util
+import tempfile
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import models
+from benchmarks.distilgpt2 import Unchanged, pretrained, tokenised
+from benchmarks.harness import Build, Run, Setup, call, seeded
+from benchmarks.memory import Usage, measure, prepare
+from benchmarks.page import Row, Section, duration, mib, table
+from benchmarks.timing import compare
+from slicewise import MicroBatch
+
+_WITHOUT, _WITH, _TORCHAO = "state on the device", "state offloaded", "torchao's `CPUOffloadOptimizer`"
+_SHARE, _TIME, _TIMES_WEIGHTS = 0.65, 1.3, 2.4  # the targets
+_AIM = 0.97  # a cap as a share of its target, since the resident set has more than tensors
+_RAISE = 1.03
+
+
+def run(setup: Setup) -> Section:
+    count, length = setup.samples(8, 2), setup.pick(64, 16)
+    texts = call(setup, tokenised, count, length)
+    with tempfile.TemporaryDirectory() as name:
+        folder = name if setup.device == "cpu" else None
+        language = partial(_language, setup.quick, texts, length)
+        warm_up = partial(_language, True, [texts[0][:4], texts[1][:8]], 8, None, False, None)
+        least, used = call(setup, _floor, language), {}
+        while _WITHOUT not in used:
+            ways = {_WITHOUT: partial(language, least, False, None)}
+            try:
+                used[_WITHOUT] = call(setup, _measure, setup, ways[_WITHOUT], warm_up)
+            except ChildProcessError as error:
+                if "DoesNotFit" not in str(error):
+                    raise
+                least = int(least * setup.pick(_RAISE, 1.5))
+        ways[_WITH] = partial(language, int(setup.pick(_AIM * _SHARE, 0.9) * least), "auto", folder)
+        if setup.device == "cuda" and importlib.util.find_spec("torchao"):
+            ways[_TORCHAO] = partial(_torchao, language)
+        used |= {way: call(setup, _measure, setup, build, warm_up) for way, build in ways.items() if way not in used}
+        times = compare(setup, ways, rounds=1 if setup.device == "cpu" else 9)
+
+        layers = partial(_layers, *setup.pick((1024, 40), (256, 24)))
+        stock, ours = (
+            call(setup, _measure, setup, partial(layers, share, folder), partial(_layers, 64, 2, None, None))
+            for share in (None, _AIM * _TIMES_WEIGHTS)
+        )
+
+    part, multiple = used[_WITH].peak / used[_WITHOUT].peak, ours.peak / ours.gradients
+    rows = [
+        Row(
+            "peak memory of distilgpt2 with AdamW",
+            f"{_WITHOUT}: {mib(used[_WITHOUT].peak)}",
+            f"**{part:.3f}x**: {mib(used[_WITH].peak)}",
+            f"at most {_SHARE}x",
+            part <= _SHARE,
+        ),
+        times.row("step time of distilgpt2 with AdamW", _WITH, _WITHOUT, _TIME if setup.device == "cpu" else None),
+        Row(
+            "peak memory of like layers, in times their weights",
+            f"stock: {stock.peak / stock.gradients:.2f}",
+            f"**{multiple:.2f}**: {mib(ours.peak)}",
+            f"at most {_TIMES_WEIGHTS}",
+            multiple <= _TIMES_WEIGHTS,
+        ),
+        times.row("step time on a GPU", _WITH, _TORCHAO)
+        if _TORCHAO in ways
+        else Row("step time on a GPU", _TORCHAO, "not measured"),
+    ]
+    method = f"""
+        Pretrained distilgpt2 trains all its weights with torch's default AdamW, on {count} docstrings padded to {length}
+        tokens. The baseline is `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts,
+        {mib(least)}: that is sought upwards, in steps of 3%, from what the update alone takes. The other run has
+        {_AIM * _SHARE:.2f} of that as its `memory`, and offloads to {"a file" if folder else "pinned host memory"}.
+        Neither offloads activations. The system may cache the file, and its cache is not counted. The like layers are
+        40 linear layers of width 1,024 with layer norm, on 8 samples, under a cap of {_AIM * _TIMES_WEIGHTS:.2f} times
+        their weights. Peaks are those of two steps. The comparison with torchao needs a GPU and that package.
+    """
+    lines = [[way, duration(times.median(way)), mib(used[way].peak)] for way in ways]
+    return Section(rows, method, [table(("distilgpt2", "step time", "peak"), lines)])
+
+
+def _language(
+    tiny: bool, texts: list[list[int]], length: int, memory: int | None, offload: bool | str, folder: str | None
+) -> Run:
+    model = pretrained(tiny)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # mapped from a file, it would only become resident during the run
+    labels = torch.tensor([text + [-100] * (length - len(text)) for text in texts])
+    batch: dict[str, Tensor] = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long()}
+    callback = MicroBatch(memory=memory, offload_activations=False, offload_optimizer=offload, offload_dir=folder)
+    return Run(Unchanged(model, models.ADAMW), batch | {"labels": labels}, [callback])
+
+
+def _torchao(language: Any) -> Run:
+    from torchao.optim import CPUOffloadOptimizer
+
+    run = language(None, False, None)
+    run.module.make_optimizer = lambda weights: CPUOffloadOptimizer(weights, torch.optim.AdamW, lr=1e-4, fused=True)
+    return Run(run.module, run.batch)
+
+
+def _floor(language: Any) -> int:
+    """Weights, gradients, two moments, and the two temporaries of the largest tensor."""
+    sizes = [parameter.nbytes for parameter in language(None, False, None).module.parameters()]
+    return int(_RAISE * (4 * sum(sizes) + 2 * max(sizes)))
+
+
+def _layers(width: int, depth: int, times_weights: float | None, folder: str | None) -> Run:
+    net, batch = models.perceptron(8, width, depth)
+    size = sum(parameter.nbytes for parameter in net.parameters())
+    callbacks = [MicroBatch(memory=int(times_weights * size), offload_dir=folder)] if times_weights else []
+    return Run(models.Supervised(net, models.ADAMW), batch, callbacks)
+
+
+def _measure(setup: Setup, build: Build, warm_up: Build) -> Usage:
+    prepare(setup, warm_up)
+    return measure(setup, seeded(build), 2)
