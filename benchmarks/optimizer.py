@@ -72,8 +72,8 @@ def run(setup: Setup) -> Section:
         else Row("step time on a GPU", _TORCHAO, "not measured"),
     ]
     method = f"""
-        Pretrained distilgpt2 trains all its weights with torch's default AdamW, on {count} docstrings padded to {length}
-        tokens. The baseline is `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts,
+        Pretrained distilgpt2 trains all its weights with torch's default AdamW, on {count} docstrings padded to
+        {length} tokens. The baseline is `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts,
         {mib(least)}: that is sought upwards, in steps of 3%, from what the update alone takes. The other run has
         {_AIM * _SHARE:.2f} of that as its `memory`, and offloads to {"a file" if folder else "pinned host memory"}.
         Neither offloads activations. The system may cache the file, and its cache is not counted. The like layers are

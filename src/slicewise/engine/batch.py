@@ -248,14 +248,17 @@ class BatchRun:
         loader, situation = self._loader, self._situation
         while True:
             try:
-                best = self._quickest(LOWER_RUNGS, None)
+                best = self._quickest(LOWER_RUNGS[:-1], None)
+                if best is None and loader.relieve_crowding(self.step):
+                    raise Restart("there is more room")
+                best = self._quickest(LOWER_RUNGS[-1:], best)
                 is_slow = best is None or best[1].fit.time > LOWER_RUNGS[-1].time
                 if not (is_slow and situation.met(Cause.TOO_LARGE) and loader.make_room(self.step, best is None)):
                     if best := self._quickest(UPPER_RUNGS, best):
                         return best
                     if not (loader.offload_state(self.step) or loader.planner.insist()):
                         raise refusal(self._report(), situation, loader.planner)
-            except Restart:  # a trial has taught the planner something
+            except Restart:  # the planner has learnt something
                 pass
             release(self.step.device)
             loader.update_room(self.step)

@@ -152,6 +152,16 @@ class LoaderState:
             self._forget()
         return is_deferred
 
+    def relieve_crowding(self, step: Step) -> bool:
+        """Make room if not one sample fits, and optimizer state that could move takes more than activations get.
+
+        The routes that are left would find out by many failed attempts that they need that room too.
+        """
+        updates = step.optimization.updates
+        if updates is None or self.planner.refused is None or updates.movable() <= max(self.room.measured(step), 0):
+            return False
+        return self.make_room(step, is_needed=False) or self.offload_state(step)
+
     def offload_state(self, step: Step) -> bool:
         """No plan fits. Give the batch room that optimizer state takes, if any of that can move."""
         updates = step.optimization.updates

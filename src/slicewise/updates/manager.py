@@ -78,6 +78,10 @@ class Updates:
         """The bytes of state that wait off the device."""
         return sum(self.away.values())
 
+    def movable(self) -> int:
+        """The bytes of state that could still leave the device."""
+        return sum(self._staying().values())
+
     def follow(self, optimizers: Sequence[optim.Optimizer]) -> None:
         """These optimizers make the updates from now on."""
         if self._optimizers != list(optimizers):
@@ -195,7 +199,7 @@ class Updates:
         self.away.update(leaving)
         self._put_away()
         where = f"under `{self._directory}`" if self._directory else "in pinned host memory"
-        self._notices.info(f"{readable(self.offloaded)} of optimizer state waits {where}.", key="optimizer state")
+        self._notices.info(f"{readable(self.offloaded)} of optimizer state waits {where}.")
         return True
 
     def _put_away(self) -> None:
