@@ -46,7 +46,7 @@ def run(setup: Setup) -> Section:
 
         layers = partial(_layers, *setup.pick((1024, 40), (256, 24)))
         stock, ours = (
-            call(setup, _measure, setup, partial(layers, share, folder), partial(_layers, 64, 2, None, None))
+            call(setup, _measure, setup, partial(layers, share, folder), partial(_layers, 256, 24, share, folder))
             for share in (None, _AIM * _TIMES_WEIGHTS)
         )
 
@@ -76,9 +76,10 @@ def run(setup: Setup) -> Section:
         {length} tokens. The baseline is `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts,
         {mib(least)}: that is sought upwards, in steps of 3%, from what the update alone takes. The other run has
         {_AIM * _SHARE:.2f} of that as its `memory`, and offloads to {"a file" if folder else "pinned host memory"}.
-        Neither offloads activations. The system may cache the file, and its cache is not counted. The like layers are
-        40 linear layers of width 1,024 with layer norm, on 8 samples, under a cap of {_AIM * _TIMES_WEIGHTS:.2f} times
-        their weights. Peaks are those of two steps. The comparison with torchao needs a GPU and that package.
+        Both have `recompute=False` and `offload_activations=False`. The system's cache of the file is not counted.
+        The like layers are 40 linear layers of width 1,024 with layer norm, on 8 samples, under a cap of
+        {_AIM * _TIMES_WEIGHTS:.2f} times their weights. Peaks are those of two steps. The comparison with torchao needs
+        a GPU and that package.
     """
     lines = [[way, duration(times.median(way)), mib(used[way].peak)] for way in ways]
     return Section(rows, method, [table(("distilgpt2", "step time", "peak"), lines)])
@@ -92,7 +93,9 @@ def _language(
         parameter.data = parameter.data.clone()  # mapped from a file, it would only become resident during the run
     labels = torch.tensor([text + [-100] * (length - len(text)) for text in texts])
     batch: dict[str, Tensor] = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long()}
-    callback = MicroBatch(memory=memory, offload_activations=False, offload_optimizer=offload, offload_dir=folder)
+    callback = MicroBatch(
+        memory=memory, recompute=False, offload_activations=False, offload_optimizer=offload, offload_dir=folder
+    )
     return Run(Unchanged(model, models.ADAMW), batch | {"labels": labels}, [callback])
 
 

@@ -253,6 +253,28 @@ def test_an_optimizer_whose_chunks_would_differ_is_refused_by_name(kind, tmp_pat
         assert module.trainer.global_step == 0
 
 
+class Wrapper(optim.Optimizer):
+    """As timm's `Lookahead`, it has only some of the attributes of an optimizer."""
+
+    def __init__(self, parameters):
+        self.inner = optim.Adam(parameters)
+        self.param_groups, self.defaults, self.state = self.inner.param_groups, self.inner.defaults, self.inner.state
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+
+def test_a_wrapper_is_left_alone_while_it_fits(tmp_path):
+    build = partial(Heavy, Wrapper)
+    fit_identically(build, MicroBatch())
+    with pytest.raises(SlicingError, match="`Wrapper` cannot be stepped in chunks"):
+        fit(build(), DATA, capped(build, 3, tmp_path), accelerator="cpu")
+
+
 def test_refusals_say_what_does_not_fit(tmp_path):
     with pytest.raises(SlicingError, match=r"^The weights and their gradients do not fit"):
         fit(Heavy(), DATA, capped(Heavy, 1.5, tmp_path), accelerator="cpu")

@@ -76,8 +76,8 @@ class Breakdown:
                 return f"What would help most: {reason}."
         if fixed >= self.activations:
             return (
-                "Parameters, gradients and optimizer state take the most, and no callback such as `MicroBatch()` "
-                "shrinks those: use lower precision, a leaner optimizer or sharding."
+                "Parameters, gradients and optimizer state take the most. `MicroBatch` offloads the state where it "
+                "does not fit; for the rest, use lower precision or sharding."
             )
         return "What would help most: smaller slices, with a lower `size` or `memory` in `MicroBatch`."
 

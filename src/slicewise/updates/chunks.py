@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, optim
 
 from slicewise.replay.stores import Wait
-from slicewise.state.patch import patched
+from slicewise.state.patch import never_compiled, patched
 from slicewise.state.signals import signals_deferred
 from slicewise.updates.stored import Shelf, Stored, finish
 
@@ -148,8 +148,6 @@ class ChunkedSteps:
     def __init__(self, optimizer: optim.Optimizer, plan: Callable[[], Chunks | None]) -> None:
         self._optimizer, self._plan = optimizer, plan
         self._taken: Gradients = {}
-        self._depth = 0  # `super().step()` calls the hooks again
-        self._taken_at: int | None = None
         self._hooks = optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)
         post_hooks: Any = optimizer._optimizer_step_post_hooks
         post_hooks.move_to_end(self._hooks[1].id, last=False)  # so that the user's find the gradients
@@ -160,12 +158,13 @@ class ChunkedSteps:
         for hook in self._hooks:
             hook.remove()
 
+    @never_compiled
     def _before(self, optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        self._depth = depth = self._depth + 1
         options = dict(kwargs)
         closure = args[1] if len(args) == 2 else options.pop("closure", None)
-        if self._taken or len(args) > 2 or not (closure is None or callable(closure)):
+        if len(args) > 2 or not (closure is None or callable(closure)) or _is_nested(optimizer):
             return None
+        self._taken = {}
         planned = self._plan() if closure is None else None  # the scaler passes no closure
         if closure is None and planned is None:
             return None
@@ -173,12 +172,12 @@ class ChunkedSteps:
         def then_update() -> Any:
             loss = None if closure is None else closure()
             if not self._taken and (chunks := planned or self._plan()):
-                self._taken_at = depth
                 self._update(chunks, options)
             return loss
 
         return ((optimizer, then_update), options) if len(args) == 2 else (args, {**options, "closure": then_update})
 
+    @never_compiled
     def _update(self, chunks: Chunks, options: dict[str, Any]) -> None:
         optimizer = self._optimizer
         for group in optimizer.param_groups:
@@ -191,15 +190,29 @@ class ChunkedSteps:
             self._give_back()
             raise
 
+    @never_compiled
     def _after(self, *_: object) -> None:
-        if self._depth == self._taken_at:
+        if self._taken and not _is_nested(self._optimizer):
             self._give_back()
-        self._depth -= 1
 
     def _give_back(self) -> None:
         for parameter, gradient in self._taken.items():
             parameter.grad = gradient
-        self._taken, self._taken_at = {}, None
+        self._taken = {}
+
+
+def _is_nested(optimizer: optim.Optimizer) -> bool:
+    """In a hook: whether its `step` was called by another of the same optimizer, as `super().step()` is."""
+    caller = sys._getframe(2)
+    frame = caller.f_back
+    while frame and not (frame.f_code is caller.f_code and frame.f_locals.get("self") is optimizer):
+        frame = frame.f_back
+    return frame is not None
+
+
+def has_hooks(optimizer: optim.Optimizer) -> bool:
+    """A wrapper around another optimizer may lack some of the tables of hooks that torch gives each."""
+    return all(f"_optimizer_{name}_hooks" in vars(optimizer) for name in ("step_pre", "step_post", "state_dict_post"))
 
 
 @contextmanager

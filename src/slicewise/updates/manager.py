@@ -17,7 +17,7 @@ from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.memory.units import readable
 from slicewise.replay.stores import FileStore, PinnedStore
-from slicewise.updates.chunks import ChunkedSteps, Chunks, Part, Whole
+from slicewise.updates.chunks import ChunkedSteps, Chunks, Part, Whole, has_hooks
 from slicewise.updates.stored import HOST, Shelf, Stored, finish
 from slicewise.updates.trial import ELEMENTWISE, why_not_in_chunks
 
@@ -87,10 +87,9 @@ class Updates:
         if self._optimizers != list(optimizers):
             self._hooks.close()
             self._optimizers, self.away = list(optimizers), {}
-            for optimizer in optimizers:
-                if "_optimizer_step_pre_hooks" in vars(optimizer):  # a wrapper may have none of its own
-                    self._hooks.callback(ChunkedSteps(optimizer, partial(self._plan, optimizer)).remove)
-                    self._hooks.enter_context(optimizer.register_state_dict_post_hook(_with_copies, prepend=True))
+            for optimizer in filter(has_hooks, optimizers):
+                self._hooks.callback(ChunkedSteps(optimizer, partial(self._plan, optimizer)).remove)
+                self._hooks.enter_context(optimizer.register_state_dict_post_hook(_with_copies, prepend=True))
             self._offload_if_asked()
 
     def make_room(self, left: float) -> bool:
@@ -180,7 +179,7 @@ class Updates:
     def _offload_if_asked(self) -> None:
         if self._offload:
             if reason := next(filter(None, map(self._objection, self._optimizers)), None):
-                raise SlicingError(f'{reason}. Choose another optimizer, or `offload_optimizer="auto"`.')
+                raise SlicingError(f"{reason}. Choose another optimizer, or drop `offload_optimizer=True`.")
             self._move(self._staying(), math.inf)
 
     def _move(self, staying: dict[Tensor, int], wanted: float) -> bool:

@@ -12,7 +12,7 @@ from slicewise.memory.failures import is_users, summary
 from slicewise.memory.optimizers import twin_of
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
-from slicewise.updates.chunks import ChunkedSteps, Chunks, Whole, without_hooks
+from slicewise.updates.chunks import ChunkedSteps, Chunks, Whole, has_hooks, without_hooks
 from slicewise.updates.stored import Shelf, Stored
 
 ELEMENTWISE = {
@@ -32,7 +32,7 @@ def why_not_in_chunks(optimizer: optim.Optimizer, shelf: Shelf | None, device: t
     if isinstance(optimizer, optim.LBFGS):
         return "its update looks across parameters"
     stock, chunked = _small_twin(optimizer), _small_twin(optimizer)
-    if stock is None or chunked is None or "_optimizer_step_pre_hooks" not in vars(optimizer):
+    if stock is None or chunked is None or not has_hooks(optimizer):
         return "it holds other objects than numbers and tensors, so it cannot be tried on a copy"
     generators, parameters = RandomState(device), [p for group in chunked.param_groups for p in group["params"]]
     try:
