@@ -37,14 +37,14 @@ def assert_as_stock(name, folder, accelerator):
     assert tuple(seen["batches"][-1]["rows"][-2:]) == seen["batches"][-1]["sizes"][-2:]
 
 
-@pytest.mark.parametrize("name", ["backward", "offloaded weights"])
+@pytest.mark.parametrize("name", ["backward", "decay, offloaded weights"])
 def test_one_rank_makes_the_update_of_stock(tmp_path, name):
     assert_as_stock(name, tmp_path, "cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.real_gpu
-@pytest.mark.parametrize("name", ["backward", "clipped", "offloaded weights", "evaluated"])
+@pytest.mark.parametrize("name", ["backward", "clipped", "decay, offloaded weights", "evaluated"])
 def test_one_rank_over_nccl(tmp_path, name):
     assert_as_stock(name, tmp_path, "cuda")
     assert "nccl" in torch.distributed.get_backend()
