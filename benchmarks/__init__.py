@@ -14,6 +14,7 @@ TOPICS = (
     "ghost",
     "densenet",
     "activations",
+    "blocks",
     "tbptt",
     "head",
     "logits",

@@ -45,16 +45,16 @@ class _DenseBlock(nn.ModuleList):
         return torch.cat(features, 1)
 
 
-def llama(length: int, width: int = 256, layers: int = 12) -> Deep:
+def llama(length: int, width: int = 256, layers: int = 12, widening: float = 2.75, words: int = 0) -> Deep:
     config = LlamaConfig(
-        vocab_size=width,
+        vocab_size=words or width,
         hidden_size=width,
-        intermediate_size=width * 11 // 4,
+        intermediate_size=int(widening * width),
         num_hidden_layers=layers,
         num_attention_heads=4,
         use_cache=False,
     )
-    model, tokens = LlamaForCausalLM(config), torch.randint(width, (length + 1,))
+    model, tokens = LlamaForCausalLM(config), torch.randint(config.vocab_size, (length + 1,))
     return _Logits(model), (tokens[None, :-1], tokens[None, 1:]), list(model.model.layers)
 
 
@@ -62,6 +62,14 @@ def resnet50(count: int, side: int) -> Deep:
     model = ResNetForImageClassification(ResNetConfig(num_labels=_CLASSES))
     blocks = [block for stage in model.resnet.encoder.stages for block in stage.layers]
     return _Logits(model), _images(count, side), blocks
+
+
+def torchvision_resnet(depth: int, count: int, side: int) -> Deep:
+    """Its stem is four layers that its own `forward` calls."""
+    import torchvision
+
+    net = torchvision.models.get_model(f"resnet{depth}", num_classes=_CLASSES)
+    return net, _images(count, side), [*net.layer1, *net.layer2, *net.layer3, *net.layer4]
 
 
 def densenet121(count: int, side: int) -> Deep:

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
+from tests.support import Gate
+
 FEATURES, WIDTH, CLASSES, GROUP = 4, 8, 6, 2
 KINDS = []
 
@@ -474,9 +476,10 @@ class _Norm(nn.Module):
     def __init__(self, by_hand):
         super().__init__()
         self.linear, self.norm, self.by_hand = nn.Linear(FEATURES, FEATURES), nn.BatchNorm1d(FEATURES, 0.1), by_hand
+        self.gate = Gate()
 
     def forward(self, x):
-        x = self.linear(x)
+        x = self.gate(self.linear(x))
         if not (self.by_hand and self.training):
             return self.norm(x).tanh()
         with torch.no_grad():

@@ -163,11 +163,13 @@ def plain(value):
 class Surroundings(L.Callback):
     """Limits the memory of each batch, and gives it the same random draws in both runs."""
 
-    def __init__(self, seed, limits):
-        self.seed, self.limits = seed, limits
+    def __init__(self, seed, limits, has_groups):
+        self.seed, self.limits, self.has_groups = seed, limits, has_groups
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         module.encoder.out[1].allow(self.limits[batch_idx])
+        if hasattr(module, "norm") and not self.has_groups:  # plain batch norm must then run in slices
+            module.norm.gate.allow(self.limits[batch_idx])
         random.seed(7 * self.seed + batch_idx)
         torch.manual_seed(7 * self.seed + batch_idx)
 
@@ -195,7 +197,7 @@ def train(case, stock, *more, **options):
     return fit(
         module,
         batches,
-        Surroundings(case.seed, [None] * len(batches) if stock else case.limits),
+        Surroundings(case.seed, [None] * len(batches) if stock else case.limits, "ghost" in case.others),
         *([] if stock else callbacks_of(case)),
         *more,
         validation=batches[-2:] if case.validates else None,
@@ -217,7 +219,7 @@ def may_refuse(case, error):
         return True  # only one group fits, even without saved tensors
     if "windows" in case.others:
         return one_call or case.any_kind("whole_time")
-    if isinstance(error, DoesNotFit):
+    if isinstance(error, DoesNotFit) and not (case.any_kind("norms") and case.asks("recompute") is False):
         return bool(case.asks("memory")) and (one_call or case.asks("recompute") is True)
     return one_call and case.asks("recompute") is False
 

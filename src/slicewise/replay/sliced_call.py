@@ -272,6 +272,8 @@ class SlicedCall:
             Collectives().watched(_refuse_collective) if is_distributed() else nullcontext(),
         ):
             outputs.append(trace.call_of(self._callee.module, call, *args, **kwargs))
+        if self.norms and (trace.run.pulls or trace.has_selections):  # the proof has had other values than the whole
+            raise Rejected(Cause.BATCH_NORM, "it has batch norm, and a sum or a selection that Python may branch on")
         with trace.pausing():
             state = self._before.changes()
             if name := next((name for name, value in state.items() if _has_graph(value)), None):
@@ -305,8 +307,6 @@ class SlicedCall:
             raise Rejected(Cause.OUTPUTS_DIFFER, "it returns a function or an iterator, which may hide one slice")
         if len(self._slicing.logs) != self._logged or self._before.appended():
             raise Rejected(Cause.CHANGES_STATE, "it logs, or appends to a list")
-        if self.norms and run.pulls:
-            raise Rejected(Cause.BATCH_NORM, "it has batch norm, and gives Python a sum over the samples")
         if run.has_hooks:
             with self._slicing.inside():  # if memory runs out, smaller slices are the better answer
                 _try_backward(output)
