@@ -64,13 +64,13 @@ class Measured:
 
 
 def run(setup: Setup) -> Section:
-    count, side, length = setup.samples(32, 16), setup.pick(96, 64), setup.pick(1024, 512) * max(1, setup.scale // 4)
+    count, side, length = setup.samples(24, 12), setup.pick(128, 96), setup.pick(1024, 512) * max(1, setup.scale // 4)
     resnet18 = partial(torchvision_resnet, 18, side=side)
     curve = [Budget(0.35, 1.45), Budget(0.25), Budget(0.25, ghost=True)]
     cases = {
         "ResNet-18": (partial(resnet18, count), setup.pick(curve, [Budget(0.5, 1.45), Budget(0.5, ghost=True)])),
         "ResNet-50": (partial(torchvision_resnet, 50, count // 2, side), [Budget(0.15, 2.5, offload=True)]),
-        "a Llama": (partial(llama, length, 256, 6, 3.5, 8192), [Budget(0.5, 1.15, _HAND, offload=True)]),
+        "a Llama": (partial(llama, length, 256, setup.pick(6, 2), 3.5, 8192), [Budget(0.5, 1.15, _HAND, offload=True)]),
     }
     rows, lines = [], {}
     with tempfile.TemporaryDirectory() as folder:
@@ -80,7 +80,7 @@ def run(setup: Setup) -> Section:
             times = compare(setup, measured.builds, _ROUNDS)
             rows += [_row(model, budget, measured, times) for budget in budgets if budget.most]
             lines[model] = [_line(model, name, measured, times) for name in measured.builds]
-    few = count // 2
+    few = count // 4
     rows.append(_many_times_the_batch(setup, resnet18, few, setup.pick(10, 2)))
 
     columns = "model", "training", "activation memory", "peak, of the budget", "step time", "gradient error"

@@ -65,6 +65,27 @@ def deep(middle=nn.Identity, step=pooled, depth=10, kind=Net, **attributes):
     return build
 
 
+class Stemmed(nn.Module):
+    """A wide stem of sibling layers, and narrow blocks."""
+
+    def __init__(self, looks):
+        super().__init__()
+        self.conv, self.norm, self.relu = nn.Conv1d(32, 512, 1), nn.BatchNorm1d(512), nn.ReLU(inplace=True)
+        self.pool, self.looks = nn.AvgPool2d((16, 1)), looks
+        self.blocks = nn.Sequential(*(Residual(nn.BatchNorm1d(32)) for _ in range(2)))
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        assert not self.looks or x.shape[1] == 512
+        return self.blocks(self.pool(self.relu(x)))
+
+
+def stemmed(looks=False):
+    """A network for clips of length 32. It may look at a result inside its stem."""
+    torch.manual_seed(0)
+    return Net(pooled, Stemmed(looks))
+
+
 def clips(samples, length, batches=2):
     chance = torch.Generator().manual_seed(0)
     return [

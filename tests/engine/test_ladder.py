@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
-from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled
+from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled, stemmed
 from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points, weights
 
 
@@ -71,29 +71,10 @@ def test_batch_norm_sees_the_whole_batch():
     assert ("slices", "batch norm") in [(r.route, r.cause) for r in got.reports[-1].rejected]
 
 
-class Stemmed(nn.Module):
-    """A wide stem of sibling layers, and narrow blocks."""
-
-    def __init__(self, looks):
-        super().__init__()
-        self.conv, self.norm, self.relu = nn.Conv1d(32, 512, 1), nn.BatchNorm1d(512), nn.ReLU(inplace=True)
-        self.pool, self.looks = nn.AvgPool2d((16, 1)), looks
-        self.blocks = nn.Sequential(*(Residual(nn.BatchNorm1d(32)) for _ in range(2)))
-
-    def forward(self, x):
-        x = self.norm(self.conv(x))
-        assert not self.looks or x.shape[1] == 512
-        return self.blocks(self.pool(self.relu(x)))
-
-
 @pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
 @pytest.mark.parametrize(("looks", "sliced"), [(False, "body.3.conv to body.3.pool"), (True, "body")])
 def test_only_the_stem_runs_in_slices_unless_the_model_looks_at_its_inner_results(looks, sliced):
-    def build():
-        torch.manual_seed(0)
-        return Net(pooled, Stemmed(looks))
-
-    got, _ = fit_capped(build, clips(64, 32), 0.45, route="recompute", rows=64)
+    got, _ = fit_capped(lambda: stemmed(looks), clips(64, 32), 0.45, route="recompute", rows=64)
     assert got.reports[-1].submodules == (sliced,)
 
 

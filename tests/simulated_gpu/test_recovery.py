@@ -12,7 +12,7 @@ from examples.densenet import DenseNet
 from examples.digits import Digits
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError
 from slicewise.state.snapshot import Snapshot
-from tests.capped import clips, deep, pooled
+from tests.capped import clips, deep, pooled, stemmed
 from tests.simulated_gpu.shortage import MIB, Needs, Shrink, fit_short
 from tests.support import assert_route, distance, fit, make_trainer, serve
 
@@ -29,6 +29,14 @@ def test_a_card_of_any_size(card, share, middle, route):
     card.caching = False
     got, _ = fit_short(card, deep(middle), clips(32, 32, 3), share, MicroBatch())
     assert_route(got, route)
+
+
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
+@pytest.mark.parametrize(("share", "sliced"), [(0.1, "body"), (0.4, "body.3.conv to body.3.pool")])
+def test_batch_norm_runs_in_slices_on_a_card_that_is_too_small_for_its_stem(card, share, sliced):
+    card.caching = False
+    got, _ = fit_short(card, stemmed, clips(64, 32, 2), share, MicroBatch())
+    assert got.reports[-1].submodules == (sliced,)
 
 
 @pytest.mark.parametrize("size", [26, 44, 50])
