@@ -106,6 +106,11 @@ def test_batch_norm_fits_in_any_memory_and_the_warning_names_what_is_quicker():
     fit(build(), data, MicroBatch(memory=got.reports[0].budget), GhostBatchNorm(int(size)), route="slices")
 
 
+def test_sync_batch_norm_that_does_not_fit_is_refused_with_the_cure():
+    with pytest.raises(SlicingError, match=r"SyncBatchNorm .* only plain batch norm can run in slices"):
+        fit_capped(deep(lambda: nn.SyncBatchNorm(64), depth=3), clips(64, 64, batches=1), 0.1, route="recompute")
+
+
 def test_slices_of_one_sample_are_checkpointed():
     got, _ = fit_capped(deep(), clips(8, 1024), 0.1, route="slices")
     assert got.reports[-1].sizes == (1,) * 8

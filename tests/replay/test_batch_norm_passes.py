@@ -118,7 +118,7 @@ NOT_IN_SLICES = {
     "reads the statistics": lambda m, x: m.a(m.first(x)) + m.a.running_mean,
     "skips small batches": lambda m, x: m.a(m.first(x)) if len(x) > 4 else m.first(x),
     "normalises shared rows": lambda m, x: m.first(x) @ m.a(m.second[1].weight).T,
-    "has samples for channels": lambda m, x: m.a(m.first(x).view(-1, 4, 4)).view(-1, 4),
+    "moves by mixed rows": lambda m, x: (m.a(m.first(x).flip(0) * x), m.second(x))[1],
     "branches on a sum": lambda m, x: m.b(m.second(x) * float(m.a(m.first(x)).detach().abs().mean())),
     "selects rows": lambda m, x: m.b(m.a(m.first(x))[x[:, 0] > -1]),
     "takes a gradient": differentiates,

@@ -32,7 +32,7 @@ def test_a_card_of_any_size(card, share, middle, route):
 
 
 @pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
-@pytest.mark.parametrize(("share", "sliced"), [(0.1, "body"), (0.4, "body.3.conv to body.3.pool")])
+@pytest.mark.parametrize(("share", "sliced"), [(0.1, "body.1 to body.4"), (0.4, "body.3.conv to body.3.pool")])
 def test_batch_norm_runs_in_slices_on_a_card_that_is_too_small_for_its_stem(card, share, sliced):
     card.caching = False
     got, _ = fit_short(card, stemmed, clips(64, 32, 2), share, MicroBatch())

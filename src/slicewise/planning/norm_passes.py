@@ -8,6 +8,7 @@ from dataclasses import replace
 from slicewise.batch.samples import Samples
 from slicewise.memory.oom import release
 from slicewise.memory.units import readable
+from slicewise.planning.backoff import Backoff
 from slicewise.planning.planner import Fit, Planner, work
 from slicewise.planning.profile import Recorder
 from slicewise.planning.profiles import FORWARD
@@ -59,9 +60,12 @@ class NormPlanner:
         planner, samples, room = self._planner, whole.cut.samples, self._planner.room.measured(step)
         self.profile(step, whole.cut)
         most, scale = planner.remedies.most(step, offload), self._scale(samples)
-        ceiling = min(room, whole.backoff.ceiling if whole.backoff else room)
-        for plan in self._blocks.plans(most.offloads, frozenset(self._chains.broken)) if self._blocks else ():
-            if plan.sliced and scale * plan.peak <= ceiling:
+        plans = self._blocks.plans(most.offloads, frozenset(self._chains.broken))[1:] if self._blocks else []
+        backoff, lowest = whole.backoff or Backoff(), scale * min((plan.peak for plan in plans), default=0)
+        # A ceiling rises again only from a plan that has run, so it must not fall below them all.
+        ceiling = min(room, backoff.ceiling if backoff.rules_out(lowest) else max(backoff.ceiling, lowest))
+        for plan in plans:
+            if scale * plan.peak <= ceiling:
                 checkpointed = plan.checkpointed if planner.remedies.activations.can_checkpoint else most.blocks
                 savings = replace(most, blocks=checkpointed, norm_passes=True, sliced=plan.sliced)
                 share = min((room / scale - plan.held) / max(2 * plan.width, 1), _LARGEST_SLICE)
@@ -70,9 +74,9 @@ class NormPlanner:
                     int(share * samples.count),
                 )
 
-    def advice(self, fit: Fit, norm_calls: Mapping[str, int]) -> str | None:
-        """What to say if a plan is slow, given the calls of batch norm in each submodule that it has sliced."""
-        blocks, samples, size, room = self._blocks, fit.cut.samples, self._planner.size, self._planner.room
+    def advice(self, fit: Fit, size: float, norm_calls: Mapping[str, int]) -> str | None:
+        """What to say if slices of some size are slow, given the calls of batch norm in each sliced submodule."""
+        blocks, samples, room = self._blocks, fit.cut.samples, self._planner.room
         if not (norm_calls and blocks and blocks.plain):
             return None
         passes = sum(blocks.share(name) * extra_passes(norms) for name, norms in norm_calls.items())
@@ -81,12 +85,13 @@ class NormPlanner:
             return None
         quick = (plan.peak for plan in blocks.plans(False, frozenset(self._chains.broken)) if plan.time <= _SLOW)
         enough = _HEADROOM * self._scale(samples) * min(quick, default=blocks.plain)
-        if room.bytes is None or size:
-            memory = f"`memory` in place of `size`, with about {readable(enough)} for activations,"
+        if room.bytes is None or asks_for_norm_passes(self._planner.settings, samples):
+            memory = f"Automatic `size` and `recompute`, with about {readable(enough)} for activations,"
+            group = max(2, int(size))
         else:
             memory = f"A `memory` of about {readable(room.total - room.bytes + enough)}"
-        fitting = samples.count * (room.bytes or 0) / (self._scale(samples) * blocks.plain)
-        group = max(2, size or 2 ** int(fitting / _HEADROOM).bit_length() // 2)
+            fitting = samples.count * room.bytes / (_HEADROOM * self._scale(samples) * blocks.plain)
+            group = max(2, 2 ** int(fitting).bit_length() // 2)
         return (
             "Batch norm runs in slices with the statistics of the whole batch, so a step is predicted to take "
             f"{time:.1f} times as long as in stock Lightning. {memory} would make that less than twice. "

@@ -191,7 +191,7 @@ class Submodules:
         for name in callee.active_norms:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return Rejection(
-                    Cause.BATCH_NORM, f"it has a SyncBatchNorm (`{name}`), where plain batch norm would do"
+                    Cause.BATCH_NORM, f"it has a SyncBatchNorm (`{name}`), and only plain batch norm can run in slices"
                 )
             if callee.needs_passes and not norm_passes:
                 return Rejection(Cause.BATCH_NORM, f"it has batch norm (`{name}`)")

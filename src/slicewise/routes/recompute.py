@@ -96,7 +96,7 @@ class RecomputeRoute(Route):
             plan.outside.learn(failure)
 
     def advice(self, plan: Plan) -> str | None:
-        return self._norms.advice(plan.fit, self._last.norm_calls if self._last else {})
+        return self._norms.advice(plan.fit, plan.size, self._last.norm_calls if self._last else {})
 
     def _outermost(self, step: Step, whole: Fit, variant: Variant) -> Fit:
         """The savings that go with slices of the outermost submodules that can have them."""
