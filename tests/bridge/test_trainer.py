@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from slicewise import MicroBatch, SlicingError, TruncatedBPTT
 from slicewise.memory.oom import is_out_of_memory
-from tests.support import Net, classify, fit, make_trainer, out_of_memory, points, serve
+from tests.support import ROUNDING, Net, classify, distance, fit, make_trainer, out_of_memory, points, serve
 
 
 class Recurrent(L.LightningModule):
@@ -113,3 +113,15 @@ def test_transformer_engines_layers_are_refused_only_in_fp8():
     Layer.fp8 = True
     with pytest.raises(SlicingError, match="fp8_autocast"):
         fit(Net(None, Layer()), points(19), MicroBatch(5))
+
+
+@pytest.mark.parametrize(("size", "route"), [("auto", "whole"), (5, "slices")])
+def test_an_optimizer_whose_step_is_compiled(size, route):
+    class Compiling(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+            return optimizer
+
+    got = fit(Compiling(), points(19, 19), MicroBatch(size), route=route)
+    assert distance(got.moved, fit(Net(), points(19, 19)).moved) < ROUNDING

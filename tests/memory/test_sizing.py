@@ -238,8 +238,9 @@ def test_the_meter_stops_before_a_result_that_would_pass_its_limit(operation, fi
 
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args, kwargs=None):
-            ran.append(func)
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+            ran.extend([func] * (result.numel() == 512 * 256))  # a rehearsal takes a few rows
+            return result
 
     with Noting(), pytest.raises(OverBudget), Meter(column.device, limit=512 * 256 * 4 - 1) as meter:
         operation(column, row)

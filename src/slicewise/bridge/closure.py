@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from slicewise.bridge.hooks import HooksRunOnce
@@ -59,7 +60,9 @@ class RetriedClosure:
             return patched(model, "forward", model.module)
         return nullcontext()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, closure: Callable[[], Any]) -> Any:
+        """An optimizer's compiled `step` would trace into this. What the user has compiled inside stays compiled."""
         module = self._trainer.lightning_module
         hook_name, self.running = module._current_fx_name, True
         try:
