@@ -157,6 +157,8 @@ def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable
         cures.append("add `TruncatedBPTT(steps)`")
     if holdings(step).batch > budget.total / 4 and sliceable:
         cures.append("keep the batch on the host with `SlicedStrategy()`")
+    if situation.met(Cause.BATCH_NORM) and situation.asked.recompute is False:
+        cures.append('set `recompute="auto"`, which lets batch norm run in slices')
     if situation.met(Cause.BATCH_NORM) and (group := _ghost_size(situation, planner)):
         cures.append(f"add `GhostBatchNorm({group})`, which fits, and normalises groups of {group} samples")
     cures += _vouching(situation)
