@@ -150,7 +150,7 @@ def test_the_guides_job_prints_what_the_guide_shows(run, caplog):
     assert without_figures(str(names["micro_batch"].report)) == without_figures(table)
 
     with pytest.raises(SlicingError, match=r"One sample does not fit\. .* raise `memory` to"):
-        make_trainer(MicroBatch(memory="4MiB"), accelerator="cpu").fit(names["Classifier"](), names["loader"])
+        make_trainer(MicroBatch(memory="4.5MiB"), accelerator="cpu").fit(names["Classifier"](), names["loader"])
 
 
 def test_the_guide_explains_every_cause():

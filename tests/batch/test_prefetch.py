@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch_geometric.data import Batch, Data
 
-from slicewise.batch.prefetch import Link, Prefetcher, StreamLink
+from slicewise.batch.prefetch import Channel, Prefetcher, StreamLink
 
 
 class Stream:
@@ -85,7 +85,7 @@ def test_the_next_copy_runs_on_the_side_stream_and_its_memory_is_not_reused_earl
 
 @pytest.mark.parametrize("depth", [0, 1, 3])
 def test_depth_bounds_what_is_in_flight(depth):
-    read, prefetcher = [], Prefetcher(Link(), depth)
+    read, prefetcher = [], Prefetcher(Channel(), depth)
     prefetcher.begin([partial(read.append, i) for i in range(8)])
     for used in range(1, 9):
         prefetcher.next(lambda part: part)
@@ -95,7 +95,7 @@ def test_depth_bounds_what_is_in_flight(depth):
 
 
 def test_an_error_waits_for_its_turn():
-    prefetcher = Prefetcher(Link(), 2)
+    prefetcher = Prefetcher(Channel(), 2)
     prefetcher.begin([lambda: 1, lambda: 1 / 0])
     assert prefetcher.next(lambda part: part) == 1
     prefetcher.copy_ahead(lambda part: part)
@@ -125,7 +125,7 @@ def test_a_part_is_copied_on_the_host_only_if_it_must_be(moves, pinned, copies):
 @pytest.mark.parametrize("moves", [False, True])
 def test_what_stays_on_the_host_is_never_the_memory_of_the_batch(moves):
     batch = {"lengths": torch.ones(4), "array": np.ones(4)}
-    prefetcher = Prefetcher(Link(moves), 1)
+    prefetcher = Prefetcher(Channel(moves), 1)
     prefetcher.begin([lambda: batch])
     for leaf in prefetcher.next(lambda part: part).values():
         leaf[:] = 0

@@ -14,7 +14,7 @@ from slicewise.batch.samples import copied
 from slicewise.batch.worker import start_worker
 
 
-class Link:
+class Channel:
     """The way from the host to a device. This one is for devices without streams, where it adds nothing.
 
     A step may edit its part in place, so it must never get the batch's own memory.
@@ -57,7 +57,7 @@ class Link:
         """Wait until all outputs are back."""
 
 
-class StreamLink(Link):
+class StreamLink(Channel):
     """Copies through pinned memory on a side stream.
 
     torch's caching host allocator owns the pinned buffers, and reuses one only when its copy has finished.
@@ -144,10 +144,10 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor]
 
 
-def link_to(device: torch.device, own_transfer: bool) -> Link:
+def link_to(device: torch.device, own_transfer: bool) -> Channel:
     """The fastest link that a device has. With `own_transfer` a hook of the user's gets each part, and may edit it."""
     moves = device.type != "cpu" and not own_transfer
-    return StreamLink(device, moves) if device.type in ("cuda", "xpu") else Link(moves)
+    return StreamLink(device, moves) if device.type in ("cuda", "xpu") else Channel(moves)
 
 
 @dataclass
@@ -166,7 +166,7 @@ class Prefetcher:
         depth: How far to work ahead.
     """
 
-    def __init__(self, link: Link, depth: int) -> None:
+    def __init__(self, link: Channel, depth: int) -> None:
         self.link, self.depth = link, depth
         self._worker: Executor | None = None
         self._waiting: deque[Callable[[], Any]] = deque()

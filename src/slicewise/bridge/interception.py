@@ -33,7 +33,7 @@ from slicewise.state.patch import patched
 from slicewise.step.earlier import EarlierGradients
 from slicewise.step.gradients import Gradients
 from slicewise.step.result import StepResult
-from slicewise.step.step import Mode, Optimization, Source, Step, StepFunction
+from slicewise.step.step import Mode, Optimization, Origin, Step, StepFunction
 from slicewise.step.transfer import Transfer
 
 STEPS = {"training_step": "training", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
@@ -207,7 +207,7 @@ class Interception:
             updates=self.engine.updates,
         )
         self._norms = self._norms or BatchNorms(module, self.engine.settings.ghost)
-        source = Source(stage, self._loader, *loop.loaders(trainer, self._loader), trainer.global_step, False)
+        source = Origin(stage, self._loader, *loop.loaders(trainer, self._loader), trainer.global_step, False)
         loop_side = source, optimization, Gradients(() if mode == "eval" else leaves), self.transfer
         device = trainer.strategy.root_device
         return Step(module, None, device, mode, function, *loop_side, self._norms, self._members.sizes)

@@ -26,7 +26,7 @@ from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.memory.failures import is_users, summary
 from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
-from slicewise.planning.cap import Extent
+from slicewise.planning.cap import AttemptSize
 from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
 from slicewise.routes.base import Outcome, Plan
 from slicewise.settings import Settings
@@ -76,7 +76,7 @@ class BatchRun:
         self._shortages = 0
         self._rung: Rung = STOCK
         self._plan: Plan | None = None
-        self._extent: Extent | None = None
+        self._extent: AttemptSize | None = None
         self._start: Rollback | None = None
         self._outcome: Outcome | None = None
         self._failure: Rejection | None = None

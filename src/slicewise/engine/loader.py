@@ -13,7 +13,7 @@ from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
 from slicewise.memory.budget import Budget
 from slicewise.memory.meter import OverBudget
-from slicewise.planning.cap import CapGuard, Extent
+from slicewise.planning.cap import AttemptSize, CapGuard
 from slicewise.planning.planner import Planner
 from slicewise.planning.remedies import Remedies
 from slicewise.planning.room import Room
@@ -128,7 +128,9 @@ class LoaderState:
         if self._settings.slices:
             self.planner.prepare(step, samples)
 
-    def guarding(self, step: Step, extent: Extent, start: Rollback, as_stock: bool) -> AbstractContextManager[None]:
+    def guarding(
+        self, step: Step, extent: AttemptSize, start: Rollback, as_stock: bool
+    ) -> AbstractContextManager[None]:
         """Surrounds an attempt with the meter, if it needs one and could start again after being stopped."""
         if self._settings.slices is None:
             return nullcontext()
@@ -137,7 +139,7 @@ class LoaderState:
         )
         return self._cap.guarding(step, extent, start.snapshot.copies, is_metered, as_stock)
 
-    def extent(self, samples: Samples, plan: Plan) -> Extent:
+    def extent(self, samples: Samples, plan: Plan) -> AttemptSize:
         """The size of an attempt."""
         kind = plan.route, plan.fit.savings, plan.variant is Variant.TRIMMED
         return self._cap.extent(kind, samples, plan.size or max(plan.cut.sizes))
@@ -176,7 +178,7 @@ class LoaderState:
         self._passed += 1
         plan.route.update(plan, None)
 
-    def failed(self, samples: Samples, plan: Plan | None, extent: Extent | None, failure: Rejection) -> None:
+    def failed(self, samples: Samples, plan: Plan | None, extent: AttemptSize | None, failure: Rejection) -> None:
         """An attempt has failed, and has been undone. One that ran as routine had no plan."""
         self.routine.end()
         plan = plan or self._whole_plan(samples)

@@ -39,7 +39,7 @@ _BY_ELEMENT = tuple(f"torchmetrics.{name}" for name in ("classification", "regre
 _MOST_KEPT = 2**20  # bytes of arguments for a batch
 
 
-class _Summary(NamedTuple):
+class _CallSummary(NamedTuple):
     """What is kept of a call in place of its arguments.
 
     Attributes:
@@ -188,7 +188,7 @@ def _adds_up(metric: Metric, in_order: bool) -> bool:
     return in_order or (home.startswith(_BY_ELEMENT) and not keeps_rows)
 
 
-def _summarised(scorer: Scorer, call: Callable[[], Any], scores: Tensor) -> tuple[Any, _Summary]:
+def _summarised(scorer: Scorer, call: Callable[[], Any], scores: Tensor) -> tuple[Any, _CallSummary]:
     """Make a call on fresh states."""
     members = _members(scorer)
     earlier = list(map(_state, members))
@@ -209,11 +209,11 @@ def _summarised(scorer: Scorer, call: Callable[[], Any], scores: Tensor) -> tupl
     if classifies and scores.is_floating_point() and scores.numel():
         least, most = scores.detach().aminmax()
         has_probabilities = (least >= 0) & (most <= 1)
-    return result, _Summary(states, has_probabilities)
+    return result, _CallSummary(states, has_probabilities)
 
 
 @contextmanager
-def _updated_by(name: str, scorer: Scorer, summaries: list[_Summary]) -> Iterator[None]:
+def _updated_by(name: str, scorer: Scorer, summaries: list[_CallSummary]) -> Iterator[None]:
     """A block in which `update` takes no arguments, and adds some states."""
     found = [summary.has_probabilities for summary in summaries if summary.has_probabilities is not None]
     if found and len(set(torch.stack(found).tolist())) > 1:

@@ -27,7 +27,7 @@ _STEADY_GAP = 1021  # a prime
 
 
 @dataclass(frozen=True)
-class Extent:
+class AttemptSize:
     """How large an attempt is.
 
     Attributes:
@@ -40,7 +40,7 @@ class Extent:
     rows: Shape
     shape: Shape
 
-    def over(self, other: "Extent") -> float:
+    def over(self, other: "AttemptSize") -> float:
         """The most times the memory of another that this one can need. Attention and pairs grow with the square."""
         if self == other:
             return 1
@@ -51,7 +51,7 @@ class Extent:
 class _Passed:
     """An attempt that has run. Its `peak` counts the `gradients` that it found."""
 
-    extent: Extent
+    extent: AttemptSize
     peak: float
     gradients: int
 
@@ -62,16 +62,16 @@ class CapGuard:
     def __init__(self, room: Room) -> None:
         self._room = room
         self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
-        self._seen: deque[Extent] = deque(maxlen=_MOST_KEPT)
+        self._seen: deque[AttemptSize] = deque(maxlen=_MOST_KEPT)
         self._batches = 0
 
-    def extent(self, kind: Hashable, samples: Samples, largest: float) -> Extent:
+    def extent(self, kind: Hashable, samples: Samples, largest: float) -> AttemptSize:
         """The size of an attempt of some `kind`, with so many samples in its `largest` slice."""
         trained = self._room.held.gradient_set if self._room.held else 0
         # A CPU convolves a single sample with a far larger workspace.
-        return Extent((kind, trained, largest == 1), (samples.count, largest), samples.bulk)
+        return AttemptSize((kind, trained, largest == 1), (samples.count, largest), samples.bulk)
 
-    def covers(self, extent: Extent, margin: float = 1) -> bool:
+    def covers(self, extent: AttemptSize, margin: float = 1) -> bool:
         """Whether what has passed shows that an attempt fits, even if it needs `margin` times as much."""
         room = self._room
         if not room.is_strict:  # nothing has been measured
@@ -81,7 +81,7 @@ class CapGuard:
             for passed in reversed(self._passed[extent.kind])
         )
 
-    def must_meter(self, extent: Extent, as_stock: bool) -> bool:
+    def must_meter(self, extent: AttemptSize, as_stock: bool) -> bool:
         """Whether to meter an attempt. A step may come to do more, so now and then one that has passed is."""
         if self._room.cap is None:
             return as_stock and self._room.is_strict and not self.covers(extent)
@@ -89,7 +89,7 @@ class CapGuard:
 
     @contextmanager
     def guarding(
-        self, step: Step, extent: Extent, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
+        self, step: Step, extent: AttemptSize, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
     ) -> Iterator[None]:
         """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
         room, peak = self._room, 0.0
@@ -112,7 +112,7 @@ class CapGuard:
             others = [passed for passed in self._passed[extent.kind] if passed.extent != extent]
             self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, peak, room.gradients)]
 
-    def failed(self, extent: Extent) -> None:
+    def failed(self, extent: AttemptSize) -> None:
         """An attempt did not fit, so none that is as large has passed."""
         self._passed[extent.kind] = [
             passed for passed in self._passed[extent.kind] if 1 < extent.over(passed.extent) < math.inf

@@ -20,7 +20,7 @@ from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.memory.units import readable
 from slicewise.planning.backoff import Backoff
 from slicewise.planning.curves import Curves, Shape, growth
-from slicewise.planning.probes import Probes
+from slicewise.planning.probes import MemoryProbes
 from slicewise.planning.profiles import FORWARD, Needs, Profiles
 from slicewise.planning.remedies import Remedies
 from slicewise.planning.room import Room
@@ -76,7 +76,7 @@ class Planner:
     """
 
     def __init__(self, settings: SliceSettings, room: Room, remedies: Remedies) -> None:
-        self.size, self.room, self.remedies, self.probes = settings.size, room, remedies, Probes()
+        self.size, self.room, self.remedies, self.probes = settings.size, room, remedies, MemoryProbes()
         self.kept = 0.0
         self.refused: Cut | None = None
         self.settings, self._multiple_of = settings, settings.multiple_of

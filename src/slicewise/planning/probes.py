@@ -25,7 +25,7 @@ from slicewise.step.result import is_differentiable
 from slicewise.step.step import Step
 
 
-class Probes:
+class MemoryProbes:
     """The probes of one loader's step, and what they have seen it do.
 
     Attributes:

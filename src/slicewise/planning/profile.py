@@ -25,7 +25,7 @@ from slicewise.memory.meter import Meter
 from slicewise.planning.speeds import Speeds
 from slicewise.replay.blocks import possible_layers
 from slicewise.replay.checkpointer import LastOutput, is_ours_to_save
-from slicewise.replay.interception import Interception
+from slicewise.replay.interception import CallPatches
 from slicewise.replay.saved import SavedActivation, View, bytes_of, is_wrapper, storage_of
 from slicewise.state import graph
 from slicewise.state.collectives import Collectives
@@ -115,7 +115,7 @@ class Recorder(Interceptor):
     @contextmanager
     def recording(self) -> Iterator[None]:
         """The block to run the step in."""
-        with Interception(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
+        with CallPatches(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
             with saved_tensors_hooks(self._pack, SavedActivation.get), self:
                 yield
         for call, inputs in self._inputs:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from slicewise.proof.probes import survive
 from slicewise.rejection import Restart
-from slicewise.replay.interception import Interception, outside_compiler
+from slicewise.replay.interception import CallPatches, outside_compiler
 from slicewise.replay.saved import top_pack_hook, version_of
 from slicewise.replay.savings import BlockNames
 from slicewise.state.snapshot import Snapshot
@@ -68,7 +68,7 @@ class Chains:
         self._modules: dict[tuple[nn.Module, ...], nn.Module] = {}
         self._open: _OpenRun | None = None
         self._handed_out: list[tuple[str, weakref.ref[Tensor]]] = []
-        self._interception = Interception({}, self._call)
+        self._interception = CallPatches({}, self._call)
 
     def module(self, names: BlockNames) -> nn.Module:
         """What is called for a block: its one submodule, or a stack of them that is no part of the model."""
@@ -84,7 +84,7 @@ class Chains:
         try:
             with (
                 torch.compiler.set_stance("force_eager") if runs else nullcontext(),
-                Interception(layers, handler, lambda one: [outside_compiler(one, "_call_impl")]) as self._interception,
+                CallPatches(layers, handler, lambda one: [outside_compiler(one, "_call_impl")]) as self._interception,
             ):
                 yield
         finally:

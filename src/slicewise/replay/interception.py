@@ -12,7 +12,7 @@ from slicewise.state.methods import Replacement
 _Patch = tuple[nn.Module, str, Replacement]
 
 
-class Interception:
+class CallPatches:
     """A block in which the calls of some submodules go to a handler.
 
     Args:
@@ -33,7 +33,7 @@ class Interception:
             patches = [(layer, entry, Replacement(layer, entry, partial(handler, name, layer))) for entry in own]
             self._patches.setdefault(layer, patches)
 
-    def __enter__(self) -> "Interception":
+    def __enter__(self) -> "CallPatches":
         _put_on([patch for patches in self._patches.values() for patch in patches])
         return self
 

@@ -13,7 +13,7 @@ from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.replay.blocks import all_blocks, is_compiled, named_blocks
 from slicewise.replay.checkpointer import Checkpointer
-from slicewise.replay.interception import Interception
+from slicewise.replay.interception import CallPatches
 from slicewise.replay.offload import Offloader
 from slicewise.replay.refusals import Refusals
 from slicewise.replay.savings import BlockNames, Savings
@@ -113,7 +113,7 @@ class Activations:
             if any(self._is_compiled_from_above(name) for name in layers):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patched(self, "_checkpointer", checkpointer))
-            stack.enter_context(Interception(layers, checkpointer.call))
+            stack.enter_context(CallPatches(layers, checkpointer.call))
             stack.callback(setattr, checkpointer, "active", False)  # a reference to a patch may outlive it
             yield
             checkpointer.finish()

@@ -28,7 +28,7 @@ from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejected, Rejection, Restart
 from slicewise.replay.blocks import sliceable_layers
 from slicewise.replay.chains import Chains
-from slicewise.replay.interception import Interception, outside_compiler
+from slicewise.replay.interception import CallPatches, outside_compiler
 from slicewise.replay.rows import Arguments, find_rows, signature
 from slicewise.replay.saved import top_pack_hook
 from slicewise.replay.savings import name_of
@@ -68,7 +68,7 @@ class Submodules:
         self._provers: dict[Hashable, Prover] = {}
         self._objections: dict[Hashable, Rejection] = {}  # for each kind of call that runs whole
         self._unrepeatable: dict[tuple[type, ...], str] = {}  # by the classes of a submodule's layers: why
-        self._interception = Interception({}, self._enter)
+        self._interception = CallPatches({}, self._enter)
         self._slicing: Slicing | None = None  # while calls are to be sliced
         self._sliced: set[Hashable] = set()  # the kinds of call that have been, in this call of the step
         self._context = Context()  # as the step found it
@@ -82,7 +82,7 @@ class Submodules:
         layers = {name: one for name, one in found if one not in self._spared and not isinstance(one, _BatchNorm)}
         self._context, self._reporting, self._sliced = copy_context(), set(), set()
         with (
-            Interception(layers, self._enter, self._entries) as self._interception,
+            CallPatches(layers, self._enter, self._entries) as self._interception,
             self.chains.joined(slicing.blocks, lambda: self._slicing is not None),
             patched(self, "_slicing", slicing),
         ):

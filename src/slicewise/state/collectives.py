@@ -35,14 +35,14 @@ class NeedsOtherRanks(Exception):
     """A trial cannot go on: the step waits for an object from another rank, and none can be made up."""
 
 
-class _Block(NamedTuple):
+class _Interception(NamedTuple):
     """A block that intercepts collectives. `choose` is given the real call and a faked one, and runs either."""
 
     thread: int
     choose: Callable[[Answer, Answer], Any]
 
 
-_blocks: list[_Block] = []
+_blocks: list[_Interception] = []
 
 
 class Collectives:
@@ -108,7 +108,7 @@ def _intercepted(choose: Callable[[Answer, Answer], Any]) -> Iterator[None]:
             if not _blocks:
                 _intercept_operators()
                 _intercept_methods(stack)
-            _blocks.append(block := _Block(threading.get_ident(), choose))
+            _blocks.append(block := _Interception(threading.get_ident(), choose))
             stack.callback(_blocks.remove, block)
         yield
 

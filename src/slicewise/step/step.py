@@ -49,7 +49,7 @@ class StepFunction(NamedTuple):
     is_compiled: bool = False
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """Where a batch comes from.
 
     Attributes:
@@ -122,7 +122,7 @@ class Step:
     device: torch.device
     mode: Mode
     function: StepFunction
-    source: Source
+    source: Origin
     optimization: Optimization
     gradients: Gradients
     transfer: Transfer

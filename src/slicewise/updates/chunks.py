@@ -24,7 +24,7 @@ from slicewise.updates.stored import Shelf, Stored, finish
 Gradients = dict[Tensor, Tensor | None]
 
 
-class Whole:
+class WholeParameter:
     """One parameter of a chunk. If it has a `shelf`, its state goes there afterwards."""
 
     def __init__(self, optimizer: optim.Optimizer, parameter: Tensor, shelf: Shelf | None) -> None:
@@ -55,14 +55,14 @@ class Whole:
         return {name: v for name, v in self._states.get(self._parameter, {}).items() if isinstance(v, Stored)}
 
 
-class Part(Whole):
+class ParameterPart(WholeParameter):
     """A `span` of a large parameter's elements, for an optimizer that treats each element by itself.
 
     The optimizer gets it as a parameter of its own, with a copy of the counters. All parts of a parameter gather the
     new state in one dictionary, `after`, which the last of them puts in place.
     """
 
-    def __init__(self, whole: Whole, group: dict[str, Any], span: slice, after: dict[str, Any]) -> None:
+    def __init__(self, whole: WholeParameter, group: dict[str, Any], span: slice, after: dict[str, Any]) -> None:
         vars(self).update(vars(whole), _fetched={})
         self._group, self._span, self._after = group, span, after
 
@@ -113,7 +113,7 @@ class Part(Whole):
 class Chunks:
     """The plan of one update. If it `overlaps`, a chunk's neighbours are copied while it is updated."""
 
-    members: Sequence[Sequence[Whole]]
+    members: Sequence[Sequence[WholeParameter]]
     overlaps: bool = False
 
     def run(self, step: Callable[[], object], gradients: Gradients) -> None:
@@ -138,7 +138,7 @@ class Chunks:
             finish(writes)
 
 
-def _fetch(chunk: Sequence[Whole]) -> list[Wait]:
+def _fetch(chunk: Sequence[WholeParameter]) -> list[Wait]:
     return [wait for member in chunk for wait in member.fetch()]
 
 

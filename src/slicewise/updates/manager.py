@@ -17,7 +17,7 @@ from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.memory.units import readable
 from slicewise.replay.stores import FileStore, PinnedStore
-from slicewise.updates.chunks import ChunkedSteps, Chunks, Part, Whole, has_hooks
+from slicewise.updates.chunks import ChunkedSteps, Chunks, ParameterPart, WholeParameter, has_hooks
 from slicewise.updates.stored import HOST, Shelf, Stored, finish
 from slicewise.updates.trial import ELEMENTWISE, why_not_in_chunks
 
@@ -255,7 +255,7 @@ class Updates:
                 break
         if largest > room and (self._budget.cap or self.away):
             raise self._refusal(largest - room)
-        chunks: list[list[Whole]] = []
+        chunks: list[list[WholeParameter]] = []
         filled = math.inf
         for piece, cost in pieces:
             if filled + cost > min(room / _IN_FLIGHT, _LARGEST_CHUNK):
@@ -284,10 +284,10 @@ class Updates:
 
     def _pieces(
         self, optimizer: optim.Optimizer, group: dict[str, Any], parameter: Tensor, room: float
-    ) -> list[tuple[Whole, float]]:
+    ) -> list[tuple[WholeParameter, float]]:
         """A parameter, in parts if it is too large for a chunk, with the bytes that each takes during its update."""
         is_away, state = parameter in self.away, self._state_size(optimizer, group, parameter)
-        whole = Whole(optimizer, parameter, self._shelf if is_away else None)
+        whole = WholeParameter(optimizer, parameter, self._shelf if is_away else None)
         temporary = self.needs.of(optimizer, group, parameter).temporary
         cost = temporary + (state if is_away else 0)
         if _IN_FLIGHT * cost <= room or not _can_be_cut(optimizer, parameter):
@@ -299,7 +299,7 @@ class Updates:
             return [(whole, cost)]
         after: dict[str, Any] = {}
         spans = (slice(start, min(start + length, count)) for start in range(0, count, length))
-        return [(Part(whole, group, span, after), each * length) for span in spans]
+        return [(ParameterPart(whole, group, span, after), each * length) for span in spans]
 
     def _refusal(self, missing: float) -> DoesNotFit:
         held, cures = self._count(), self.cures()

@@ -12,7 +12,7 @@ from slicewise.memory.failures import is_users, summary
 from slicewise.memory.optimizers import twin_of
 from slicewise.state.collectives import Collectives
 from slicewise.state.randomness import RandomState
-from slicewise.updates.chunks import ChunkedSteps, Chunks, Whole, has_hooks, without_hooks
+from slicewise.updates.chunks import ChunkedSteps, Chunks, WholeParameter, has_hooks, without_hooks
 from slicewise.updates.stored import Shelf, Stored
 
 ELEMENTWISE = {
@@ -40,7 +40,9 @@ def why_not_in_chunks(optimizer: optim.Optimizer, shelf: Shelf | None, device: t
             warnings.simplefilter("ignore")
             want = _train(stock)
             generators.restore()
-            ChunkedSteps(chunked, lambda: Chunks([[Whole(chunked, parameter, shelf)] for parameter in parameters]))
+            ChunkedSteps(
+                chunked, lambda: Chunks([[WholeParameter(chunked, parameter, shelf)] for parameter in parameters])
+            )
             got = _train(chunked)
     except Exception as error:
         if not is_users(error):

@@ -15,7 +15,7 @@ from slicewise.layers.logits.expression import Expression, RowFunction, Selectio
 from slicewise.layers.logits.storage import (
     LazyStorage,
     LazyTensor,
-    Place,
+    Placement,
     align,
     inference_mode,
     is_attached,
@@ -162,7 +162,7 @@ def _index_select(func: Any, logits: LazyTensor, dim: int, index: Tensor) -> Ten
     return _select(logits, place, func(_row_numbers(logits, place), dim, index))
 
 
-def _select(logits: LazyTensor, place: Place, rows: Tensor) -> Tensor | None:
+def _select(logits: LazyTensor, place: Placement, rows: Tensor) -> Tensor | None:
     if (inputs := _inputs([logits], logits.shape, place.axis, range(logits.ndim - 1))) is None:
         return None
     like = torch.empty(*rows.shape, logits.shape[-1], dtype=logits.dtype, device="meta")
@@ -170,13 +170,13 @@ def _select(logits: LazyTensor, place: Place, rows: Tensor) -> Tensor | None:
     return type(logits)(storage, like, stays_attached([logits]))
 
 
-def class_place(logits: LazyTensor, dim: int) -> Place | None:
+def class_place(logits: LazyTensor, dim: int) -> Placement | None:
     """Where the logits lie in their storage, if `dim` is their class axis."""
     place = logits._lazy.locate(logits)
     return place if place is not None and dim in (place.axis, place.axis - logits.ndim) else None
 
 
-def _row_numbers(logits: LazyTensor, place: Place) -> Tensor:
+def _row_numbers(logits: LazyTensor, place: Placement) -> Tensor:
     """The tokens of the logits, numbered in their own order."""
     return torch.arange(place.rows.count, device=logits.device).view(place.rows.sizes)
 

@@ -15,7 +15,7 @@ from slicewise.layers.logits import chunked
 from slicewise.layers.logits.expression import Expression, Given, RowFunction
 from slicewise.layers.logits.operators import class_place
 from slicewise.layers.logits.program import wide
-from slicewise.layers.logits.storage import LazyTensor, Place, align, is_attached
+from slicewise.layers.logits.storage import LazyTensor, Placement, align, is_attached
 from slicewise.proof.declared import row_by_row
 
 
@@ -166,7 +166,7 @@ def _per_token(function: Callable[[Tensor], Any], logits: LazyTensor, dim: Any, 
         return declared.result(_shaped(result, place, keepdim), axes)
 
 
-def _shaped(values: Tensor, place: Place, keepdim: bool = True) -> Tensor:
+def _shaped(values: Tensor, place: Placement, keepdim: bool = True) -> Tensor:
     """From ``(rows, k)`` to the shape of the logits, with k in place of the classes."""
     if not keepdim:
         return values.view(place.rows.sizes)

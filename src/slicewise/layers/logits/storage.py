@@ -56,7 +56,7 @@ class RowGrid:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a view lies in its storage."""
 
     axis: int  # the view's class axis
@@ -79,7 +79,7 @@ class LazyStorage:
         self._parts: dict[RowGrid, Expression] = {}  # plainer expressions for some of the rows
         self._set(expression)
 
-    def locate(self, view: Tensor) -> Place | None:
+    def locate(self, view: Tensor) -> Placement | None:
         """None if the storage has been computed, or if the view has no axis that runs over classes alone."""
         inner, plane = self.inner, self.classes * self.inner
         axes = list(zip(view.shape, view.stride(), strict=True))
@@ -94,11 +94,11 @@ class LazyStorage:
         if within + sum((size - 1) * stride for size, stride in axes if size and stride % plane) >= inner:
             return None
         strides = tuple(stride if stride % plane else stride // self.classes for _, stride in axes)
-        return Place(
+        return Placement(
             axis, RowGrid(tuple(size for size, _ in axes), strides, outer * inner + within), slice(first, first + width)
         )
 
-    def read(self, place: Place, order: Sequence[int] | None = None) -> Expression:
+    def read(self, place: Placement, order: Sequence[int] | None = None) -> Expression:
         """What lies at a place, with its rows counted along the axes in this order."""
         rows = place.rows.flattened(order)
         expression = self._parts.get(rows) or rows.of(self.expression, self.device)
