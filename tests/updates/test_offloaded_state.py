@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from slicewise import MicroBatch, SlicingError
 from slicewise.replay.stores import FileStore
-from slicewise.updates.chunks import Chunks, Part
+from slicewise.updates.chunks import Chunks, ParameterPart
 from slicewise.updates.stored import Stored
 from tests.capped import clips, pooled
 from tests.support import ROUNDING, Net, classify, distance, fit, make_trainer, mixed, points, serve, weights
@@ -100,7 +100,7 @@ def test_a_tensor_that_is_too_large_for_a_chunk_is_updated_in_parts(make, planne
     build = partial(Heavy, make, depth=1, width=250)
     got = fit_identically(build, capped(build, 2.6, tmp_path), gradient_clip_val=0.1)
     assert got.reports[0].offloaded_state
-    assert [sum(chunk.count(Part) for chunk in plan) > 2 for plan in planned] == [True] * len(DATA)
+    assert [sum(chunk.count(ParameterPart) for chunk in plan) > 2 for plan in planned] == [True] * len(DATA)
 
 
 def test_the_cap_is_kept_from_the_first_batch_to_the_end_of_the_fit(tmp_path):
@@ -341,3 +341,18 @@ def test_no_hook_or_thread_outlives_the_fit_and_no_file_the_state(memory, monkey
     assert files[0].closed == (memory is None)
     optimizer.state.clear()
     assert files[0].closed
+
+
+def test_edits_that_would_be_lost_are_refused(tmp_path):
+    def edit(trainer, *_):
+        average = next(iter(trainer.optimizers[0].state.values()))["exp_avg"]
+        assert isinstance(average, Stored)
+        average.data = average.data.to(average.device)
+        assert torch.equal(torch.tensor(average.numpy()), average.clone().cpu())
+        with pytest.raises(ValueError, match="read-only"):
+            average.numpy()[0] = 0
+        average.data = 3 * average.data
+
+    callback = MicroBatch(offload_optimizer=True, offload_dir=tmp_path)
+    with pytest.raises(SlicingError, match="Use `copy_`"):
+        fit(Heavy(), DATA, callback, LambdaCallback(on_train_batch_end=edit))

@@ -151,6 +151,25 @@ class Stored(Offloaded):
         wait()
         return values
 
+    @property
+    def data(self) -> Tensor:
+        """A view of the same values. Other values cannot be put in their place, which no dispatch would show."""
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not (isinstance(new, Stored) and new._bytes is self._bytes and self.is_like(new)):
+            raise SlicingError(
+                "`.data` of offloaded optimizer state cannot be set. Use `copy_`, or assign a new tensor."
+            )
+
+    @override
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy that cannot be edited, since edits would be lost."""
+        values = self.copy(HOST).numpy()
+        values.flags.writeable = False
+        return values
+
     def _over(self, memory: Tensor) -> Tensor:
         return memory.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
