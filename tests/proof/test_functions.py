@@ -11,7 +11,7 @@ from tests.proof.steps import ONE_CALL, SLICES, like_stock, mean, reason, table,
 from tests.support import points
 
 
-def with_backward(backward):
+def with_backward(backward, aliased=False):
     """An identity whose gradient is `backward(gradient, input)`."""
 
     class Custom(torch.autograd.Function):
@@ -24,7 +24,7 @@ def with_backward(backward):
         def backward(ctx, gradient):
             return backward(gradient, ctx.saved_tensors[0])
 
-    return Custom.apply
+    return Custom.apply if aliased else lambda x: Custom.apply(x)
 
 
 def first_column(make, value):
@@ -190,3 +190,8 @@ def test_a_hook_that_the_first_call_installs_is_there_once(size, route):
         return mean(m, x, y)
 
     like_stock(step, route, size=size)
+
+
+def test_a_function_that_is_called_by_another_name():
+    function = with_backward(ANYWHERE["normalised"], aliased=True)
+    like_stock(lambda m, x, y: F.cross_entropy(function(m.body(x)), y), ONE_CALL)

@@ -195,7 +195,7 @@ def test_hooks_that_a_submodule_sets_up_in_its_first_call_are_registered_once():
 
 
 def test_an_ordinary_autograd_function_is_sliced_and_probed_once():
-    pair = Pair(body=lambda: block(Apply(Double.apply)))
+    pair = Pair(body=lambda: block(Apply(lambda x: Double.apply(x))))
     assert pair.exact(body, 12, 3).rows == {"body": [3] * 4}
     seen = len(pair.model.body[0].seen())
     pair.exact(body, 12, 3)

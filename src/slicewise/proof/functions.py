@@ -8,11 +8,12 @@ whole batch's, and those of a shared tensor are only a part of its sum.
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
@@ -31,6 +32,7 @@ from slicewise.state.snapshot import Snapshot
 
 _KNOWN = ("slicewise.", "torch.utils.checkpoint", "torch._functorch.", "torch.distributed.", "torch.nn.modules.")
 _APPLY = vars(torch._C._FunctionBase)["apply"]
+_OWNER = Function if vars(Function).get("apply") is _APPLY else _SingleLevelFunction  # the former from torch 2.14 on
 
 # Linear in all their inputs together; in each of them alone; and in the first alone.
 _JOINING = frozenset({"add", "sub", "rsub", "cat", "stack", "copy"})
@@ -45,8 +47,23 @@ _BLANK = _EMPTY | {"zero", "zeros", "zeros_like", "new_zeros"}
 @contextmanager
 def functions_proved() -> Iterator[None]:
     """A block in which the running trace proves each autograd function that is applied."""
-    with overridden(_SingleLevelFunction, "apply", classmethod(_apply)):
+    with overridden(_OWNER, "apply", classmethod(_apply)), overridden(BackwardCFunction, "__init__", _node_made):
         yield
+
+
+@never_compiled
+def _node_made(node: Any) -> None:
+    """Rule out a function that has got past the patch, as `relu = ReLU.apply` does from torch 2.14 on."""
+    trace, frame, function = running.trace, sys._getframe(1), node._forward_cls
+    if trace is None or trace.paused or trace.trusted or not trace.strict or frame.f_globals is globals():
+        return
+    if not function.__module__.startswith(_KNOWN) and (torch.is_grad_enabled() or trace.hides_gradients):
+        _rule_out(trace, "is called by another name than its `apply`, so it cannot be proved", function, frame)
+
+
+def _rule_out(trace: Trace, reason: str, function: type, frame: FrameType) -> None:
+    layer = running_layer()
+    trace.object(Mixed(reason, function.__name__, caller(frame).place, None if layer is None else type(layer).__name__))
 
 
 @never_compiled
@@ -67,8 +84,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if changed:
             trace.object(Mixed("changes a Python object", function.__name__, by.place), Cause.CHANGES_STATE)
         if reason:
-            layer = running_layer()
-            trace.object(Mixed(reason, function.__name__, by.place, None if layer is None else type(layer).__name__))
+            _rule_out(trace, reason, function, sys._getframe(1))
     return apply(*args, **kwargs)
 
 
