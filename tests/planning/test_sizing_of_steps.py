@@ -104,7 +104,10 @@ def test_other_growth_is_noticed_and_corrected():
     assert peak.bytes <= 8 * 2**20
 
 
-def test_heavy_weights_leave_room_for_slices():
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_heavy_weights_leave_room_for_slices(monkeypatch, cuda_graphs):
+    monkeypatch.setattr("slicewise.memory.cuda_graphs.in_use", lambda: cuda_graphs)  # then gradients are copied
+
     def build():
         torch.manual_seed(0)
         heavy = nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(8)), nn.Linear(256, 6))

@@ -160,8 +160,9 @@ class GradientSums:
                 leaf.grad = self.pop(leaf)
         with consumed(narrow := list(halves.values()), partial(self._add, narrow)):
             yield
-        for leaf, total in zip(leaves, take(leaves), strict=True):
-            if total is not None:
+        for leaf in leaves:  # one at a time, so that no two sets exist
+            if (total := leaf.grad) is not None:
+                leaf.grad = None
                 self.totals[id(leaf)] = total.clone() if copies and not only and id(leaf) not in known else total
 
     def pop(self, leaf: Tensor) -> Tensor | None:
