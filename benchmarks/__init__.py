@@ -4,28 +4,18 @@ A topic is a module with `run(setup) -> Section`. It only directs: whatever comp
 """
 
 TOPICS = (
-    "microbatch",
-    "budget",
     "losses",
+    "recipes",
     "host",
     "fullsize",
-    "recompute",
-    "infonce",
-    "ghost",
-    "densenet",
-    "activations",
+    "budget",
     "blocks",
-    "tbptt",
     "head",
     "logits",
-    "distilgpt2",
+    "infonce",
+    "tbptt",
     "optimizer",
-    "streaming",
-    "ddp",
     "fsdp",
-    "monitor",
-    "recipes",
 )
-# Budgets of a few MiB; two ranks, which would need two cards.
-CPU_ONLY = ("densenet", "recipes", "ddp", "fsdp")
+CPU_ONLY = ("recipes", "fsdp")  # budgets of a few MiB; two ranks, which would need two cards
 CUDA_ONLY = ("fullsize",)  # a CPU would take hours

@@ -59,8 +59,7 @@ def main() -> int:
             print(f"  {row.verdict:8} {row.benchmark}: {row.measured}; baseline {row.baseline}; target {row.target}")
         print(*section.tables, f"  {seconds:.0f} s", sep="\n", flush=True)
         if not setup.quick:
-            command = f"python -m benchmarks {name}" + (" --device cuda" if setup.device == "cuda" else "")
-            page.update(path, name, section, f"`{command}` took {seconds:.0f} s on {machine}.")
+            page.update(path, name, section, f"{seconds:.0f} s on {machine}.")
 
     print("\nThese sizes prove nothing, so nothing was written." if setup.quick else f"\nSee {path}.")
     if failed:

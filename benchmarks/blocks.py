@@ -1,9 +1,9 @@
-"""Below the floor of checkpointing: batch norm in slices, and the tokens of one sequence."""
+"""Step time against activation memory: checkpointing, offloading, batch norm in slices, and slices of tokens."""
 
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,14 @@ from benchmarks.deep_models import Deep, checkpoint_by_hand, llama, torchvision_
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import Usage, measure, prepare
 from benchmarks.models import Supervised
-from benchmarks.page import Row, Section, duration, mib, table
-from benchmarks.timing import Times, compare, race
+from benchmarks.page import Row, Section, mib, table
+from benchmarks.timing import Times, compare
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicingError
 
 _STOCK, _HAND = "stock", "every block by hand"
 _ROUNDS, _GROUP = 2, 4
 _TOLERANCE, _MARGIN = 1e-5, 10
+_PICTURE = "img/activations-time.png"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Budget:
     @property
     def name(self) -> str:
         remedy = ", offloading" * self.offload + f", `GhostBatchNorm({_GROUP})`" * self.ghost
-        return f"`MicroBatch` in {self.share:g}" + " of that" * (self.of == _HAND) + remedy
+        return f"`MicroBatch` in {self.share:g}" + " of the memory by hand" * (self.of == _HAND) + remedy
 
 
 @dataclass
@@ -66,48 +67,44 @@ class Measured:
 def run(setup: Setup) -> Section:
     count, side, length = setup.samples(24, 12), setup.pick(128, 96), setup.pick(1024, 512) * max(1, setup.scale // 4)
     resnet18 = partial(torchvision_resnet, 18, side=side)
-    curve = [Budget(0.35, 1.45), Budget(0.25), Budget(0.25, ghost=True)]
+    texts = [Budget(0.5, 1.25), Budget(1, 1, _HAND), Budget(0.5, 1.15, _HAND, offload=True)]
+    curve = [Budget(0.7), Budget(0.35, 1.45), Budget(0.25), Budget(0.25, ghost=True)]
     cases = {
         "ResNet-18": (partial(resnet18, count), setup.pick(curve, [Budget(0.5, 1.45), Budget(0.5, ghost=True)])),
         "ResNet-50": (partial(torchvision_resnet, 50, count // 2, side), [Budget(0.15, 2.5, offload=True)]),
-        "a Llama": (partial(llama, length, 256, setup.pick(6, 2), 3.5, 8192), [Budget(0.5, 1.15, _HAND, offload=True)]),
+        "a Llama": (partial(llama, length, 256, setup.pick(6, 2), 3.5, 8192), texts[setup.pick(0, 2) :]),
     }
-    rows, lines = [], {}
+    rows, lines, results = [], [], {}
     with tempfile.TemporaryDirectory() as folder:
         directory = folder if setup.device == "cpu" else None
         for model, (make, budgets) in list(cases.items())[:: setup.pick(1, 2)]:
             measured = call(setup, _measure_all, setup, make, budgets, directory)
             times = compare(setup, measured.builds, _ROUNDS)
             rows += [_row(model, budget, measured, times) for budget in budgets if budget.most]
-            lines[model] = [_line(model, name, measured, times) for name in measured.builds]
-    few = count // 4
-    rows.append(_many_times_the_batch(setup, resnet18, few, setup.pick(10, 2)))
+            lines += [_line(model, name, measured, times) for name in measured.builds]
+            results[model] = measured, times
 
-    columns = "model", "training", "activation memory", "peak, of the budget", "step time", "gradient error"
+    columns = "model", "training", "activation memory", "peak / cap", "step time", "gradient error"
+    tables = [table(columns, lines)]
     if setup.device == "cpu" and not setup.quick:
-        page.embed(page.DOCS / "batch-norm.md", "blocks", table(columns, lines["ResNet-18"] + lines["ResNet-50"]))
+        _plot(results)
+        tables.append(f"![Step time against activation memory]({_PICTURE})")
     method = f"""
-        The ResNets are torchvision's, on {count} and {count // 2} images of {side}x{side}. The Llama is Hugging Face's,
-        with 6 layers of width 256, an MLP 3.5 times and a vocabulary 32 times as wide, on one sequence of {length:,}
-        tokens. By hand, `torch.utils.checkpoint` wraps each residual block or decoder layer, and the Llama's loss is
-        `ChunkedCrossEntropy`'s. `MicroBatch(memory=...)` gets the weights, the gradients, the batch and a share of a
-        baseline's activation memory. Memory is that of the first two steps, and times are of {_ROUNDS} rounds. In
-        float32, a ReLU whose input is near zero makes a ResNet's gradient depend on rounding, so stock's own error is
-        shown, with the samples in reverse order. A target is met only if the peak is within the budget and the error
-        of the first gradient is within {_MARGIN} times that, or {_TOLERANCE:g}. The larger batch starts from {few}
-        images, and its time is that of its second step alone.
+        torchvision's ResNets train on {count} and {count // 2} images of {side}x{side}, and a Llama of 6 layers and
+        width 256 on one sequence of {length:,} tokens. By hand, each block is checkpointed and the Llama's loss is
+        chunked. In float32 a ResNet's gradient depends on rounding, so stock's own error is shown, with the samples
+        reversed. A target is met only within the cap, and within {_MARGIN} times that error or {_TOLERANCE:g}.
     """
-    return Section(rows, method, [table(columns, [line for own in lines.values() for line in own])])
+    return Section(rows, method, tables)
 
 
 def _row(model: str, budget: Budget, measured: Measured, times: Times) -> Row:
     baseline = "its activation memory" if budget.of == _STOCK else "the memory of checkpointing by hand"
-    benchmark = f"step time of {model} in {budget.share:g} of {baseline}" + ", offloading" * budget.offload
+    benchmark = f"{model} in {budget.share:g} of {baseline}" + ", offloading" * budget.offload
     if budget.name not in measured.builds:
         return Row(benchmark, times.describe(budget.of), "refused", f"at most {budget.most:g}x", False)
     timed = times.row(benchmark, budget.name, budget.of, budget.most)
-    figure = f"{timed.measured}, in {measured.share(budget.name, budget.of):.2f}"
-    return Row(benchmark, timed.baseline, figure, timed.target, timed.met and measured.is_sound(budget.name))
+    return replace(timed, met=timed.met and measured.is_sound(budget.name))
 
 
 def _line(model: str, name: str, measured: Measured, times: Times) -> list[str]:
@@ -117,29 +114,32 @@ def _line(model: str, name: str, measured: Measured, times: Times) -> list[str]:
         name,
         f"{mib(used.activations)} ({measured.share(name):.2f})",
         f"{used.peak / measured.budgets[name]:.1%}" if name in measured.budgets else "",
-        f"{duration(times.median(name))} ({times.ratio(name, _STOCK):.2f}x)",
+        f"{times.ratio(name, _STOCK):.2f}x",
         "another result" if error is None else f"{error:.0e}" if error else "0",
     ]
 
 
-def _many_times_the_batch(setup: Setup, make: Callable[[int], Deep], count: int, times: int) -> Row:
-    benchmark = f"step time of ResNet-18 at {times} times the batch, in the activation memory of one"
-    large = partial(make, times * count)
-    one, memory = call(setup, _memory_of_one, setup, partial(make, count), times)
-    variants = {_STOCK: partial(_build, large), "ours": partial(_build, large, memory=memory)}
-    with race(setup, variants, every_step=True) as started:
-        started.run(1)
-        timed = started.run(1)
-    figure = f"**{timed.ratio('ours', _STOCK):.1f}x**: {duration(timed.median('ours'))}"
-    return Row(benchmark, timed.describe(_STOCK), f"{figure}, under a cap of {mib(one.activations)} for activations")
+def _plot(results: dict[str, tuple[Measured, Times]]) -> None:
+    from matplotlib.figure import Figure
 
-
-def _memory_of_one(setup: Setup, make: Callable[[], Deep], times: int) -> tuple[Usage, int]:
-    """What stock takes for a batch, and the budget that leaves a larger batch as much for its activations."""
-    prepare(setup, partial(_build, make))
-    run = seeded(partial(_build, make))
-    used = measure(setup, run, steps=2)
-    return used, used.peak + (times - 1) * run.batch[0].nbytes
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, (model, (measured, times)) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+        exact = sorted((name for name in measured.budgets if name in measured.errors), key=measured.share)
+        series = (
+            ("stock Lightning", "#555555", "s", [_STOCK]),
+            ("every block checkpointed by hand", "#d55e00", "^", [_HAND]),
+            ("MicroBatch", "#0072b2", "o-", exact),
+        )
+        for label, colour, style, names in series:
+            ratios = [times.ratio(name, _STOCK) for name in names]
+            axes.plot([measured.share(name) for name in names], ratios, style, color=colour, label=label)
+        axes.set(xlabel="Activation memory (share of stock's)", xlim=(0, 1.05), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.set_title(model.removeprefix("a "), loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.3)
+    figure.axes[0].set_ylabel("Step time (multiple of stock's)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(page.DOCS / _PICTURE, dpi=130)
 
 
 def _build(make: Callable[[], Deep], how: str = "", **arguments: Any) -> Run:

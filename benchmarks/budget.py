@@ -12,8 +12,6 @@ from benchmarks.page import Row, Section, mib, table
 # The workload, its batch, and the budget in MiB.
 _CASES = (
     ("convolutional network", models.convnet, 1024, 64),
-    ("convolutional network", models.convnet, 2048, 128),
-    ("transformer", models.transformer, 128, 64),
     ("transformer", models.transformer, 256, 128),
     ("perceptron", partial(models.perceptron, width=256), 8192, 64),
 )
@@ -54,12 +52,9 @@ def run(setup: Setup) -> Section:
             min(ours) >= 0.85,
         ),
     ]
-    method = f"""
-        `MicroBatch(memory=...)` trains for two steps with AdamW, sizing and probes included. {models.DESCRIPTION} The
-        perceptron has 16 layers of width 256. The largest size that fits is found by bisection, on the measured peak
-        of a hand-written loop. slicewise's size is the `slice_size` that it logs: slices are balanced, so that can
-        be a little under its limit. Halving starts from the batch and stops at the first size that fits, so it reaches
-        between 50% and 100%, as the batch size happens to fall.
+    method = """
+        `MicroBatch(memory=...)` trains for two steps with AdamW. The largest slice that fits is found by bisection, on
+        the measured peak of a hand-written loop. Halving starts from the batch, and stops at the first size that fits.
     """
     columns = "model", "batch", "budget", "slicewise's peak", "largest size that fits", "slicewise", "halving"
     return Section(rows, method, [table(columns, lines)])

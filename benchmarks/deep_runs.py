@@ -27,8 +27,8 @@ class Case:
     precision: str = "32-true"
 
 
-def rows(setup: Setup, case: Case, steps: int, kind: str) -> list[Row]:
-    """Its steady steps and its whole run. `kind` is the first word of each row."""
+def rows(setup: Setup, case: Case, steps: int) -> list[Row]:
+    """Its steady steps and its whole run."""
     workload, count, size = case.workload, case.samples, case.samples // 2
     builds = {
         "stock": partial(models.stock, workload, count),
@@ -44,18 +44,18 @@ def rows(setup: Setup, case: Case, steps: int, kind: str) -> list[Row]:
         times = started.run(steps)
     ours, hand = times.total("sliced", steps), times.total(_HAND, steps)
     found = [
-        times.row(f"{kind} step of a batch that fits, {case.name}", "fits", "stock", 1.03),
-        times.row(f"{kind} step in slices, {case.name}", "sliced", _HAND, 1.12),
+        times.row(f"{case.name}, a batch that fits", "fits", "stock", 1.03),
+        times.row(f"{case.name} in slices", "sliced", _HAND, 1.12),
         Row(
-            f"{kind} run of {steps} steps in slices, {case.name}",
+            f"{case.name} in slices, {steps} steps",
             f"{_HAND}: {duration(hand)}",
-            f"**{ours / hand:.2f}x**: {duration(ours)}, of which the first step {duration(times.total('sliced', 1))}",
+            f"**{ours / hand:.2f}x**, the first step {duration(times.total('sliced', 1))}",
             "at most 1.4x",
             ours <= 1.4 * hand,
         ),
     ]
     if case.ghost:
-        found.append(times.row(f"{kind} step with ghost groups, {case.name}", "ghost", "stock", 1.6))
+        found.append(times.row(f"{case.name} in ghost groups", "ghost", "stock", 1.6))
     return found
 
 

@@ -20,4 +20,4 @@ def run(setup: Setup) -> Section:
         ResNet-50 on {images} images of 224x224. Both train in `bf16-mixed` with fused AdamW, whole or in two slices.
         The variants take turns through {steps} steps from the first.
     """
-    return Section([row for case in cases for row in rows(setup, case, steps, "full-size")], method)
+    return Section([row for case in cases for row in rows(setup, case, steps)], method)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-_TOPICS = ("fullsize", "head", "budget", "logits", "activations", "microbatch", "host")  # the most telling first
+_TOPICS = ("fullsize", "head", "budget", "logits", "blocks", "host")  # the most telling first
 _TESTS_SHARE = 0.4  # of the time, at most
 _LEAST = 20  # seconds; no topic ends in less
 

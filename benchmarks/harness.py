@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import lightning
-import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
@@ -163,7 +162,6 @@ def hardware(setup: Setup) -> str:
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     gpu = f"{torch.cuda.get_device_name()}, " if setup.device == "cuda" else ""
     return (
-        f"{gpu}{name} ({psutil.cpu_count()} logical cores, {setup.threads} used by torch), "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
+        f"{gpu}{name}, {setup.threads} thread{'s' * (setup.threads > 1)}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, Lightning {lightning.__version__}"
     )

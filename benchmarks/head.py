@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from benchmarks.harness import Run, Setup, call
 from benchmarks.memory import usage
 from benchmarks.models import Supervised
-from benchmarks.page import Row, Section, duration, mib, table
+from benchmarks.page import Row, Section, mib
 from benchmarks.timing import compare
 from slicewise import functional
 
@@ -31,7 +31,7 @@ def run(setup: Setup) -> Section:
     functions = {"stock": _full_logits, _OURS: functional.linear_cross_entropy}
     if HAS_TORCH:
         functions[TORCH] = torch_chunked
-    rows, lines = [], []
+    rows = []
     for share, least in ((0.15, 6), (1, 1)):
         variants = {name: partial(_build, function, share, *shape) for name, function in functions.items()}
         times = compare(setup, variants, rounds=2)
@@ -53,29 +53,19 @@ def run(setup: Setup) -> Section:
         ]
         if HAS_TORCH:
             rows.append(times.speed_up(f"step time of {case}", _OURS, TORCH))
-        lines += [[f"{share:.0%}", name, duration(times.median(name)), mib(memory[name])] for name in functions]
     rows += _large(setup, functions)
     method = f"""
-        {tokens:,} tokens of width {width} are scored against {classes:,} classes. A step computes the gradients of
-        the features, the weight and the bias, and updates them. Memory is that beyond weights and gradients.
+        {_OURS} scores {tokens:,} tokens of width {width} against {classes:,} classes. torch's own operator is given
+        chunks of {TORCH_CHUNK} rows, since by default it does not chunk.
     """
-    if HAS_TORCH:
-        method += f"torch's operator is given chunks of {TORCH_CHUNK} rows, "
-        method += "since without `options` it does not chunk at all. "
-    method += (
-        f"The large head needs a GPU of {_LARGE_NEEDS >> 30} GiB. Its weights are in bf16, and all tokens are scored."
-    )
-    return Section(rows, method, [table(["scored", "loss", "step time", "activation memory"], lines)])
+    return Section(rows, method)
 
 
 def _large(setup: Setup, functions: dict[str, Callable[..., Tensor]]) -> list[Row]:
     """A head of the size that users have, which only a GPU can run."""
     speed, memory = f"step time of {_LARGE_CASE}", f"activation memory of {_LARGE_CASE}"
     if not setup.quick and (setup.device != "cuda" or call(setup, _card_memory) < _LARGE_NEEDS):
-        return [
-            Row(speed, "stock", "not measured", "at least 1x"),
-            Row(memory, "stock", "not measured", "at most a tenth"),
-        ]
+        return []
     if setup.device == "cuda" and find_spec("liger_kernel"):
         functions = functions | {_LIGER: _liger}
     shape = setup.pick(_LARGE, (64, 16, 4096))

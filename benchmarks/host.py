@@ -23,19 +23,17 @@ def run(setup: Setup) -> Section:
     image = partial(resnet, side=8, embedding_size=4, hidden_sizes=[8] * len(depths), depths=depths)
     bulk = setup.pick(1, 0.001)
     found = [
-        *rows(setup, Case("Llama", text, _SAMPLES), steps, "host-bound"),
-        *rows(setup, Case("ResNet-50", image, _SAMPLES, ghost=True), steps, "host-bound"),
-        _bulky(setup, "writes a few rows of a 256 MiB buffer", _with_bank, int(bulk * 2**28)),
-        _bulky(setup, "has a vocabulary of 50,000 words in its batch", _with_vocabulary, int(bulk * 50_000)),
-        _bulky(setup, "has 10,000 string ids in its batch", _with_ids, int(bulk * 10_000)),
+        *rows(setup, Case("Llama", text, _SAMPLES), steps),
+        *rows(setup, Case("ResNet-50", image, _SAMPLES, ghost=True), steps),
+        _bulky(setup, "writing to a 256 MiB buffer", _with_bank, int(bulk * 2**28)),
+        _bulky(setup, "50,000 words in the batch", _with_vocabulary, int(bulk * 50_000)),
+        _bulky(setup, "10,000 string ids in the batch", _with_ids, int(bulk * 10_000)),
         _many_blocks(setup, blocks),
     ]
     method = f"""
-        Hugging Face's Llama with 24 layers of width {_WIDTH}, on {_SAMPLES} sequences of 4 tokens, and its ResNet-50
-        with 8 channels, on {_SAMPLES} images of 8x8. So the models have their real depth and next to no arithmetic. The
-        optimizer is fused AdamW, and a sliced batch has two slices. The variants take turns through {steps} steps from
-        the first. Steps with bulky state train one small layer under `MicroBatch()`. The {blocks} residual blocks
-        have width {_WIDTH}, and the step calls them one by one, on two slices.
+        Steps that are all Python, as on a fast GPU: Hugging Face's Llama of 24 layers and its ResNet-50, at a toy
+        width, on {_SAMPLES} samples with fused AdamW. A sliced batch has two slices. Bulky state is tried on one small
+        layer, with a batch that fits.
     """
     return Section(found, method)
 
@@ -44,10 +42,10 @@ def _bulky(setup: Setup, what: str, build: Any, size: int) -> Row:
     times = compare(setup, {"stock": partial(build, size), "fits": partial(_fitting, build, size)}, rounds=12)
     stock, ours = times.median("stock"), times.median("fits")
     return Row(
-        f"step of a batch that fits and {what}",
+        what,
         f"stock: {stock * 1000:.1f} ms",
         f"**{ours * 1000:.1f} ms**",
-        "at most twice stock's and 5 ms",
+        "at most 2x + 5 ms",
         ours <= 2 * stock + 0.005,
     )
 
@@ -58,7 +56,7 @@ def _many_blocks(setup: Setup, blocks: int) -> Row:
         times = started.run(5)
     step, first = times.median("stock"), times.total("sliced", 1)
     return Row(
-        f"first sliced batch of {blocks} blocks that the step calls in turn",
+        f"first sliced batch of {blocks} blocks",
         f"a stock step: {duration(step)}",
         f"**{first / step:.0f} steps**: {duration(first)}",
         "at most 30 steps",

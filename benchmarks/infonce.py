@@ -28,9 +28,8 @@ def run(setup: Setup) -> Section:
         ours < 400 * 2**20,
     )
     method = f"""
-        {count:,} queries are scored against as many keys, of width {_WIDTH}, by `map_slices(..., size={_SIZE})`, the
-        size in its docstring. The peak is that of one step, with both sets of embeddings and their gradients. The loss
-        in one piece is measured on a quarter of the embeddings, which makes a sixteenth of the scores.
+        `map_slices(..., size={_SIZE})` scores {count:,} queries against as many keys, of width {_WIDTH}. The peak
+        includes the embeddings and their gradients.
     """
     return Section([row], method)
 

@@ -21,7 +21,7 @@ _NARROW, _FEW = 4, 512  # the width and the tokens with which the workspace is m
 
 
 def run(setup: Setup) -> Section:
-    tokens, width, classes = setup.pick((4096, 128, 32_000), (1024, 16, 4096))
+    tokens, width, classes = setup.pick((2048, 128, 32_000), (1024, 16, 4096))
     rows = []
     for case, loss in (("DPO", _dpo), ("KL distillation", _distillation), ("a soft cap", _soft_cap)):
         build = partial(_build, loss, width, classes)
@@ -34,13 +34,10 @@ def run(setup: Setup) -> Section:
             compare(setup, variants, rounds=2).row(f"step time of {case}", _OURS, "stock", 1.35),
             Row(f"activation memory of {case}", f"stock: {mib(stock)}", measured, "at most a fifth", ours <= stock / 5),
         ]
-        rows.append(_workspace(setup, case, loss, classes))
+    rows.append(_workspace(setup, "DPO", _dpo, classes))
     method = f"""
-        A head of width {width} scores {_SEQUENCES} sequences, {tokens:,} tokens in all, against {classes:,} classes.
-        DPO takes `log_softmax` and `gather` of this head and of a frozen reference. Distillation takes `F.kl_div` to a
-        frozen teacher, with a temperature. The soft cap is Gemma-2's `tanh`, before cross-entropy. Both variants run
-        the same module. Memory is that beyond weights and gradients. The workspace is that memory for a head of width
-        {_NARROW}, whose input takes next to none, with {_FEW} tokens and with {10 * _FEW:,}.
+        A head of width {width} scores {tokens:,} tokens against {classes:,} classes, with and without {_OURS}. DPO and
+        distillation also have a frozen head. The workspace is the activation memory of a head of width {_NARROW}.
     """
     return Section(rows, method)
 

@@ -138,7 +138,7 @@ def run(setup: Setup) -> Section:
     rows = [
         Row(
             f"gradient error, worst of {len(names)} losses",
-            f"sample-weighted accumulation: {len(wrong)} are wrong, by up to {_error(max(weighted))}",
+            f"accumulation: {len(wrong)} are wrong, by up to {_error(max(weighted))}",
             f"**{_error(max(ours))}**",
             "rounding alone (1e-9)",
             all(error <= _ROUNDING for error in ours),
@@ -152,14 +152,12 @@ def run(setup: Setup) -> Section:
         ),
     ]
     method = f"""
-        A small network scores {_SAMPLES} padded sequences of 2 to {_LENGTH} tokens, in float64, in slices of at most
-        {_SIZE}. `MicroBatch(size={_SIZE})` is told nothing about the loss. The hand-written loop weighs each slice by
-        its share of the samples. An error is the distance from stock Lightning's gradient on the whole batch, over
-        that gradient's norm, at the worst of {_STEPS} steps. Forward passes are counted by a hook, on the last
-        step. The first {len(passes)} losses are the separable ones: one sum or one mean.
+        A small network scores {_SAMPLES} padded sequences in float64, under `MicroBatch(size={_SIZE})`, which is told
+        nothing about the loss. Accumulation weighs each slice by its samples. Errors are the worst of {_STEPS} steps.
+        The first {len(passes)} losses are separable: one sum or one mean.
     """
     lines = [[name, _error(theirs), _error(mine), f"{count:.3g}"] for name, (mine, theirs, count) in found.items()]
-    return Section(rows, method, [table(["loss", "sample-weighted accumulation", "slicewise", "its passes"], lines)])
+    return Section(rows, method, [table(["loss", "accumulation", "slicewise", "its passes"], lines)])
 
 
 def _error(error: float) -> str:

@@ -19,11 +19,6 @@ Workload = Callable[[int], tuple[nn.Module, tuple[Tensor, Tensor]]]
 SGD = partial(torch.optim.SGD, lr=1e-3)
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 
-DESCRIPTION = """
-The convolutional network has four 3x3 layers of 32 to 128 channels, on 32x32 images. The transformer has two layers
-of width 256, with dropout, and classifies sequences of 64 tokens.
-"""
-
 
 class Supervised(LightningModule):
     """Cross-entropy on the whole batch."""

@@ -6,25 +6,26 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks import models
-from benchmarks.distilgpt2 import Unchanged, pretrained, tokenised
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import Usage, measure, prepare
-from benchmarks.page import Row, Section, duration, mib, table
+from benchmarks.page import Row, Section, mib
 from benchmarks.timing import compare
+from examples.stdlib import docstrings
 from slicewise import MicroBatch
 
 _WITHOUT, _WITH, _TORCHAO = "state on the device", "state offloaded", "torchao's `CPUOffloadOptimizer`"
 _SHARE, _TIME, _TIMES_WEIGHTS = 0.65, 1.3, 2.4  # the targets
 _AIM = 0.97  # a cap as a share of its target, since the resident set has more than tensors
 _RAISE = 1.03
+_MODEL = "distilbert/distilgpt2"
 
 
 def run(setup: Setup) -> Section:
     count, length = setup.samples(8, 2), setup.pick(64, 16)
-    texts = call(setup, tokenised, count, length)
+    texts = call(setup, _tokenised, count, length)
     with tempfile.TemporaryDirectory() as name:
         folder = name if setup.device == "cpu" else None
         language = partial(_language, setup.quick, texts, length)
@@ -67,28 +68,50 @@ def run(setup: Setup) -> Section:
             f"at most {_TIMES_WEIGHTS}",
             multiple <= _TIMES_WEIGHTS,
         ),
-        times.row("step time on a GPU", _WITH, _TORCHAO)
-        if _TORCHAO in ways
-        else Row("step time on a GPU", _TORCHAO, "not measured"),
     ]
+    if _TORCHAO in ways:
+        rows.append(times.row("step time of distilgpt2 with AdamW", _WITH, _TORCHAO))
     method = f"""
-        Pretrained distilgpt2 trains all its weights with torch's default AdamW, on {count} docstrings padded to
-        {length} tokens. The baseline is `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts,
-        {mib(least)}: that is sought upwards, in steps of 3%, from what the update alone takes. The other run has
-        {_AIM * _SHARE:.2f} of that as its `memory`, and offloads to {"a file" if folder else "pinned host memory"}.
-        Both have `recompute=False` and `offload_activations=False`. The system's cache of the file is not counted.
-        The like layers are 40 linear layers of width 1,024 with layer norm, on 8 samples, under a cap of
-        {_AIM * _TIMES_WEIGHTS:.2f} times their weights. Peaks are those of two steps. The comparison with torchao needs
-        a GPU and that package.
+        Pretrained distilgpt2 trains on {count} texts of {length} tokens. The baseline is
+        `MicroBatch(offload_optimizer=False)` under the least `memory` that it accepts, to within 3%. The other run has
+        {_AIM * _SHARE:.2f} of that, and offloads its state to {"a file" if folder else "pinned host memory"}. The like
+        layers are 40 of width 1,024. The system's cache of a file is not counted.
     """
-    lines = [[way, duration(times.median(way)), mib(used[way].peak)] for way in ways]
-    return Section(rows, method, [table(("distilgpt2", "step time", "peak"), lines)])
+    return Section(rows, method)
+
+
+class _Unchanged(models.Supervised):
+    def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+        return self.net(**batch).loss
+
+
+def _transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _tokenised(count: int, length: int) -> list[list[int]]:
+    tokenizer = _transformers().AutoTokenizer.from_pretrained(_MODEL)
+    return tokenizer(docstrings(count), truncation=True, max_length=length).input_ids
+
+
+def _pretrained(tiny: bool) -> nn.Module:
+    library = _transformers()
+    if tiny:
+        model = library.GPT2LMHeadModel(library.GPT2Config(n_embd=16, n_layer=1, n_head=2))
+    else:
+        model = library.GPT2LMHeadModel.from_pretrained(_MODEL)
+    model.config.use_cache = False
+    return model.train()
 
 
 def _language(
     tiny: bool, texts: list[list[int]], length: int, memory: int | None, offload: bool | str, folder: str | None
 ) -> Run:
-    model = pretrained(tiny)
+    model = _pretrained(tiny)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # mapped from a file, it would only become resident during the run
     labels = torch.tensor([text + [-100] * (length - len(text)) for text in texts])
@@ -96,7 +119,7 @@ def _language(
     callback = MicroBatch(
         memory=memory, recompute=False, offload_activations=False, offload_optimizer=offload, offload_dir=folder
     )
-    return Run(Unchanged(model, models.ADAMW), batch | {"labels": labels}, [callback])
+    return Run(_Unchanged(model, models.ADAMW), batch | {"labels": labels}, [callback])
 
 
 def _torchao(language: Any) -> Run:

@@ -2,13 +2,11 @@
 
 import copy
 import importlib.util
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,21 +15,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import page
 from benchmarks.harness import Run, Setup, call, seeded
 from benchmarks.libraries import sequences, vision
 from benchmarks.libraries.base import Workload
 from benchmarks.memory import measure, prepare
-from benchmarks.page import Row, Section, mib, table
+from benchmarks.page import Row, Section, table
 from benchmarks.timing import now
 from slicewise import MicroBatch, SlicingError
 
 _STEPS = 7  # most of the measuring is in the first five batches
 _TOLERANCE = 1e-3  # of the gradient's norm, in float32
-_COLUMNS = (
-    *("recipe", "samples", "route", "gradient error"),
-    *("cap", "peak / cap", "peak / stock", "first step", "later step", "result"),
-)
+_COLUMNS = "recipe", "route", "gradient error", "peak / cap", "first step", "later step", "result"
 
 
 @dataclass(frozen=True)
@@ -46,13 +40,13 @@ class Recipe:
 
 
 RECIPES = (
-    Recipe("Hugging Face: Llama", "transformers", sequences.llama, 24),
-    Recipe("Hugging Face: T5", "transformers", sequences.t5, 24),
-    Recipe("Hugging Face: wav2vec 2.0 with CTC", "transformers", sequences.wav2vec2, 24),
-    Recipe("Hugging Face: CLIP", "transformers", sequences.clip, 64),
-    Recipe("Hugging Face: DPO on stacked pairs", "transformers", sequences.dpo, 24),
-    Recipe("Hugging Face: LLaVA", "transformers", sequences.llava, 16),
-    Recipe("Hugging Face: GRPO, `multiple_of=4`", "transformers", sequences.grpo, 32, sequences.GROUP),
+    Recipe("Llama", "transformers", sequences.llama, 24),
+    Recipe("T5", "transformers", sequences.t5, 24),
+    Recipe("wav2vec 2.0 with CTC", "transformers", sequences.wav2vec2, 24),
+    Recipe("CLIP", "transformers", sequences.clip, 64),
+    Recipe("DPO on stacked pairs", "transformers", sequences.dpo, 24),
+    Recipe("LLaVA", "transformers", sequences.llava, 16),
+    Recipe("GRPO, `multiple_of=4`", "transformers", sequences.grpo, 32, sequences.GROUP),
     Recipe("torchvision: Faster R-CNN", "torchvision", vision.faster_rcnn, 8),
     Recipe("torchvision: RetinaNet", "torchvision", vision.retinanet, 8),
     Recipe("timm: ResNet, batch norm in training", "timm", vision.resnet, 64),
@@ -87,27 +81,26 @@ def run(setup: Setup) -> Section:
     if setup.quick:  # the last of each library
         installed = list({recipe.library: recipe for recipe in installed}.values())
     libraries = [list(recipes) for _, recipes in groupby(installed, key=lambda recipe: recipe.library)]
-    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // setup.threads)) as pool:  # a process for each library
-        results = list(chain.from_iterable(pool.map(partial(call, setup, _compare_all, setup), libraries)))
-    lines = [
-        [recipe.name, _count(setup, recipe), *result.cells, result.verdict]
-        for recipe, result in zip(installed, results, strict=True)
-    ]
+    results = [result for recipes in libraries for result in call(setup, _compare_all, setup, recipes)]
+    lines = [[recipe.name, *result.cells, result.verdict] for recipe, result in zip(installed, results, strict=True)]
     held = sum(result.verdict == "held" for result in results)
     row = Row(
-        "models of other libraries that keep stock's gradient and the cap, in a third of their activation memory",
-        "stock Lightning",
+        "recipes that held",
+        "",
         f"**{held}** of {len(installed)}",
         "all",
         held == len(installed),
     )
-    method = "[Recipes](recipes.md#method) gives the method."
+    method = f"""
+        Narrow or shallow models of other libraries ([benchmarks/libraries](../benchmarks/libraries)) train with an
+        `offload_dir`, under a cap that leaves them a third of stock's activation memory. Weights and data are random,
+        dropout is off, and AdamW has a learning rate of zero. A recipe has *held* if its first and last gradients are
+        within {_TOLERANCE:g} of stock's, and its peak is within the cap. Times are single readings in a run of {_STEPS}
+        steps, as multiples of a stock step. A number after a route is the size of a slice.
+    """
     if missing := sorted({recipe.library for recipe in RECIPES} - {recipe.library for recipe in installed}):
         method += f" Skipped, because they are not installed: {', '.join(missing)}."
-    if setup.quick or missing:  # the manual keeps its complete table
-        return Section([row], method, [table(_COLUMNS, lines)])
-    page.embed(page.DOCS / "recipes.md", "recipes", table(_COLUMNS, lines))
-    return Section([row], method, ["The table is [there too](recipes.md#results)."])
+    return Section([row], method, [table(_COLUMNS, lines)])
 
 
 def _compare_all(setup: Setup, recipes: Sequence[Recipe]) -> list[Result]:
@@ -130,14 +123,13 @@ def compare(setup: Setup, recipe: Recipe) -> Result:
     except Exception as error:
         print(f"  {type(error).__name__}: {error}", flush=True)
         verdict = "**refused**" if isinstance(error, SlicingError) else f"**raised {type(error).__name__}**"
-        return Result(["", "", mib(cap), "", "", "", ""], verdict)
+        return Result([""] * 5, verdict)
 
     error = float(((ours.gradients - stock.gradients).norm(dim=1) / stock.gradients.norm(dim=1)).max())
     checks = {"**gradient differs**": error <= _TOLERANCE, "**over the cap**": ours.peak <= cap}
-    memory = mib(cap), f"{ours.peak / cap:.0%}", f"{ours.peak / stock.peak:.0%}"
     step = min(stock.seconds[-2:])
-    times = f"{ours.seconds[0] / step:.0f}x", f"{min(ours.seconds[-2:]) / step:.1f}x"
-    cells = [_route(callback), f"{error:.0e}" if error else "0", *memory, *times]
+    times = f"{ours.seconds[0] / step:.1f}x", f"{min(ours.seconds[-2:]) / step:.1f}x"
+    cells = [_route(callback), f"{error:.0e}" if error else "0", f"{ours.peak / cap:.0%}", *times]
     return Result(cells, ", ".join(fault for fault, passed in checks.items() if not passed) or "held")
 
 

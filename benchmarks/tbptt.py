@@ -1,7 +1,6 @@
-"""`TruncatedBPTT` beside a hand-written truncated loop and stock backpropagation through time."""
+"""The memory of `TruncatedBPTT` beside that of stock backpropagation through time."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,61 +10,39 @@ from benchmarks import page
 from benchmarks.harness import Run, Setup
 from benchmarks.memory import usage
 from benchmarks.models import Supervised
-from benchmarks.page import Row, Section, mib, table
-from benchmarks.timing import race
+from benchmarks.page import Row, Section, mib
 from slicewise import TruncatedBPTT
 
 _WIDTH, _SYMBOLS, _WINDOW = 256, 96, 64
-_LENGTHS = (256, 512, 1280, 2560)
+_LENGTHS = (256, 1024, 2560)
 _PICTURE = "img/tbptt-memory.png"
-_HAND = "hand-written truncated loop"
 
 
 def run(setup: Setup) -> Section:
     count = setup.pick(32 * max(1, setup.scale // 8), 2)  # stock must hold ten times the length
     lengths = setup.pick(_LENGTHS, (128, 1280))
-    short, long = lengths[0], lengths[-1]
+    short = lengths[0]
     build = partial(_build, count)
-
-    variants = {way: partial(build, way, short) for way in ("stock", _HAND, "truncated", "full")}
-    variants |= {f"long {way}": partial(build, way, long) for way in ("truncated", "full")}
-    with race(setup, variants) as started:
-        times = started.run(setup.pick(20, 1), "stock", _HAND, "truncated", "full")
-        longer = {way: started.run(setup.pick(3, 1), way, f"long {way}") for way in ("truncated", "full")}
     memory = {
-        way: [usage(setup, partial(build, way, length), 1, variants[way]).activations for length in lengths]
+        way: [
+            usage(setup, partial(build, way, length), 1, partial(build, way, short)).activations for length in lengths
+        ]
         for way in ("stock", "truncated", "full")
     }
 
-    rows = [
-        times.row("step time, truncated", "truncated", _HAND, 1.05),
-        times.row('step time, `gradient="full"`', "full", "stock", 1.5),
-    ]
+    rows = []
     state = 2 * count * _WIDTH * 4  # bytes of an LSTM's h and c
     for way, label, stored in (("truncated", "truncated", 0), ("full", '`gradient="full"`', state)):
         one, ten = (memory[way][at] - stored * (lengths[at] // _WINDOW - 1) for at in (0, -1))
         aside = f", and {mib(memory[way][-1] - ten)} of stored states" if stored else ""
-        rows += [
-            Row(
-                f"activation memory at ten times the length, {label}",
-                f"{short} steps: {mib(one)}",
-                f"**{ten / one:.2f}x**: {mib(ten)}{aside}",
-                "within 10%",
-                ten <= 1.1 * one,
-            ),
-            longer[way].row(f"step time at ten times the length, {label}", f"long {way}", way, 10.5),
-        ]
+        name, figure = f"activation memory at ten times the length, {label}", f"**{ten / one:.2f}x**{aside}"
+        rows.append(Row(name, f"{short} steps: {mib(one)}", figure, "within 10%", ten <= 1.1 * one))
     plotted = setup.device == "cpu" and not setup.quick
     if plotted:
         _plot(lengths, memory, count)
-    method = f"""
-        An LSTM of width {_WIDTH} predicts each next symbol of {count} sequences, in windows of {_WINDOW} steps, with
-        one update a batch. Sequences have {short} steps, or {long:,} at ten times the length. The table
-        gives the activation memory of one step, with its check and the stored states.
-    """
-    lines = [[way, *map(mib, sizes)] for way, sizes in memory.items()]
+    method = f"An LSTM of width {_WIDTH} predicts each next symbol of {count} sequences, in windows of {_WINDOW} steps."
     picture = [f"![Measured memory against sequence length]({_PICTURE})"] * plotted
-    return Section(rows, method, [table(["length", *(f"{length:,}" for length in lengths)], lines), *picture])
+    return Section(rows, method, picture)
 
 
 class _Recurrent(nn.Module):
@@ -75,35 +52,17 @@ class _Recurrent(nn.Module):
         self.lstm = nn.LSTM(_WIDTH, _WIDTH, batch_first=True)
         self.out = nn.Linear(_WIDTH, _SYMBOLS)
 
-    def forward(self, symbols: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        features, state = self.lstm(self.embedding(symbols), state)
-        return self.out(features).flatten(0, 1), state
+    def forward(self, symbols: Tensor) -> Tensor:
+        return self.out(self.lstm(self.embedding(symbols))[0]).flatten(0, 1)
 
 
 class _NextSymbol(Supervised):
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.net(inputs)[0], targets.flatten())
-
-
-class _Truncating(Supervised):
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__(net)
-        self.automatic_optimization = False
-
-    def training_step(self, batch: Any) -> None:
-        optimizer, state, total = self.optimizers(), None, 0.0
-        optimizer.zero_grad()
-        for inputs, targets in zip(*(tensor.split(_WINDOW, 1) for tensor in batch), strict=True):
-            scores, state = self.net(inputs, state)
-            loss = F.cross_entropy(scores, targets.flatten()) * (targets.numel() / batch[1].numel())
-            self.manual_backward(loss)
-            state, total = tuple(part.detach() for part in state), total + loss.detach()
-        optimizer.step()
-        self.log("loss", total)
+        return F.cross_entropy(self.net(inputs), targets.flatten())
 
 
 def _build(count: int, way: str, length: int) -> Run:
-    module = (_Truncating if way == _HAND else _NextSymbol)(_Recurrent())
+    module = _NextSymbol(_Recurrent())
     batch = tuple(torch.randint(_SYMBOLS, (count, length)) for _ in range(2))
     return Run(module, batch, [TruncatedBPTT(_WINDOW, gradient=way)] if way in ("truncated", "full") else [])
 

@@ -17,7 +17,6 @@ from tqdm import tqdm
 from benchmarks.harness import Build, Child, Setup, seeded
 from benchmarks.page import Row, duration
 
-_SHORTEST = 0.1  # seconds: the least step that the targets are stated for
 _PAUSE = 0.02  # seconds for the last variant's threads to stop spinning
 _ENDLESS = 10**6
 _ALL_STEPS = "all steps"  # asks a variant for the time of each step so far
@@ -60,25 +59,23 @@ class Times:
     def row(self, benchmark: str, name: str, baseline: str, most: float | None = None) -> Row:
         """The time of a variant as a multiple of its baseline's, which is to be at most `most`."""
         verdict = () if most is None else (f"at most {most:g}x", self.ratio(name, baseline) <= most)
-        return Row(benchmark, self.describe(baseline), self._figure(name, baseline, name, ""), *verdict)
+        return Row(benchmark, self.describe(baseline), self._figure(name, baseline, ""), *verdict)
 
     def speed_up(self, benchmark: str, name: str, baseline: str, least: float | None = None) -> Row:
         """How many times faster a variant is than its baseline, which is to be at least `least`."""
         verdict = () if least is None else (f"at least {least:g}x", self.ratio(baseline, name) >= least)
-        return Row(benchmark, self.describe(baseline), self._figure(baseline, name, name, " as fast"), *verdict)
+        return Row(benchmark, self.describe(baseline), self._figure(baseline, name, " as fast"), *verdict)
 
     def describe(self, name: str) -> str:
-        short = " (under 100 ms)" if self.median(name) < _SHORTEST else ""
-        return f"{name}: {duration(self.median(name))}{short}"
+        return f"{name}: {duration(self.median(name))}"
 
-    def _figure(self, above: str, below: str, shown: str, words: str) -> str:
+    def _figure(self, above: str, below: str, words: str) -> str:
         low, middle, high = np.quantile(self.rounds[above] / self.rounds[below], [0.25, 0.5, 0.75])
-        digits = 3 if middle < 2 else 2
-        steady = f"**{middle:.{digits}f}x**{words} [{low:.2f}, {high:.2f}]: {duration(self.median(shown))}"
+        steady = f"**{middle:.2f}x**{words} [{low:.2f}, {high:.2f}]"
         if not self.runs:
             return steady
         steps = max(len(self.runs[above]), len(self.runs[below]))
-        return f"{steady} ({self.total(above, steps) / self.total(below, steps):.2f}x over the first {steps} steps)"
+        return f"{steady}, {self.total(above, steps) / self.total(below, steps):.2f}x over {steps} steps"
 
 
 class Race:

@@ -1,12 +1,8 @@
-"""Runs the configs and the benchmark that rely on checkpointing."""
-
-from functools import partial
+"""Runs the configs that rely on checkpointing."""
 
 import pytest
 import torch
 
-from benchmarks import activations, deep_models
-from benchmarks.harness import Setup
 from tests.test_examples import fit, linux, numbers, peak_and_budget
 
 pytestmark = linux
@@ -39,23 +35,3 @@ def test_one_sequence_trains_in_a_quarter_of_stocks_memory(tmp_path):
     assert peak <= budget <= stock_peak / 4
     score = r"val_bits_per_character: ([\d.]+)"
     assert numbers(score, ours) == numbers(score, stock)
-
-
-@pytest.mark.parametrize(
-    ("make", "weights", "blocks"), [(deep_models.resnet50, 25_557_032, 16), (deep_models.densenet121, 7_978_856, 58)]
-)
-def test_the_benchmarks_networks_are_the_published_ones(make, weights, blocks):
-    with torch.device("meta"):
-        net, (images, _), found = make(2, 64)
-        assert net(images).shape == (2, 1000)
-    assert (sum(parameter.numel() for parameter in net.parameters()), len(found)) == (weights, blocks)
-
-
-@pytest.mark.slow
-def test_the_benchmark_counts_a_refused_budget_as_a_miss():
-    roomy, hopeless = activations.Target(0.7, False, 1e9), activations.Target(0.001, False, 1e9)
-    make = partial(deep_models.llama, 512, 64, 4)
-    result = activations.compete(Setup(quick=True), "a Llama", make, [roomy, hopeless], None)
-    assert (result.rows()[1].measured, result.rows()[1].verdict) == ("refused", "missed")
-    assert result.outcomes[roomy.name].error == 0
-    assert result.share(roomy.name) < 0.8

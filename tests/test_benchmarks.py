@@ -34,17 +34,16 @@ def test_a_topic_replaces_its_own_part_alone(tmp_path):
     assert updated.count("| own |") == updated.count("On some machine.") == 2
 
 
-def test_an_embedded_table_replaces_the_last_one(tmp_path):
-    mark, path = "<!-- written by benchmarks/topic.py -->", tmp_path / "page.md"
-    path.write_text(f"Before.\n\n{mark}\n{mark}\n\nAfter.\n")
-    page.embed(path, "topic", "| stale |")
-    page.embed(path, "topic", "| fresh |")
-    assert path.read_text() == f"Before.\n\n{mark}\n\n| fresh |\n\n{mark}\n\nAfter.\n"
+def test_what_is_written_by_hand_survives_a_run(tmp_path):
+    path, by_hand = tmp_path / "page.md", "# Benchmarks\n\n## Missed targets\n\nA sentence.\n"
+    path.write_text(by_hand)
+    write(path, TOPICS[0], "stale")
+    assert write(path, TOPICS[0], "fresh").startswith(f"{by_hand}\n## {TOPICS[0]}\n")
 
 
-@pytest.mark.parametrize(("met", "verdict"), [(True, "met"), (np.False_, "**missed**"), (None, "reported")])
+@pytest.mark.parametrize(("met", "verdict"), [(True, ": met"), (np.False_, ": **missed**"), (None, "")])
 def test_a_row_gives_its_verdict(tmp_path, met, verdict):
-    assert rf"| a \| b | stock | 3x | at most 2x | {verdict} |" in write(tmp_path / "page.md", TOPICS[0], "3x", met)
+    assert rf"| a \| b | stock | 3x | at most 2x{verdict} |" in write(tmp_path / "page.md", TOPICS[0], "3x", met)
 
 
 def test_a_ratio_is_the_median_of_paired_rounds():
@@ -59,17 +58,12 @@ def test_a_ratio_is_the_median_of_paired_rounds():
 def test_a_row_gives_the_whole_run_beside_the_steady_ratio():
     rounds = {"stock": np.array([2.0, 2.0]), "ours": np.array([2.0, 2.0])}
     runs = {"stock": np.array([4.0, 2.0, 2.0]), "ours": np.array([11.0, 5.0, 2.0, 2.0])}
-    assert timing.Times(rounds, runs).row("", "ours", "stock").measured.endswith("(2.00x over the first 4 steps)")
+    assert timing.Times(rounds, runs).row("", "ours", "stock").measured.endswith("2.00x over 4 steps")
 
 
 def test_the_gpu_check_ends_a_command_that_runs_out_of_time():
     assert gpu_check.run_for(0.2, "-c", "import time; time.sleep(60)") is None
     assert gpu_check.run_for(60, "-c", "raise SystemExit(3)") == 3
-
-
-def test_a_row_says_when_its_steps_are_too_short():
-    times = timing.Times({"stock": np.array([0.05]), "ours": np.array([0.05])})
-    assert "under 100 ms" in times.row("", "ours", "stock").baseline
 
 
 @pytest.mark.parametrize(

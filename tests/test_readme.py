@@ -126,6 +126,7 @@ def job_for(code):
 
 # Blocks that need more than `job_for` can give. Each has a test of its own below.
 OWN_TEST = ("trainer.fit(", "hiddens", "map_slices(", "register_splitter(", "batch_dim=", "SlicedFSDPStrategy(")
+OWN_TEST += ("DryRun(",)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,7 @@ def test_the_guide_explains_every_cause():
 
 
 def test_the_step_with_hiddens(run):
-    step = run(block_with("truncated-bptt.md", "hiddens"))["training_step"]
+    step = run(block_with("sequences.md", "hiddens"))["training_step"]
     module = recurrent(type("WithHiddens", (Net,), {"training_step": step}))
     assert_trains_like_stock(make_trainer(TruncatedBPTT(4, gradient="full")), module, recurrent(), series(11))
 
@@ -198,7 +199,7 @@ def test_the_splitter(run, source):
 @needs("2.13")
 def test_the_sharded_trainer_is_built(run):
     """Its four processes are not started: tests/sharding trains."""
-    names = run(block_with("fsdp.md", "SlicedFSDPStrategy("), Trainer=partial(make_trainer, accelerator="cpu"))
+    names = run(block_with("strategies.md", "SlicedFSDPStrategy("), Trainer=partial(make_trainer, accelerator="cpu"))
     assert isinstance(names["trainer"].strategy, SlicedFSDPStrategy)
 
 
