@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from slicewise.planning.planner import Planner
 from slicewise.proof import signatures, tape
 from slicewise.proof.places import Place
 from slicewise.proof.run import Run
-from slicewise.rejection import Cause, Rejected, Rejection
+from slicewise.rejection import Cause, Rejected, Rejection, Restart
 from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.window_caller import WindowCaller, Windowing
 from slicewise.routes.window_parts import WindowParts
@@ -42,18 +43,20 @@ class CheckSchedule:
     """Checks the first batch, the first of unequal lengths, each longer one, and each that does something new.
 
     Attributes:
-        is_fresh: The batch that is running has been checked.
+        is_due: The batch that is running must be checked before its next attempt.
+        is_fresh: It has been checked, as far as it is long enough for that.
     """
 
     def __init__(self, windowing: Windowing, passes: Passes, planner: Planner | None) -> None:
         self._windowing, self._passes, self._planner = windowing, passes, planner
         self._seen: set[Hashable] = set()  # what the step did in the batches that were checked
         self._longest = 0
-        self._has_seen_padding = self.is_fresh = False
+        self._has_seen_padding = self._has_compared = self.is_due = self.is_fresh = False
 
     def begin(self, step: Step, timeline: Timeline) -> None:
         """A batch has come. Raises `SlicingError` if windows would change its result."""
-        source, self.is_fresh = self._windowing.treatment.lengths, False
+        source = self._windowing.treatment.lengths
+        self._has_compared = self.is_due = self.is_fresh = False
         is_first_padded = not self._has_seen_padding and _has_padding(timeline, source)
         self._has_seen_padding |= is_first_padded
         # Without a gradient to go by, an evaluation shows more as the model learns.
@@ -66,7 +69,7 @@ class CheckSchedule:
 
     def check(self, step: Step, timeline: Timeline) -> None:
         """Find the treatment under which windows give what one call gives, or raise `SlicingError`."""
-        windowing = self._windowing
+        windowing, self.is_due, self.is_fresh = self._windowing, False, True
         if timeline.length < windowing.settings.overlap + 2:  # one window, and nothing to compare it with
             return
         before = windowing.treatment, windowing.repeated
@@ -79,14 +82,20 @@ class CheckSchedule:
             raise _refusal(step, rejected.rejection) from rejected.rejection.error
         if (windowing.treatment, windowing.repeated) != before:
             self._seen.clear()
-        self._longest, self.is_fresh = max(self._longest, timeline.longest(windowing.treatment.lengths)), True
+        self._longest, self._has_compared = max(self._longest, timeline.longest(windowing.treatment.lengths)), True
 
-    def has_news(self, runs: Sequence[Run], generators: set[str]) -> bool:
-        """Whether a batch must be checked and run again, after it has made these calls and drawn from these."""
-        done = {*generators, *(thing for run in runs for thing in _doings(run))}
-        if self.is_fresh:
-            self._seen |= done
-        return not done <= self._seen
+    def review(self, runs: Sequence[Run], generators: set[str], windows: int) -> None:
+        """The batch has made these calls and drawn from these generators. Raises `Restart` if no check has met that."""
+        done = chain(generators, *map(_doings, runs))
+        if self._has_compared:
+            self._seen.update(done)
+        elif windows > 1 and not self._seen.issuperset(done):
+            raise self.restart()
+
+    def restart(self) -> Restart:
+        """The signal to check the batch, and then run it again."""
+        self.is_due = True
+        return Restart("the step does something that has not been checked in windows")
 
 
 @dataclass

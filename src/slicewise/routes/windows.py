@@ -1,7 +1,7 @@
 """The route that runs sequences in windows of time."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from slicewise.memory.holdings import size_of
 from slicewise.planning.planner import Fit, Planner
 from slicewise.proof.run import Run
 from slicewise.proof.whole import Whole
-from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
+from slicewise.rejection import Cause, Rejected, Rejection, StepFailed
 from slicewise.routes.base import Execution, Outcome, Plan, Route, Variant
 from slicewise.routes.passes import Done, Passes, result_of
 from slicewise.routes.window_caller import Windowing
@@ -33,8 +33,6 @@ from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
-
-_NEWS = "the step does something that has not been checked in windows"
 
 
 @dataclass
@@ -78,17 +76,15 @@ class WindowRoute(Route):
     def begin(self, step: Step, samples: Samples) -> None:
         if self._given_up or self._progress:
             return
-        try:
+        with self._given_up_in_evaluation(step):
             self._progress = self._start(step, samples)
-        except SlicingError as error:
-            if step.trains:
-                raise
-            self._give_up(step, error)
-            return
-        if self._planner:
+        if self._planner and self._progress:
             self._planner.prepare(*self._typical_window(step, self._progress))
 
     def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection | None:
+        if self._progress and self._checks.is_due:
+            with self._given_up_in_evaluation(step):
+                self._checks.check(step, self._progress.timeline)
         if self._progress is None:
             return self._given_up
         window_step, window = self._typical_window(step, self._progress)
@@ -120,17 +116,10 @@ class WindowRoute(Route):
             failure = rejected.rejection
         if failure.error:
             raise StepFailed from failure.error
-        try:
-            start.restore()
-            if not self._checks.is_fresh or failure.cause is Cause.RESTART:
-                self._checks.check(step, progress.timeline)
-                if self._checks.is_fresh:
-                    raise Restart(_NEWS)
+        if not self._checks.is_fresh:
+            raise self._checks.restart()
+        with self._given_up_in_evaluation(step):
             raise _refusal(step, cut, failure)
-        except SlicingError as error:
-            if step.trains:
-                raise
-            self._give_up(step, error)
         raise Rejected(Cause.OUTPUTS_DIFFER, failure.detail)
 
     def advance(self) -> tuple[bool, Tensor | None]:
@@ -161,10 +150,17 @@ class WindowRoute(Route):
             progress.most_windows = step.optimization.updates_left
         return progress
 
-    def _give_up(self, step: Step, error: SlicingError) -> None:
-        """Evaluation does without windows."""
-        self._given_up, self._progress = Rejection(Cause.OUTPUTS_DIFFER, "windows would change the result"), None
-        self._notices.warn(f"{step.source.stage} runs on whole sequences. {error}")
+    @contextmanager
+    def _given_up_in_evaluation(self, step: Step) -> Iterator[None]:
+        """A refusal in this block ends training. Evaluation does without windows."""
+        try:
+            yield
+        except SlicingError as error:
+            if step.trains:
+                raise
+            self._given_up = Rejection(Cause.OUTPUTS_DIFFER, "windows would change the result")
+            self._progress = self._next = None
+            self._notices.warn(f"{step.source.stage} runs on whole sequences. {error}")
 
     def _windows(self, progress: _Progress, rows: Indices | None = None) -> list[Window]:
         """Those of some samples, or of all."""
@@ -208,12 +204,11 @@ class WindowRoute(Route):
             runs, index = done.sweep.proof.runs, progress.index + 1
             if windows > 1 and not self._passes.declared and any(run.has_hooks for run in runs):
                 raise Rejected(Cause.HOOK, "the step registers a hook, which must see the whole gradient")
-            if (windows > 1 or checks.is_fresh) and checks.has_news(runs, generators.moved() & HOST_GENERATORS):
-                raise Rejected(Cause.RESTART, _NEWS)
+            checks.review(runs, generators.moved() & HOST_GENERATORS, windows)
             self._next = replace(progress, state=parts.final, index=index, is_done=not each_updates or index >= windows)
             result = self._after_window(done, parts) if each_updates else result_of(done, parts.joiner)
-            if self._windowing.rules.doubts:
-                raise Rejected(Cause.RESTART, _NEWS)
+            if windows > 1 and self._windowing.rules.doubts:
+                raise checks.restart()
             execution = Execution(
                 "windows", cut.sizes, window=settings.steps, scores_end=self._windowing.treatment.last
             )
