@@ -132,7 +132,7 @@ def test_the_copy_of_a_moving_average_that_the_step_updates_is_within_the_cap(mo
         return module
 
     monkeypatch.setattr("slicewise.memory.budget._MOST_GROWTH", 0)
-    monkeypatch.setattr("slicewise.memory.cuda_graphs.in_use", lambda: False)  # another test may have loaded them
+    monkeypatch.setattr("slicewise.memory.cuda_graphs.in_use", lambda: True)  # which calls for no copy of a weight
     network, data = weights(build()).nbytes // 2, clips(32, 32, 4)
     lasting = 3 * network  # the weights, their average and their momentum
     cap = lasting + 2 * network + 4 * 2**20  # with the gradients and the copy

@@ -2,7 +2,7 @@
 
 import sys
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def in_use() -> bool:
@@ -11,5 +11,6 @@ def in_use() -> bool:
 
 
 def keep(tensor: Tensor) -> Tensor:
-    """A tensor without its graph, and out of reach of the next call."""
-    return tensor.detach().clone() if in_use() else tensor.detach()
+    """A tensor without its graph, and out of reach of the next call. A weight is no call's output."""
+    is_exposed = in_use() and tensor.is_cuda and not isinstance(tensor, nn.Parameter)
+    return tensor.detach().clone() if is_exposed else tensor.detach()
