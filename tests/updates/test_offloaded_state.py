@@ -11,7 +11,7 @@ from itertools import accumulate
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
@@ -108,6 +108,21 @@ def test_the_cap_is_kept_from_the_first_batch_to_the_end_of_the_fit(tmp_path):
         module, size = build(), weights(build()).nbytes
         trainer = make_trainer(capped(build, 2.4, tmp_path), accelerator="cpu")
         assert size + peak_of(partial(trainer.fit, module, serve(DATA[:2]))) <= 2.4 * size
+
+
+@pytest.mark.parametrize(
+    ("make", "times"),
+    [
+        (partial(StochasticWeightAveraging, 0.01, swa_epoch_start=1), 5.3),
+        (partial(ModelPruning, "l1_unstructured", use_global_unstructured=False, make_pruning_permanent=False), 8),
+    ],
+    ids=["averaging", "pruning"],
+)
+def test_room_is_left_for_callbacks_that_work_on_the_weights(make, times, tmp_path):
+    build = partial(Heavy, depth=2, width=150)
+    module, size = build(), weights(build()).nbytes
+    trainer = make_trainer(capped(build, times, tmp_path), make(), accelerator="cpu")
+    assert size + peak_of(partial(trainer.fit, module, serve(DATA[:1]))) <= times * size
 
 
 def test_only_as_much_moves_as_the_budget_needs(planned, tmp_path):

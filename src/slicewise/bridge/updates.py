@@ -5,15 +5,19 @@ DDP. So the whole optimization runs once for each window.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from slicewise.bridge import loop, shortages
 from slicewise.bridge.packages import Trainer
 from slicewise.engine.core import Engine
 from slicewise.memory.budget import Budget
-from slicewise.memory.holdings import Holdings
+from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.updates.manager import Updates
+
+_AVERAGING_TEMPORARIES = 3  # of one weight, as in `decay * average + (1 - decay) * weight`
+_PRUNING_COPIES = 10  # of all weights: masks, masked weights, and what ranks them all at once
 
 
 def manager(trainer: Trainer, engine: Engine) -> Updates:
@@ -28,9 +32,22 @@ def manager(trainer: Trainer, engine: Engine) -> Updates:
         )
 
     is_sharded = "SlicedFSDPStrategy" in loop.lineage(trainer.strategy)
-    return Updates(
-        engine.budget, count, asked.offload_optimizer, asked.activations.directory, engine.notices, is_sharded
-    )
+    between, directory = partial(_needed_between_batches, trainer), asked.activations.directory
+    return Updates(engine.budget, count, between, asked.offload_optimizer, directory, engine.notices, is_sharded)
+
+
+def _needed_between_batches(trainer: Trainer) -> int:
+    """The most bytes that callbacks which average or prune the weights take, beside what they hold already."""
+    device, models = trainer.strategy.root_device, loop.models_of_callbacks(trainer)
+    kinds = {name for callback in loop.callbacks(trainer) for name in loop.lineage(callback)}
+    if not models and "ModelPruning" not in kinds:
+        return 0
+    sizes = [size_of([weight], device) for weight in trainer.lightning_module.parameters()]
+    if "ModelPruning" in kinds:
+        return _PRUNING_COPIES * sum(sizes)
+    # Lightning's SWA keeps its average on the host until the epoch in which it begins.
+    is_awaited = "StochasticWeightAveraging" in kinds and not size_of(models[0].parameters(), device)
+    return _AVERAGING_TEMPORARIES * max(sizes, default=0) + is_awaited * sum(sizes)
 
 
 def load(trainer: Trainer, updates: Updates, original: Callable[..., None], checkpoint: Mapping[str, Any]) -> None:

@@ -35,6 +35,7 @@ class Updates:
     Args:
         budget: The memory budget.
         count: Counts what the device holds.
+        between_batches: Gives the bytes that callbacks need after an update.
         offload: Whether to offload all state or none, or None for as little as the budget needs.
         directory: Offload to a file here, not to pinned host memory.
         notices: Where messages go.
@@ -49,6 +50,7 @@ class Updates:
         self,
         budget: Budget,
         count: Callable[[], Holdings],
+        between_batches: Callable[[], int],
         offload: bool | None,
         directory: Path | None,
         notices: Notices,
@@ -56,7 +58,7 @@ class Updates:
     ) -> None:
         self.away: dict[Tensor, int] = {}
         self.needs = OptimizerNeeds(budget.device)
-        self._budget, self._count, self._notices = budget, count, notices
+        self._budget, self._count, self._between_batches, self._notices = budget, count, between_batches, notices
         self._device, self._directory = budget.device, directory and directory.expanduser()
         self._has_store = directory is not None or self._device.type not in ("cpu", "mps")
         if offload and (is_sharded or not self._has_store):
@@ -112,7 +114,7 @@ class Updates:
 
     def loadable(self, optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """An optimizer's state from a checkpoint, with the part that would not fit the device offloaded."""
-        left = self._free() - self._count().gradient_set - self.needs.state_to_come(self._optimizers, self.away)
+        left = self._room() - self._count().gradient_set
         if left < 0:
             self.make_room(left)
         if self._shelf is None or "param_groups" not in saved or "state" not in saved:
@@ -156,6 +158,10 @@ class Updates:
 
     def _free(self) -> float:
         return self._budget.free(self._count)
+
+    def _room(self) -> float:
+        """What is free once the state that stays has been made."""
+        return self._free() - self.needs.state_to_come(self._optimizers, self.away)
 
     def _state_size(self, optimizer: optim.Optimizer, group: dict[str, Any], parameter: Tensor) -> int:
         """The bytes that could be offloaded, wherever they are, or that the next update will make."""
@@ -241,6 +247,8 @@ class Updates:
         if not due or (not self.away and self._fitted.issuperset(id(parameter) for _, parameter in due)):
             return None
         self._offload_if_asked()
+        if (wanted := self._between_batches()) and (left := self._room() - wanted) < 0:
+            self.make_room(left)
         if any(parameter in self.away for _, parameter in due):
             if reason := self._objection(optimizer):
                 raise SlicingError(f"{reason}, and some of its state is offloaded. Choose another optimizer.")
@@ -248,7 +256,7 @@ class Updates:
         elif not self._needs_chunks(optimizer, [parameter for _, parameter in due]):
             return None
         while True:
-            room = self._free() - self.needs.state_to_come(self._optimizers, self.away)
+            room = self._room()
             pieces = [piece for group, parameter in due for piece in self._pieces(optimizer, group, parameter, room)]
             largest = max(cost for _, cost in pieces)
             if largest <= room or not self.make_room(room - largest):
