@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicedFSDPStrategy
 from slicewise.replay.offload import Offloader
-from tests.support import Gate, make_trainer, serve
+from tests.support import Gate, in_trial, make_trainer, serve
 
 WORDS, WIDTH = 23, 7  # neither divides by two or three, so shards are padded
 
@@ -205,7 +205,10 @@ def communicating_alone(m, words, labels):
 
 @dataclass
 class Case:
-    """A run. `shortage` is where the last rank runs out of memory on more than `most` samples."""
+    """A run. `shortage` is where the last rank runs out of memory on more than `most` samples.
+
+    Probes take more samples or fewer as the machine has memory free. So they meet no shortage, unless nothing fits.
+    """
 
     step: Callable = tokens
     micro: dict = field(default_factory=dict)
@@ -305,7 +308,7 @@ class Watch(L.Callback):
         gate = module.net.blocks[1].gate
         if self.case.shortage and trainer.global_rank == trainer.world_size - 1:
             gate.phase = self.case.shortage
-            gate.allow(self.case.most)
+            gate.limit = lambda: [None if self.case.most and in_trial() else self.case.most]
 
     def on_train_batch_end(self, trainer, module, *_):
         report, rows = self.micro.report, module.net.blocks[1].gate.seen()

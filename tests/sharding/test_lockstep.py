@@ -111,8 +111,6 @@ def test_one_rank_runs_out_of_memory_and_nothing_is_lost(two, name):
     assert_update([first, second], one_process(name))
     assert_routes([first, second], "whole", "slices")
     assert max(second["batches"][-1]["sizes"]) <= 4
-    if name == "own units" and second["batches"][0]["rejected"] == ["the whole batch does not fit"]:
-        return  # a probe has met the shortage before any attempt
     assert "memory ran out" in second["batches"][0]["rejected"]
     if name != "forward":  # its gradients had reached the other rank
         assert "rank 1 had to start the batch again" in first["batches"][0]["rejected"]
