@@ -13,7 +13,7 @@ from torch import nn
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
 from tests.capped import Centre, Peak, Residual, clips, deep, fit_capped, pooled, stemmed
-from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, points, weights
+from tests.support import ROUNDING, Gate, Net, distance, fit, fit_both, in_trial, out_of_memory, points, weights
 
 
 def test_one_sample_is_checkpointed_and_gets_the_bits_of_stock(said):
@@ -307,3 +307,22 @@ class Greedy(nn.Module):
 def test_a_refusal_names_what_takes_the_memory(middle, step, part):
     with pytest.raises(SlicingError, match=f"the largest part in {part}"):
         fit(deep(middle, step, depth=3)(), clips(1, 1024), MicroBatch(memory="1MiB"))
+
+
+def test_a_rung_that_learns_nothing_from_its_failures_is_given_up(monkeypatch):
+    def step(m, batch):
+        return m.body(batch[0]).sum() if in_trial() else out_of_memory()
+
+    monkeypatch.setattr("slicewise.planning.planner.Fit.learn", lambda *_: None)
+    with pytest.raises(SlicingError):
+        fit(Net(step), points(3), slicer := MicroBatch(recompute=False, checkpoint_activations=False))
+    assert "it has failed 64 times" in str(slicer.report)
+
+
+def test_an_input_that_the_step_makes_differentiable_is_no_new_layer():
+    def step(m, batch):
+        return m.body(batch[0].clone().requires_grad_()).std(0).sum()
+
+    got = fit(Net(step, gate=Gate(6)), points(), MicroBatch(), route="recompute")
+    assert distance(got.moved, fit(Net(step), points()).moved) < ROUNDING
+    assert [rejection.route for rejection in got.reports[0].rejected].count("whole") <= 3

@@ -119,3 +119,11 @@ def test_a_cap_just_above_stocks_peak_changes_nothing():
     got = fit(deep()(), data, MicroBatch(memory=int(1.01 * (held + stock.most))), route="whole", accelerator="cpu")
     assert torch.equal(got.moved, want.moved)
     assert [len(calls) for calls in got.calls] == [1] * 4
+
+
+@pytest.mark.parametrize("cap", [3 * MIB, 100 * MIB])
+def test_the_report_has_the_peak(cap):
+    data = clips(8, 128, 3)
+    got = fit(deep()(), data, MicroBatch(memory=cap), peaks := Peaks(), accelerator="cpu")
+    held = 2 * sum(p.nbytes for p in got.module.parameters()) + data[0][0].nbytes  # with the momentum
+    assert got.reports[-1].peak == pytest.approx(held + peaks.bytes, rel=0.1)

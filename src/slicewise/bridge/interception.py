@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slicewise.bridge import facts, fp8, loop, shortages, updates
 from slicewise.bridge.closure import RetriedClosure
+from slicewise.bridge.display import TrainerDisplay
 from slicewise.bridge.logs import HeldLogs
 from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
@@ -55,7 +56,7 @@ class Interception:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.engine = Engine(Notices(quiet=not trainer.is_global_zero))
+        self.engine = Engine(Notices(quiet=not trainer.is_global_zero), TrainerDisplay(trainer))
         self.transfer = Transfer()
         self.weigh: Callable[[list[float] | None], float] | None = None
         self.around: Callable[[Step], AbstractContextManager[Step]] = nullcontext

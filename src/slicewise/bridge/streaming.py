@@ -11,6 +11,7 @@ from slicewise.bridge import loop
 from slicewise.bridge.packages import Trainer
 from slicewise.memory.device import release_pinned
 from slicewise.step.transfer import Transfer
+from slicewise.stopwatch import timed
 
 
 class HostTransfer(Transfer):
@@ -47,7 +48,7 @@ class HostTransfer(Transfer):
     def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
         self._prefetcher.begin(parts)
         try:
-            yield lambda: self._prefetcher.next(self.move)
+            yield timed("transfers")(lambda: self._prefetcher.next(self.move))
         finally:
             self._prefetcher.end()
             self._prefetcher.link.drain()

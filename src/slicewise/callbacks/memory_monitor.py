@@ -17,6 +17,7 @@ from slicewise.memory.oom import is_out_of_memory
 from slicewise.monitor.leaks import Tidying
 from slicewise.monitor.monitor import Monitor, Training
 from slicewise.monitor.plot import check_drawable
+from slicewise.stopwatch import Display
 
 _EPOCH_HOOKS = (
     "on_train_epoch_end",
@@ -132,7 +133,7 @@ def _training(trainer: Trainer) -> Training:
         return trainer.current_epoch, trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_idx - 1
 
     interception = Interception.find(trainer)
-    engine = interception.engine if interception else Engine(Notices())
+    engine = interception.engine if interception else Engine(Notices(), Display())
     in_use = {name for part in (trainer.strategy, *loop.callbacks(trainer)) for name in loop.lineage(part)}
     place = str(device) + (f" (rank {trainer.global_rank})" if trainer.world_size > 1 else "")
     return Training(module, device, place, roots, lambda: trainer.optimizers, position, engine, in_use, tidying)

@@ -9,7 +9,7 @@ The first attempt is stock Lightning's. Only after it has failed, or where it is
 """
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from slicewise.batch import tree
 from slicewise.engine import messages
-from slicewise.engine.ladder import LOWER_RUNGS, STOCK, UPPER_RUNGS, Rung, Situation
+from slicewise.engine.ladder import LADDER, STOCK, Relief, Rung, Situation
 from slicewise.engine.loader import LoaderState
 from slicewise.engine.refusal import refusal
 from slicewise.engine.report import Report
@@ -36,6 +36,7 @@ from slicewise.step.result import StepResult
 from slicewise.step.resumable import ResumableBackward
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
+from slicewise.stopwatch import timed
 
 FAILURES = Exception, Restart
 """What can end an attempt, and be followed by another."""
@@ -81,11 +82,12 @@ class BatchRun:
         self._outcome: Outcome | None = None
         self._failure: Rejection | None = None
         self._routine = routine
+        loader.stopwatch.begin_batch()
 
     @cached_property
     def _situation(self) -> Situation:
         samples = self._batch.enter_context(self._loader.batch(self.step))
-        return Situation(self._settings, self.step, samples, self._loader.remedies)
+        return Situation(self._settings, self.step, samples, self._loader.planner)
 
     def call(self) -> StepResult:
         """Make attempts until the step has a result for the training loop."""
@@ -151,6 +153,7 @@ class BatchRun:
     def close(self, error: BaseException | None = None) -> None:
         """Take off all patches, and let go of the batch."""
         self._plan = self._outcome = self._start = None
+        self._loader.stopwatch.end_batch()
         if error is None:
             self._batch.close()
             return
@@ -201,6 +204,7 @@ class BatchRun:
         """Make an attempt. One that leaves backward to the training loop stays open."""
         step, loader, enter = self.step, self._loader, self._attempt.enter_context
         self._rung, self._plan, self._extent = rung, plan, loader.extent(self._situation.samples, plan)
+        loader.stopwatch.tell(f"trying the route '{rung.name}'")
         try:
             self._start = Rollback(step, self._settings.retries)
             enter(loader.guarding(step, self._extent, self._start, as_stock=rung is STOCK))
@@ -241,35 +245,38 @@ class BatchRun:
         if failure.is_shortage:  # restoring may have dropped what the step had left on the module
             release(self.step.device)
         self._situation.reject(self._rung, failure)
+        self._situation.count_retry(self._rung, failure.detail)
+        self._loader.stopwatch.write_off()
         self._loader.failed(self._situation.samples, self._plan, self._extent, failure)
 
+    @timed("planning")
     def _choose(self) -> tuple[Rung, Plan]:
-        """The quickest plan on the ladder. Where there is none, or only a slow one, room is made first."""
-        loader, situation = self._loader, self._situation
-        while True:
-            try:
-                best = self._quickest(LOWER_RUNGS[:-1], None)
-                if best is None and loader.relieve_crowding(self.step):
-                    raise Restart("there is more room")
-                best = self._quickest(LOWER_RUNGS[-1:], best)
-                is_slow = best is None or best[1].fit.time > LOWER_RUNGS[-1].time
-                if not (is_slow and situation.met(Cause.TOO_LARGE) and loader.make_room(self.step, best is None)):
-                    if best := self._quickest(UPPER_RUNGS, best):
-                        return best
-                    if not (loader.offload_state(self.step) or loader.planner.insist()):
-                        raise refusal(self._report(), situation, loader.planner)
-            except Restart:  # the planner has learnt something
-                pass
+        """The quickest plan on the ladder."""
+        while (best := self._climb()) is None:
             release(self.step.device)
-            loader.update_room(self.step)
+            self._loader.update_room(self.step)
+        return best
 
-    def _quickest(self, rungs: Sequence[Rung], best: tuple[Rung, Plan] | None) -> tuple[Rung, Plan] | None:
-        for rung in rungs:
-            if best and best[1].fit.time <= rung.time:
-                break
-            plan = self._plan_of(rung) if rung.applies(self._situation) else None
+    def _climb(self) -> tuple[Rung, Plan] | None:
+        """Go through the ladder once. None if room has been made or the planner has learnt something on the way."""
+        situation = self._situation
+        best: tuple[Rung, Plan] | None = None
+        for entry in LADDER:
+            if (best and best[1].fit.time <= entry.time) or not entry.applies(situation):
+                continue
+            if isinstance(entry, Relief):
+                if self._loader.reliefs[entry.name](self.step):
+                    return None
+                continue
+            try:
+                plan = self._plan_of(entry)
+            except Restart as restart:
+                situation.count_retry(entry, str(restart))
+                return None
             if plan and (best is None or plan.fit.time < best[1].fit.time):
-                best = rung, plan
+                best = entry, plan
+        if best is None:
+            raise refusal(self._report(), situation, self._loader.planner)
         return best
 
     def _plan_of(self, rung: Rung) -> Plan | None:
@@ -335,7 +342,8 @@ class BatchRun:
         return self._outcome is not None and self._outcome.seed is not None
 
     def _report(self, plan: Plan | None = None, outcome: Outcome | None = None) -> Report:
-        report = Report.of(self._situation, self._loader.room, plan, outcome)
+        peak = self._loader.peak(self._extent) if plan and self._extent else None
+        report = Report.of(self._situation, plan, outcome, peak, self._loader.stopwatch.seconds)
         self._publish(report)
         return report
 

@@ -16,6 +16,7 @@ from slicewise.settings import Settings, SliceSettings
 from slicewise.state.bounds import stop_checking
 from slicewise.state.settled import forget_modules
 from slicewise.step.step import Step
+from slicewise.stopwatch import Display, Stopwatch, stop_timing
 from slicewise.updates.manager import Updates
 
 
@@ -33,8 +34,8 @@ class Engine:
         stored_state: The recurrent state that an earlier run carried.
     """
 
-    def __init__(self, notices: Notices) -> None:
-        self.notices, self.settings = notices, Settings()
+    def __init__(self, notices: Notices, display: Display) -> None:
+        self.notices, self.settings, self._display = notices, Settings(), display
         self.publish: Callable[[Report], None] = lambda _: None
         self.report: Report | None = None
         self.budget: Budget | None = None
@@ -69,7 +70,8 @@ class Engine:
             self._activations = self._activations or Activations(
                 step.module, step.device, asked.activations, step.norms
             )
-            loader = LoaderState(step, self.settings, self.budget, self._activations, self.notices)
+            stopwatch = Stopwatch(self._display)
+            loader = LoaderState(step, self.settings, self.budget, self._activations, self.notices, stopwatch)
             if loader.windows and step.trains:
                 loader.windows.stored = self.stored_state
             self._loaders[key] = loader
@@ -79,6 +81,7 @@ class Engine:
         """Drop what was cached of the module; end the thread and remove the file of offloading."""
         forget_modules()
         stop_checking()
+        stop_timing()
         if self._activations:
             self._activations.close()
         if self.updates:

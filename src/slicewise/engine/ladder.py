@@ -1,18 +1,22 @@
 """The ways to run a batch. It takes the one that applies, is exact, fits, and is predicted to be quickest."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from slicewise.batch.one_piece import OnePiece
 from slicewise.batch.samples import Samples
 from slicewise.planning.norm_passes import asks_for_norm_passes
+from slicewise.planning.planner import Planner
 from slicewise.planning.remedies import Remedies
 from slicewise.rejection import Cause, Rejection
 from slicewise.routes.base import Variant
 from slicewise.routes.recompute import TIMES
 from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
+
+_MOST_REPEATS = 64  # enough to halve any size down to one
 
 
 @dataclass
@@ -21,14 +25,16 @@ class Situation:
 
     Attributes:
         objection: The last reason found against calling the step on slices.
+        retries: How often each rung has had to try again, for each reason.
     """
 
     settings: Settings
     step: Step
     samples: Samples
-    remedies: Remedies
+    planner: Planner
     rejected: list[Rejection] = field(default_factory=list)
     objection: Rejection | None = None
+    retries: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def reject(self, rung: "Rung", rejection: Rejection) -> None:
         """Note why a rung was not taken. A repeat of the same reason adds nothing."""
@@ -38,6 +44,12 @@ class Situation:
         if rung.route == "accumulate" and rejection.rules_out_slices:
             self.objection = rejection
 
+    def count_retry(self, rung: "Rung", reason: str) -> None:
+        """A rung's plan has failed. One that learns nothing from that is ruled out, so every batch comes to an end."""
+        self.retries[rung.name, reason] += 1
+        if self.retries[rung.name, reason] == _MOST_REPEATS:
+            self.reject(rung, Rejection(Cause.INTERNAL_ERROR, f"it has failed {_MOST_REPEATS} times because {reason}"))
+
     def rules_out(self, rung: "Rung") -> bool:
         """Whether a rung was rejected for a reason that neither another try nor more room would change."""
         own = (rejection for rejection in self.rejected if rejection.route == rung.name)
@@ -46,6 +58,11 @@ class Situation:
     def met(self, cause: Cause) -> bool:
         """Whether any rung was rejected with this cause."""
         return any(rejection.cause is cause for rejection in self.rejected)
+
+    @property
+    def remedies(self) -> Remedies:
+        """Checkpointing, offloading and deferred logits."""
+        return self.planner.remedies
 
     @property
     def asked(self) -> SliceSettings:
@@ -76,6 +93,15 @@ class Rung:
     def applies(self, now: Situation) -> bool:
         """Whether to ask its route for a plan."""
         return self.condition(now) and not now.rules_out(self)
+
+
+@dataclass(frozen=True)
+class Relief:
+    """A way to make room for good. It is used where its condition holds and no plan so far is within its `time`."""
+
+    name: str
+    applies: Callable[[Situation], bool]
+    time: float = math.inf
 
 
 def _windows(now: Situation) -> bool:
@@ -141,6 +167,21 @@ def _last_slices(now: Situation) -> bool:
     return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and fresh
 
 
+def _is_short(now: Situation) -> bool:
+    return now.settings.slices is not None and now.met(Cause.TOO_LARGE)
+
+
+def _is_crowded(now: Situation) -> bool:
+    """Not one sample fits, and optimizer state that could move takes more than activations get.
+
+    The rungs that are left would find out by many failed attempts that they need that room too.
+    """
+    updates, planner = now.step.optimization.updates, now.planner
+    if updates is None or planner.refused is None:
+        return False
+    return updates.movable() > max(planner.room.measured(now.step), 0)
+
+
 def _as_stock(now: Situation) -> bool:
     """Whether nothing that the user asked for needs the engine before memory runs out."""
     if now.rejected or now.settings.windows or now.asked.mask is not None:
@@ -153,17 +194,17 @@ def _as_stock(now: Situation) -> bool:
 STOCK = Rung("whole", "whole", Variant.STOCK, _as_stock)
 """Comes before the ladder: Lightning runs the batch, with no trial."""
 
-LOWER_RUNGS = (
+LADDER: tuple[Rung | Relief, ...] = (
     Rung("windows", "windows", Variant.PLAIN, _windows),
     Rung("trimmed slices", "accumulate", Variant.TRIMMED, _trimming),  # less work than the whole batch
     Rung("whole", "whole", Variant.PLAIN, _whole),
     Rung("slices", "accumulate", Variant.PLAIN, _slices),
     Rung("whole, checkpointed", "whole", Variant.CHECKPOINTED, _whole_checkpointed),
+    Relief("defer logits", _is_crowded),
+    Relief("offload optimizer state", _is_crowded),
     Rung("recompute", "recompute", Variant.PLAIN, _recompute, TIMES[Variant.PLAIN]),
-)
-"""If none of these takes at most one more forward pass, logits are deferred and they are tried again."""
-
-UPPER_RUNGS = (
+    Relief("give up the reserve", _is_short),
+    Relief("defer logits", _is_short, TIMES[Variant.PLAIN]),
     Rung("blocks in slices", "recompute", Variant.BLOCKS, _blocks, TIMES[Variant.PLAIN]),
     Rung("blocks in slices, offloaded", "recompute", Variant.OFFLOADED_BLOCKS, _offloaded_blocks, TIMES[Variant.PLAIN]),
     Rung(
@@ -176,4 +217,7 @@ UPPER_RUNGS = (
     Rung("recompute, offloaded", "recompute", Variant.OFFLOADED, _recompute_offloaded, math.inf),
     Rung("recompute, with batch norm", "recompute", Variant.NORM_PASSES, _norm_passes, math.inf),
     Rung("slices, as a last resort", "accumulate", Variant.LAST_RESORT, _last_slices, math.inf),
+    Relief("offload optimizer state", lambda _: True),
+    Relief("distrust predictions", lambda _: True),
 )
+"""After a relief has made room, the search starts again from the top."""

@@ -1,6 +1,6 @@
 """What has been learnt about the batches of one loader in one stage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from slicewise.engine.report import Report
 from slicewise.engine.routine import Routine
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.logits.head import DeferredHeads
+from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.meter import OverBudget
 from slicewise.planning.cap import AttemptSize, CapGuard
@@ -36,8 +37,10 @@ from slicewise.state.signals import signals_deferred
 from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
+from slicewise.stopwatch import Stopwatch
 
 _BETWEEN_COMPARISONS = 16  # batches between syncs that show edits through `.data`
+_CLEAR_MARGIN = 1.25  # an attempt that had this much more room than its like needed has not failed by chance
 
 
 class LoaderState:
@@ -46,16 +49,24 @@ class LoaderState:
     Attributes:
         remedies: Checkpointing, offloading and deferred logits.
         room: The memory that an attempt may take.
+        stopwatch: The time that slicewise has added.
         planner: Predicts what fits.
         routine: The batches that need none of this.
         unobservable: Why the step cannot run under a dispatch mode, if it cannot.
         in_pieces: See `ResumableBackward`.
         routes: By the names that the ladder uses.
+        reliefs: The ways to make room, by those names too. Each tells whether it has made any.
         windows: The route of `TruncatedBPTT`, if that is in use.
     """
 
     def __init__(
-        self, step: Step, settings: Settings, budget: Budget, activations: Activations, notices: Notices
+        self,
+        step: Step,
+        settings: Settings,
+        budget: Budget,
+        activations: Activations,
+        notices: Notices,
+        stopwatch: Stopwatch,
     ) -> None:
         asked = settings.slices or SliceSettings()
         if not step.learns:  # a declared denominator is that of the training loss
@@ -70,7 +81,7 @@ class LoaderState:
         self.room, self.remedies = room, Remedies(activations, heads, room)
         self.planner = Planner(asked, room, self.remedies)
         self._cap = CapGuard(room)
-        self.routine = Routine()
+        self.routine, self.stopwatch = Routine(), stopwatch
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None
         whole = WholeRoute(self.planner, Weighing(Prover(step.module), declared), settings.slices is not None)
@@ -79,6 +90,12 @@ class LoaderState:
             "accumulate": AccumulateRoute(asked, self.planner, passes, notices),
             "recompute": RecomputeRoute(self.planner, whole, submodules),
         }
+        self.reliefs: dict[str, Callable[[Step], bool]] = {
+            "defer logits": lambda step: self._forget_if(self.remedies.defer_logits(step, notices)),
+            "offload optimizer state": lambda step: self._forget_if(room.offload_state(step)),
+            "give up the reserve": lambda _: self.planner.give_up_reserve(),
+            "distrust predictions": lambda _: self.planner.distrust_predictions(),
+        }
         self.windows: WindowRoute | None = None
         axes = asked.batch_dim
         if settings.windows:
@@ -86,7 +103,7 @@ class LoaderState:
             in_windows = Passes(Prover(step.module, independent), declared, room)
             self.routes["windows"] = self.windows = WindowRoute(settings.windows, planner, in_windows, notices)
             axes = settings.windows.sample_axes if axes == 0 else axes
-        self._settings, self._layout, self._notices = settings, Layout(axes), notices
+        self._settings, self._layout = settings, Layout(axes)
         self._stock_failed, self._passed = False, 0
 
     @property
@@ -144,33 +161,6 @@ class LoaderState:
         kind = plan.route, plan.fit.savings, plan.variant is Variant.TRIMMED
         return self._cap.extent(kind, samples, plan.size or max(plan.cut.sizes))
 
-    def make_room(self, step: Step, is_needed: bool) -> bool:
-        """Defer logits. If that `is_needed` for any plan at all, first leave less to a CPU's libraries."""
-        if self._settings.slices is None:
-            return False
-        if is_needed and self.planner.give_up_reserve():
-            return True
-        if is_deferred := self.remedies.defer_logits(step, self._notices):
-            self._forget()
-        return is_deferred
-
-    def relieve_crowding(self, step: Step) -> bool:
-        """Make room if not one sample fits, and optimizer state that could move takes more than activations get.
-
-        The routes that are left would find out by many failed attempts that they need that room too.
-        """
-        updates = step.optimization.updates
-        if updates is None or self.planner.refused is None or updates.movable() <= max(self.room.measured(step), 0):
-            return False
-        return self.make_room(step, is_needed=False) or self.offload_state(step)
-
-    def offload_state(self, step: Step) -> bool:
-        """No plan fits. Give the batch room that optimizer state takes, if any of that can move."""
-        updates = step.optimization.updates
-        if is_moved := updates is not None and updates.make_room(self.room.measured(step)):
-            self._forget()
-        return is_moved
-
     def passed(self, plan: Plan, start: Rollback) -> None:
         """A batch has run."""
         compares = self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0
@@ -184,10 +174,8 @@ class LoaderState:
         plan = plan or self._whole_plan(samples)
         extent = extent or self.extent(samples, plan)
         if failure.is_shortage:
-            if (failure.cause is Cause.TOO_LARGE or isinstance(failure.error, OverBudget)) and self._cap.covers(
-                extent, 1.25
-            ):
-                self._forget()  # the step has come to do more
+            by_meter = failure.cause is Cause.TOO_LARGE or isinstance(failure.error, OverBudget)
+            self._forget_if(by_meter and self._cap.covers(extent, _CLEAR_MARGIN))  # the step has come to do more
             self._cap.failed(extent)
             self.planner.ran_short(samples, failure)
             self._stock_failed = True
@@ -206,6 +194,13 @@ class LoaderState:
             self.routine.note(samples, report, start.snapshot.is_familiar)
             self.routine.copies_batch = self.planner.copies(samples)
 
+    def peak(self, extent: AttemptSize) -> int | None:
+        """The most bytes that an attempt has held: by the meter if that has seen its like, or else by the allocator."""
+        held, metered = self.room.held, self._cap.metered(extent)
+        if held and metered:
+            return held.weights + held.optimizer + held.optimizer_to_come + held.batch + metered
+        return None if self.room.device.type == "cpu" else devices.peak(self.room.device)
+
     def _whole_plan(self, samples: Samples) -> Plan:
         return Plan(self.routes["whole"], Variant.STOCK, self.planner.plain(Cut.whole(samples)))
 
@@ -214,10 +209,12 @@ class LoaderState:
         if self._settings.slices:
             self.planner.update_room(step)
 
-    def _forget(self) -> None:
-        self.room.recount()
-        self.planner.forget()
-        self._cap.forget()
+    def _forget_if(self, has_changed: bool) -> bool:
+        if has_changed:
+            self.room.recount()
+            self.planner.forget()
+            self._cap.forget()
+        return has_changed
 
     def _read(self, step: Step) -> Samples:
         settings = self._settings

@@ -8,7 +8,6 @@ from types import MappingProxyType
 from slicewise.batch.one_piece import known_count
 from slicewise.engine.ladder import Situation
 from slicewise.memory.units import readable
-from slicewise.planning.room import Room
 from slicewise.rejection import Rejection
 from slicewise.replay.savings import Savings
 from slicewise.routes.base import Execution, Outcome, Plan
@@ -29,6 +28,8 @@ class Report(Execution):
         deferred: The output layers whose logits were deferred.
         budget: The bytes that training may hold; None while nothing needs measuring.
         memory: What takes them. "activations" is what is left for those.
+        peak: The most bytes that such a batch has really held; None on a CPU where that was not measured.
+        seconds: What "planning", "extra passes" and "transfers" have taken in all of this loader's batches so far.
         rejected: Each way to run the batch that was not taken or was given up, in order.
     """
 
@@ -42,12 +43,22 @@ class Report(Execution):
     deferred: tuple[str, ...]
     budget: int | None
     memory: Mapping[str, int]
+    peak: int | None
+    seconds: Mapping[str, float]
     rejected: tuple[Rejection, ...]
 
     @classmethod
-    def of(cls, situation: Situation, room: Room, plan: Plan | None, outcome: Outcome | None) -> "Report":
+    def of(
+        cls,
+        situation: Situation,
+        plan: Plan | None,
+        outcome: Outcome | None,
+        peak: int | None,
+        seconds: Mapping[str, float],
+    ) -> "Report":
         """The report of a batch that has run, or has been refused."""
         step, samples, memory = situation.step, known_count(situation.samples), {}
+        room = situation.planner.room
         if room.held is not None and room.bytes is not None and math.isfinite(room.bytes):
             memory = {
                 "weights": room.held.weights + room.held.gathered,
@@ -69,6 +80,8 @@ class Report(Execution):
             deferred=tuple(heads.layers) if heads else (),
             budget=int(room.total) if memory else None,
             memory=MappingProxyType(memory),
+            peak=peak,
+            seconds=MappingProxyType(dict(seconds)),
             rejected=tuple(situation.rejected),
         )
 
@@ -107,6 +120,10 @@ class Report(Execution):
         if self.budget is not None:
             shares = ", ".join(f"{name} {readable(size)}" for name, size in self.memory.items())
             rows.append(("budget", f"{readable(self.budget)}: {shares}"))
+        if self.peak:
+            rows.append(("peak", readable(self.peak)))
+        if spent := [f"{activity} {seconds:.2f} s" for activity, seconds in self.seconds.items() if seconds]:
+            rows.append(("time so far", ", ".join(spent)))
         rows += [("rejected", f"{r.route} ({r.cause.value}): {r.detail}") for r in self.rejected]
         return "\n".join(f"{name:<14}{text}" for name, text in rows)
 

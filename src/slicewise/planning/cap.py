@@ -49,9 +49,10 @@ class AttemptSize:
 
 @dataclass(frozen=True)
 class _Passed:
-    """An attempt that has run. Its `peak` counts the `gradients` that it found."""
+    """An attempt that has run. It has `held` some bytes, and could `peak` with other values, with its `gradients`."""
 
     extent: AttemptSize
+    held: int
     peak: float
     gradients: int
 
@@ -92,7 +93,7 @@ class CapGuard:
         self, step: Step, extent: AttemptSize, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
     ) -> Iterator[None]:
         """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
-        room, peak = self._room, 0.0
+        room, held, peak = self._room, 0, 0.0
         if room.cap and extent not in self._seen:
             self._seen.append(extent)
             room.note_new_shapes()
@@ -104,13 +105,18 @@ class CapGuard:
                 meter.count([*step.gradients.earlier, *step.gradients.stale, *copies()])  # `zero_grad` frees some
                 with meter:
                     yield
-            peak = meter.worst if room.cap else meter.highest
+            held, peak = meter.highest, meter.worst if room.cap else meter.highest
         else:
             yield
         self._batches += 1
         if metered or not (room.is_strict or self.covers(extent)):
             others = [passed for passed in self._passed[extent.kind] if passed.extent != extent]
-            self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, peak, room.gradients)]
+            self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, held, peak, room.gradients)]
+
+    def metered(self, extent: AttemptSize) -> int:
+        """The most bytes that the meter has counted in an attempt of this size, or else of its kind; 0 if none."""
+        passed = self._passed[extent.kind]
+        return max((one.held for one in [one for one in passed if one.extent == extent] or passed), default=0)
 
     def failed(self, extent: AttemptSize) -> None:
         """An attempt did not fit, so none that is as large has passed."""

@@ -133,7 +133,7 @@ class Curves:
             return most
         curve, scale = self._nearest(samples.shape)
         room /= scale
-        while not self.broken:
+        while not (self.broken or _is_roomy(curve, 1, most, room)):
             first = min(max(constraints.smallest, self._first, self.least), most)
             count = curve.next_count(room, most) if curve.traces else first
             if first < count < samples.count:

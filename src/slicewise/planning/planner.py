@@ -80,7 +80,7 @@ class Planner:
         self.kept = 0.0
         self.refused: Cut | None = None
         self.settings, self._multiple_of = settings, settings.multiple_of
-        self._is_prepared = self._has_run_out = self._insists = False
+        self._is_prepared = self._has_run_out = self._distrusts = False
         self._is_compiled: bool | None = None
         self._cut: tuple[Samples, Cut | Rejection] | None = None  # several rungs ask for the same one
         self.forget()
@@ -104,7 +104,7 @@ class Planner:
 
     def begin_batch(self) -> None:
         """A new batch has come."""
-        self._insists = False
+        self._distrusts = False
         for backoff in self._backoffs.values():
             backoff.count_batch()
 
@@ -133,12 +133,12 @@ class Planner:
         self._backoffs.clear()
         return True
 
-    def insist(self) -> bool:
+    def distrust_predictions(self) -> bool:
         """Before a refusal: trust no earlier batch, and unless a cap binds, no prediction. False the second time."""
         for backoff in self._backoffs.values():
             backoff.forget_earlier_batches()
-        insisted, self._insists = self._insists, True
-        return not insisted
+        distrusted, self._distrusts = self._distrusts, True
+        return not distrusted
 
     def backoff(self, kind: Hashable, **options: Any) -> Backoff:
         """What failures have shown of one kind of plan."""
@@ -222,7 +222,7 @@ class Planner:
             cut = self._cut_by_length(step, samples, constraints, padding)
         if self._curves.broken and self.room.bytes is not None:
             return self._curves.broken
-        ignores_forecast = self._insists and self.room.total != self.room.cap
+        ignores_forecast = self._distrusts and self.room.total != self.room.cap
         if self.backoff("slices").rules_out(work(*cut.heaviest())) or not (ignores_forecast or self._fits(step, cut)):
             self.refused = cut
             return Rejection(Cause.TOO_LARGE, f"a slice of {max(cut.sizes)} does not fit")

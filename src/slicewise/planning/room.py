@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.memory import device as devices
@@ -83,7 +83,9 @@ class Room:
             return self.update(step, measure)  # no batch at all could have run beside that state
         if self.bytes < 4 * spare:
             step.gradients.free_stale()
-        earlier, self._most_trained = self._most_trained, max(self._most_trained, sum(trained[0]))
+        # Parameters only: an input that the step makes differentiable is a new leaf in each call.
+        weights = sum(leaf.requires_grad for leaf in step.gradients.leaves if isinstance(leaf, nn.Parameter))
+        earlier, self._most_trained = self._most_trained, max(self._most_trained, weights)
         return 0 < earlier < self._most_trained
 
     def recount(self) -> None:
@@ -97,6 +99,11 @@ class Room:
     def give_up_reserve(self) -> bool:
         """Leave less room for a CPU's libraries. False if none was left for them."""
         return self._budget.give_up_reserve()
+
+    def offload_state(self, step: Step) -> bool:
+        """Give the batch room that optimizer state takes. False if none of that can move."""
+        updates = step.optimization.updates
+        return updates is not None and updates.make_room(self.measured(step))
 
     def note_new_shapes(self) -> None:
         """The running batch gives the kernels shapes that they may not have met."""

@@ -23,6 +23,7 @@ from slicewise.errors import SlicingError
 from slicewise.replay.saved import SavedActivation, View, bytes_of, version_of
 from slicewise.replay.stores import Store, Wait
 from slicewise.state import graph
+from slicewise.stopwatch import timed
 
 
 class _Parcel:
@@ -100,6 +101,7 @@ class Offloader:
             with suppress(SlicingError):
                 self.drain()
 
+    @timed("transfers")
     def _send(self, storage: torch.UntypedStorage, version: int) -> _Parcel:
         data = bytes_of(storage)
         place, sent = self.store.put(data)
@@ -121,6 +123,7 @@ class Offloader:
             finally:
                 self._leaving.popleft()
 
+    @timed("transfers")
     def _receive(self, parcel: _Parcel, view: View, _: SavedActivation) -> Tensor:
         with self._lock:
             self._limit_leaving(0)

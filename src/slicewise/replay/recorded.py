@@ -14,6 +14,7 @@ from slicewise.replay.saved import SavedActivation, is_wrapper
 from slicewise.replay.surroundings import Surroundings
 from slicewise.state.patch import patched
 from slicewise.state.snapshot import Snapshot
+from slicewise.stopwatch import timed
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ class RecordedCall:
                 stack.enter_context(patched(layer, "forward", forward))
             for table, key in self.onlookers:
                 table.pop(key, None)
-            with self.surroundings[piece].reinstated():
+            with self.surroundings[piece].reinstated(), timed("extra passes"):
                 output = function()
             yield output
 

@@ -30,6 +30,7 @@ from slicewise.routes.reduction import Declared
 from slicewise.step.result import StepResult, is_differentiable
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
+from slicewise.stopwatch import timed
 
 T = TypeVar("T")
 
@@ -239,7 +240,8 @@ class Passes:
             sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
             try:
                 with step.collectives.watched(_refuse_collective), step.norms.pooled():
-                    parts.run(sweep)
+                    with timed("extra passes") if sweep.counts else nullcontext():
+                        parts.run(sweep)
                     if sweep.counts:
                         proof.run_again()
                     done = self._done(sweep, counted=known is not None)

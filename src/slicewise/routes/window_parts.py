@@ -30,6 +30,7 @@ from slicewise.routes.window_caller import WindowCaller, Windowing
 from slicewise.state.randomness import RandomState
 from slicewise.step.result import StepResult
 from slicewise.step.step import Step
+from slicewise.stopwatch import timed
 
 _SLICE = -1  # names the start of a slice to the generators. Windows that are not scored have the numbers below it
 
@@ -196,11 +197,12 @@ class WindowParts:
             nullcontext() if traced else sweep.unrecorded(),
         ):
             run, roots = None, []
-            if traced:
-                run = sweep.replay(self._scored(caller, window, part), traced)
-            else:
-                loss = caller.call(window, _arrived(sweep.step, part)).loss
-                roots = [] if seed is None or loss is None else [(loss, seed.to(loss).reshape(loss.shape))]
+            with timed("extra passes"):
+                if traced:
+                    run = sweep.replay(self._scored(caller, window, part), traced)
+                else:
+                    loss = caller.call(window, _arrived(sweep.step, part)).loss
+                    roots = [] if seed is None or loss is None else [(loss, seed.to(loss).reshape(loss.shape))]
             pairs = zip(tree.tensors(caller.state.nest, True), tree.tensors(later.nest, True), strict=True)
             roots += [(made, used.grad) for made, used in pairs if made.requires_grad and used.grad is not None]
             sweep.backward(run, start.position, roots)

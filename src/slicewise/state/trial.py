@@ -17,6 +17,7 @@ from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState, without_chance
 from slicewise.state.signals import signals_deferred
 from slicewise.state.snapshot import Snapshot
+from slicewise.stopwatch import timed
 
 _UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
 
@@ -46,6 +47,7 @@ def trial(snapshot: Snapshot, device: torch.device, repeatable: bool = False, va
     """
     running = Trial(snapshot, RandomState(device), Collectives())
     with ExitStack() as stack:
+        stack.enter_context(timed("planning", "trying a few samples"))
         stack.enter_context(signals_deferred())
         for outer in active_interceptors():
             if not outer.sees_trials:  # nor the rewind

@@ -18,6 +18,7 @@ from slicewise.memory.holdings import Offloaded
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.replay.stores import Store, Wait
 from slicewise.state.operations import operation_of
+from slicewise.stopwatch import timed
 
 HOST, _META = torch.device("cpu"), torch.device("meta")
 
@@ -215,6 +216,7 @@ class Stored(Offloaded):
         return repr(self.copy(HOST))
 
 
+@timed("transfers")
 def finish(waits: list[Wait]) -> None:
     """End some copies, and let go of their tensors."""
     while waits:
