@@ -5,6 +5,7 @@ A topic is a module with `run(setup) -> Section`. It only directs: whatever comp
 
 TOPICS = (
     "losses",
+    "routes",
     "recipes",
     "host",
     "fullsize",
@@ -17,5 +18,5 @@ TOPICS = (
     "optimizer",
     "fsdp",
 )
-CPU_ONLY = ("recipes", "fsdp")  # budgets of a few MiB; two ranks, which would need two cards
+CPU_ONLY = ("routes", "recipes", "fsdp")  # budgets of a few MiB; two ranks, which would need two cards
 CUDA_ONLY = ("fullsize",)  # a CPU would take hours

@@ -1,4 +1,4 @@
-"""Hugging Face's Llama and ResNet-50 at any width, whole and in two slices, timed from their first step."""
+"""Hugging Face's Llama and ResNet-50 at any width, whole and in slices, timed from their first step."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,13 +23,14 @@ class Case:
     name: str
     workload: models.Workload
     samples: int
+    slices: int
     ghost: bool = False
     precision: str = "32-true"
 
 
 def rows(setup: Setup, case: Case, steps: int) -> list[Row]:
     """Its steady steps and its whole run."""
-    workload, count, size = case.workload, case.samples, case.samples // 2
+    workload, count, size = case.workload, case.samples, case.samples // case.slices
     builds = {
         "stock": partial(models.stock, workload, count),
         "fits": partial(models.sliced, workload, count),
@@ -38,20 +39,24 @@ def rows(setup: Setup, case: Case, steps: int) -> list[Row]:
     }
     if case.ghost:
         builds["sliced"] = partial(_with_ghost_groups, builds["sliced"], size)  # as in the hand-written loop
-        builds["ghost"] = partial(models.stock, workload, count, partial(GhostBatchNorm, size))
+        builds["ghost"] = partial(models.stock, workload, count, partial(GhostBatchNorm, count // 2))
     variants = {name: partial(_as_users_train, build, case.precision) for name, build in builds.items()}
     with race(setup, variants, every_step=True) as started:
         times = started.run(steps)
     ours, hand = times.total("sliced", steps), times.total(_HAND, steps)
+    first = times.total("sliced", 1) / times.median(_HAND)
     found = [
         times.row(f"{case.name}, a batch that fits", "fits", "stock", 1.03),
-        times.row(f"{case.name} in slices", "sliced", _HAND, 1.12),
+        times.row(f"{case.name} in slices", "sliced", _HAND, 1.25),
         Row(
             f"{case.name} in slices, {steps} steps",
             f"{_HAND}: {duration(hand)}",
-            f"**{ours / hand:.2f}x**, the first step {duration(times.total('sliced', 1))}",
-            "at most 1.4x",
-            ours <= 1.4 * hand,
+            f"**{ours / hand:.2f}x**",
+            "at most 1.3x",
+            ours <= 1.3 * hand,
+        ),
+        Row(
+            f"{case.name} in slices, first batch", times.describe(_HAND), f"**{first:.1f}x**", "at most 4x", first <= 4
         ),
     ]
     if case.ghost:

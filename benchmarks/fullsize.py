@@ -14,7 +14,10 @@ def run(setup: Setup) -> Section:
     text_sizes = {"layers": 24, "width": width, "words": 32_000, "length": length}
     text = partial(llama, **setup.pick(text_sizes, {"layers": 1, "width": 16, "words": 64, "length": 4}))
     image = partial(resnet, **setup.pick({"side": 224}, {"side": 16, "hidden_sizes": [8], "depths": [1]}))
-    cases = Case("Llama", text, texts, precision="bf16-mixed"), Case("ResNet-50", image, images, True, "bf16-mixed")
+    cases = (
+        Case("Llama", text, texts, 2, precision="bf16-mixed"),
+        Case("ResNet-50", image, images, 2, True, "bf16-mixed"),
+    )
     method = f"""
         Hugging Face's Llama with 24 layers of width {width:,}, on {texts} sequences of {length} tokens, and its
         ResNet-50 on {images} images of 224x224. Both train in `bf16-mixed` with fused AdamW, whole or in two slices.

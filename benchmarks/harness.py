@@ -19,11 +19,13 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
 _PATIENCE = 600  # seconds for a child to answer
 
 # Each child is a fork of a process that has imported the libraries and computed nothing.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["slicewise", "torch._dynamo", "benchmarks.harness"])
+_CONTEXT.set_forkserver_preload(["slicewise", "torch._dynamo", "benchmarks.harness", "benchmarks.routes"])
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,8 @@ class Run:
     loader: Any = None
 
     def fit(self, setup: Setup, steps: int, *observers: Callback) -> Trainer:
-        options = {
-            "accelerator": setup.device,
-            "devices": 1,
-            "max_epochs": -1,
-            "max_steps": steps,
-            "limit_val_batches": 0,
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
-        trainer = Trainer(callbacks=[*observers, *self.callbacks], **options | self.options)
+        options = QUIET | {"accelerator": setup.device, "devices": 1, "max_epochs": -1, "max_steps": steps}
+        trainer = Trainer(callbacks=[*observers, *self.callbacks], limit_val_batches=0, **options | self.options)
         trainer.fit(self.module, self.loader or _Repeated(self.batch, steps))
         return trainer
 

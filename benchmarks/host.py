@@ -14,17 +14,17 @@ from benchmarks.page import Row, Section, duration
 from benchmarks.timing import compare, race
 from slicewise import MicroBatch
 
-_SAMPLES, _WIDTH = 8, 16
+_SAMPLES, _SLICES, _WIDTH = 16, 8, 16
 
 
 def run(setup: Setup) -> Section:
-    steps, depths, blocks = setup.pick(100, 6), setup.pick([3, 4, 6, 3], [1]), setup.pick(200, 4)
+    steps, depths, blocks = setup.pick(50, 6), setup.pick([3, 4, 6, 3], [1]), setup.pick(200, 4)
     text = partial(llama, layers=setup.pick(24, 1), width=_WIDTH, words=64, length=4)
     image = partial(resnet, side=8, embedding_size=4, hidden_sizes=[8] * len(depths), depths=depths)
     bulk = setup.pick(1, 0.001)
     found = [
-        *rows(setup, Case("Llama", text, _SAMPLES), steps),
-        *rows(setup, Case("ResNet-50", image, _SAMPLES, ghost=True), steps),
+        *rows(setup, Case("Llama", text, _SAMPLES, _SLICES), steps),
+        *rows(setup, Case("ResNet-50", image, _SAMPLES, _SLICES, ghost=True), steps),
         _bulky(setup, "writing to a 256 MiB buffer", _with_bank, int(bulk * 2**28)),
         _bulky(setup, "50,000 words in the batch", _with_vocabulary, int(bulk * 50_000)),
         _bulky(setup, "10,000 string ids in the batch", _with_ids, int(bulk * 10_000)),
@@ -32,7 +32,7 @@ def run(setup: Setup) -> Section:
     ]
     method = f"""
         Steps that are all Python, as on a fast GPU: Hugging Face's Llama of 24 layers and its ResNet-50, at a toy
-        width, on {_SAMPLES} samples with fused AdamW. A sliced batch has two slices. Bulky state is tried on one small
+        width, on {_SAMPLES} samples with fused AdamW. A sliced batch has {_SLICES} slices. Bulky state is tried on one small
         layer, with a batch that fits.
     """
     return Section(found, method)
