@@ -6,6 +6,7 @@ from slicewise import torch_names  # noqa: F401  (first, so that an unsuitable t
 from slicewise import functional
 from slicewise.batch.splitters import register_splitter
 from slicewise.callbacks.chunked_cross_entropy import ChunkedCrossEntropy
+from slicewise.callbacks.dry_run import DryRun
 from slicewise.callbacks.ghost_batch_norm import GhostBatchNorm
 from slicewise.callbacks.memory_monitor import MemoryMonitor
 from slicewise.callbacks.micro_batch import MicroBatch
@@ -17,6 +18,7 @@ from slicewise.strategies.sliced_fsdp import SlicedFSDPStrategy
 
 __all__ = [
     "ChunkedCrossEntropy",
+    "DryRun",
     "GhostBatchNorm",
     "LeakWarning",
     "MemoryMonitor",

@@ -56,12 +56,14 @@ class Settings:
         windows: From `TruncatedBPTT`.
         ghost: From `GhostBatchNorm`: the samples in a group.
         heads: From `ChunkedCrossEntropy`: the names of the output layers, or none to find them.
+        is_dry: The batches are all alike and are undone, and nobody reads the details of a refusal.
     """
 
     slices: SliceSettings | None = None
     windows: WindowSettings | None = None
     ghost: int | None = None
     heads: tuple[str, ...] | None = None
+    is_dry: bool = False
 
     @property
     def retries(self) -> bool:

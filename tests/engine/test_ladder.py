@@ -107,7 +107,7 @@ def test_batch_norm_fits_in_any_memory_and_the_warning_names_what_is_quicker():
 
 
 def test_sync_batch_norm_that_does_not_fit_is_refused_with_the_cure():
-    with pytest.raises(SlicingError, match=r"SyncBatchNorm .* only plain batch norm can run in slices"):
+    with pytest.raises(SlicingError, match=r"without SyncBatchNorm, since only plain batch norm can run in slices"):
         fit_capped(deep(lambda: nn.SyncBatchNorm(64), depth=3), clips(64, 64, batches=1), 0.1, route="recompute")
 
 
@@ -245,10 +245,11 @@ def refusal(build, batches, **arguments):
 def test_a_refusal_names_a_budget_that_will_do(checkpoint):
     data = clips(1, 4096)
     text = refusal(deep(), data, memory="2MiB", checkpoint_activations=checkpoint)
-    assert "One sample does not fit. The batch has 1 sample (axis 0 of `0`)" in text
+    assert text.startswith("One sample does not fit. To make room")
+    assert "The batch has 1 sample (axis 0 of `0`)" in text
     enough = float(re.search(r'raise `memory` to "([\d.]+)MiB"', text)[1])
     fit(deep()(), data, MicroBatch(memory=f"{enough}MiB", checkpoint_activations=checkpoint), route="whole")
-    refusal(deep(), data, memory=f"{0.75 * enough}MiB", checkpoint_activations=checkpoint)
+    refusal(deep(), data, memory=f"{0.95 * enough}MiB", checkpoint_activations=checkpoint)
 
 
 def test_a_refusal_advises_only_what_would_fit():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,9 @@ from slicewise.bridge.manual import WatchedUpdates
 from slicewise.bridge.members import Members
 from slicewise.bridge.packages import Trainer, refuse_old
 from slicewise.bridge.replacement import wrapped
+from slicewise.dry.fits import DryFits
 from slicewise.engine.core import Engine
+from slicewise.engine.refusal import CapTooLow
 from slicewise.engine.report import Report
 from slicewise.errors import Notices, SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
@@ -48,7 +50,9 @@ class Interception:
     It needs no callback's hooks in between, since Lightning's Tuner removes the callbacks while it runs.
 
     Attributes:
+        display: Shows what takes long.
         engine: The engine.
+        in_place_of_training: Set by `DryRun`. It gets the first training step, and ends the fit.
         transfer: Set by a strategy that keeps the batch on the host.
         weigh: Set by a strategy that weighs losses across ranks.
         around: Set by a strategy that shards the weights. It surrounds each batch, and gives the step to run.
@@ -56,7 +60,9 @@ class Interception:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.engine = Engine(Notices(quiet=not trainer.is_global_zero), TrainerDisplay(trainer))
+        self.display = TrainerDisplay(trainer)
+        self.engine = Engine(Notices(quiet=not trainer.is_global_zero), self.display)
+        self.in_place_of_training: Callable[[Step], NoReturn] | None = None
         self.transfer = Transfer()
         self.weigh: Callable[[list[float] | None], float] | None = None
         self.around: Callable[[Step], AbstractContextManager[Step]] = nullcontext
@@ -135,13 +141,13 @@ class Interception:
     def _wrap(self, name: str, strategy_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module = self._trainer.lightning_module
         step = getattr(module, name)
-        if not args or args[0] is None or self.engine.settings.idle:
+        if not args or args[0] is None or (self.engine.settings.idle and not self.in_place_of_training):
             return strategy_step(*args, **kwargs)
 
         def run(batch: Any, *rest: Any, **named: Any) -> Any:
             replacement.undo()  # the step may copy the module, and other steps may call this one
             if name == "training_step" and (failed := self._closure.batch):
-                return self._call(failed.call).returned()  # Lightning has the logs of the first call
+                return self._call(failed.step, failed.call).returned()  # Lightning has the logs of the first call
             return self._run(*self._describe(name, step, args[0] if hidden else batch, rest, named))
 
         # DDP would move the whole batch to the device.
@@ -239,10 +245,12 @@ class Interception:
             )
 
     def _run(self, step: Step, routine: Report | None) -> Any:
+        if self.in_place_of_training and step.trains:
+            self._call(step, partial(self.in_place_of_training, step))
         manual = step.optimization.manual
         try:
             with manual.watched() if manual else nullcontext():
-                result = self._call(partial(self._first_call, step, routine))
+                result = self._call(step, partial(self._first_call, step, routine))
         finally:
             if not step.learns:  # a training step may be called again, until its update is made
                 self.engine.advance()
@@ -270,10 +278,21 @@ class Interception:
                 raise
             return result
 
-    def _call(self, run: Callable[[], StepResult]) -> StepResult:
+    def dry_fits(self, step: Step) -> DryFits:
+        """Fits of a step's batch that are undone."""
+        accumulates, updates_of = self._trainer.accumulate_grad_batches > 1, partial(updates.manager, self._trainer)
+        return DryFits(step, self.engine.settings, accumulates, updates_of, self.display)
+
+    def _call(self, step: Step, run: Callable[[], StepResult]) -> StepResult:
         try:
             with self._logs.holding(self._trainer):
-                return run()
+                try:
+                    return run()
+                except CapTooLow as refusal:
+                    if self._closure.batch:
+                        self._closure.batch.close(refusal)
+                    complete = self.dry_fits(step).completed(refusal)
+                raise complete
         except StepFailed as failed:
             error = failed.__cause__ or failed
             raise error from error.__cause__

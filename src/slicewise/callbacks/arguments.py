@@ -75,6 +75,13 @@ def folder(argument: str, value: Any) -> Path | None:
     return Path(expanded).expanduser()
 
 
+def picture(argument: str, value: Any) -> Path | None:
+    """The path of a picture file, or None."""
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ValueError(f'`{argument}` must be the path of a picture file, such as "memory.png", not {value!r}.')
+    return None if value is None or word(value) == "none" else Path(value).expanduser()
+
+
 def path(argument: str, value: Any) -> str:
     """The dotted path of a leaf. YAML reads `0.10` as a number, and by then a digit may be lost."""
     if isinstance(value, float):

@@ -1,6 +1,5 @@
 """The callback that shows where memory goes, and names what leaks."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,9 +38,7 @@ class MemoryMonitor(Callback):
     """
 
     def __init__(self, plot: str | Path | None = None) -> None:
-        if plot is not None and not isinstance(plot, str | os.PathLike):
-            raise ValueError(f'`plot` must be the path of a picture file, such as "memory.png", not {plot!r}.')
-        self._plot = None if plot is None or arguments.word(plot) == "none" else Path(plot).expanduser()
+        self._plot = arguments.picture("plot", plot)
         self._monitor: Monitor | None = None
         self._table: str | None = None
         self._every, self._logged = 0, -1

@@ -80,7 +80,7 @@ class LoaderState:
         passes = Passes(Prover(step.module, independent), declared, room)
         self.room, self.remedies = room, Remedies(activations, heads, room)
         self.planner = Planner(asked, room, self.remedies)
-        self._cap = CapGuard(room)
+        self._cap = CapGuard(room, batches_vary=not settings.is_dry)
         self.routine, self.stopwatch = Routine(), stopwatch
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None

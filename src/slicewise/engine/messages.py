@@ -39,7 +39,8 @@ def _say_route(report: Report, situation: Situation, savings: Savings, notices: 
     if report.route == "whole" and not savings and not deferred:
         return
     loader = situation.step.source.loader
-    key = str((report.stage, loader, report.route, bool(savings.blocks), savings.offloads, deferred))
+    kind = report.route, len(report.sizes) > 1, bool(savings.blocks), savings.offloads, deferred
+    key = str((report.stage, loader, kind))
     if notices.has_said(key):
         return
     remedies = [savings.describe()] if savings else []
@@ -55,8 +56,11 @@ def _how(report: Report, situation: Situation) -> str:
         return "whole"
     if report.route == "windows":
         scored = "the end of each sequence is" if report.scores_end else "every step is"
-        sliced = f", in {slices}" if len(report.sizes) > 1 else ""
-        return f"in windows of {report.window} steps{sliced}; {scored} scored"
+        text = f"in windows of {report.window} steps and {slices if len(report.sizes) > 1 else 'one slice'}"
+        if situation.step.trains:
+            is_full = situation.settings.windows and situation.settings.windows.full
+            text += ", with the full gradient" if is_full else ", with the gradient truncated at each window's start"
+        return f"{text} ({scored} scored)"
     if report.route == "recompute":
         submodules = _submodules(report, situation.step.trains)
         return f"in one call of the step, with {submodules}, because {why_once(situation)}"

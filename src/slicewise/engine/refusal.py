@@ -17,7 +17,18 @@ from slicewise.planning.profiles import Needs
 from slicewise.planning.room import holdings
 from slicewise.rejection import Cause
 
-_HEADROOM = 1.08  # covers the budget's safety margins
+_RAISE_CAP = "raise `memory`"
+
+
+class CapTooLow(DoesNotFit):
+    """A refusal that lacks its figure for `memory`. Dry fits can find that once the batch has been closed."""
+
+    def with_figure(self, memory: str | None, stage: str) -> DoesNotFit:
+        """The refusal for the user. Without a figure, the batch does not fit the device under any cap."""
+        cure = f'{_RAISE_CAP} to "{memory}"' + ("" if stage == "training" else f", which is enough for {stage}")
+        error = DoesNotFit(str(self).replace(_RAISE_CAP, cure if memory else "use a device with more memory", 1))
+        error.__cause__ = self.__cause__
+        return error
 
 
 def refusal(report: Report, situation: Situation, planner: Planner) -> SlicingError:
@@ -31,32 +42,37 @@ def refusal(report: Report, situation: Situation, planner: Planner) -> SlicingEr
             + "."
         )
     else:
-        error = DoesNotFit(_does_not_fit(report, situation, planner))
+        has_figure = _cap_binds(planner) and not situation.step.sharded  # no rank could run a dry fit alone
+        error = (CapTooLow if has_figure else DoesNotFit)(_does_not_fit(report, situation, planner))
     error.__cause__ = next((rejection.error for rejection in reversed(report.rejected) if rejection.error), None)
     return error
 
 
 def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str:
+    """The cause, the cures, and then the figures."""
     step, samples, finest = situation.step, situation.samples, planner.refused
     sliceable = step.mode != "manual" and not situation.asked.recompute and situation.objection is None
     sliceable &= not situation.met(Cause.BATCH_NORM)
     if finest and (sliceable or samples.count == 1 or situation.settings.windows) and not isinstance(samples, OnePiece):
         samples = finest.samples.subset(max(finest.slices, key=finest.samples.load))
-        sentences = [_smallest_slice(situation, samples.count), _found(report), *_large_shared_leaf(samples)]
+        cause = [_smallest_slice(situation, samples.count), *_large_shared_leaf(samples)]
     else:
-        sliceable = False
-        sentences = ["The batch does not fit.", _found(report), *_why_not_in_slices(report, situation)]
+        sliceable, cause = False, [_why_not_in_slices(situation)]
     room, held = planner.room.measured(step), planner.room.held or holdings(step)
     model = held.weights + held.gathered + (held.gradient_set if step.trains else 0)
     fixed = model + (held.optimizer + held.optimizer_to_come if step.trains else 0)
     if model > planner.room.total:
-        sentences = ["The weights and their gradients do not fit." if step.trains else "The weights do not fit."]
+        cause = ["The weights and their gradients do not fit." if step.trains else "The weights do not fit."]
     elif fixed > planner.room.total:
-        sentences = ["The optimizer's state does not fit."]
-    sentences.append(
-        f"Weights, gradients and optimizer state take {readable(fixed)} and the batch {readable(held.batch)} of the "
-        f"{readable(planner.room.total)} budget, which leaves {readable(max(room, 0))} for activations."
-    )
+        cause = ["The optimizer's state does not fit."]
+    need = _needs(situation, samples, planner)
+    sentences = [
+        *cause,
+        f"To make room, {'; or '.join(_cures(situation, planner, need, sliceable))}.",
+        f"{'Weights, gradients and optimizer state' if step.trains else 'Weights'} take {readable(fixed)} and the "
+        f"batch {readable(held.batch)} of the {readable(planner.room.total)} budget, which leaves "
+        f"{readable(max(room, 0))} for activations.",
+    ]
     if report.offloaded_state:
         sentences.append(f"That is without the {readable(report.offloaded_state)} of state that is offloaded.")
     if held.copies:
@@ -64,19 +80,21 @@ def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str
             f"A copy of the weights and buffers that the step edits takes {readable(held.copies)}; a moving average "
             "that is updated in `on_train_batch_end` needs none."
         )
-    need = _needs(situation, samples, planner)
     if need is not None:
         sentences.append(_what_is_needed(situation, need, room))
-    cures = _cures(situation, planner, need, sliceable)
-    return " ".join([*sentences, f"To make room, {'; or '.join(cures)}."])
+    return " ".join([*sentences, *_found(report), "`MicroBatch.report` lists the routes that were tried."])
 
 
-def _found(report: Report) -> str:
+def _cap_binds(planner: Planner) -> bool:
+    return planner.room.total == planner.room.cap
+
+
+def _found(report: Report) -> list[str]:
     if report.samples is None:
-        return "No samples were found in it."
+        return []
     path, axis = next(iter(report.axes.items()))
     where = f"axis {axis} of `{path}`" if path else f"axis {axis}"
-    return f"The batch has {report.samples} {'sample' if report.samples == 1 else 'samples'} ({where})."
+    return [f"The batch has {report.samples} {'sample' if report.samples == 1 else 'samples'} ({where})."]
 
 
 def _large_shared_leaf(samples: Samples) -> list[str]:
@@ -96,20 +114,16 @@ def _smallest_slice(situation: Situation, count: int) -> str:
     )
 
 
-def _why_not_in_slices(report: Report, situation: Situation) -> list[str]:
+def _why_not_in_slices(situation: Situation) -> str:
     if isinstance(situation.samples, OnePiece):
-        return [situation.samples.reason]
-    sentences = [f"The step must see all {report.samples} samples at once, because {why_once(situation)}."]
-    tries = [r for r in report.rejected if r.route.startswith("recompute") and r.cause is Cause.TOO_LARGE]
-    if tries:
-        sentences.append(f"Running its submodules slice by slice is not enough: {tries[-1].detail}.")
-    return sentences
+        return f"The batch does not fit, and no samples were found in it. {situation.samples.reason}"
+    return f"The batch does not fit, and the step must see all its samples at once, because {why_once(situation)}."
 
 
 def _needs(situation: Situation, samples: Samples, planner: Planner) -> Needs | None:
     """Measure what the samples need. The cap is lifted for that, but not the device's own limit."""
     step = situation.step
-    if situation.settings.windows:
+    if situation.settings.windows or situation.settings.is_dry:
         return None
     with suppress(Exception):  # the step's own error, or a real shortage, is already in the report
         limit = devices.available(step.device) / 2 if step.device.type == "cpu" else math.inf
@@ -139,10 +153,8 @@ def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable
             cures.append("leave `size` and `recompute` automatic, so that the whole batch can be checkpointed")
         elif need.offloaded <= room and not activations.can_offload and step.trains:
             cures.append('offload, which would fit: set `offload_dir`, and leave `offload_activations="auto"`')
-        if budget.cap:
-            least = need.checkpointed if activations.can_checkpoint and whole_allowed else need.plain
-            mebibytes = math.ceil((budget.total - room + _HEADROOM * least) / 2**20 * 10) / 10
-            cures.append(f'raise `memory` to "{mebibytes:g}MiB"')
+    if _cap_binds(planner):
+        cures.append(_RAISE_CAP)
     held, updates = budget.held or holdings(step), step.optimization.updates
     needed = 0 if need is None else need.checkpointed if activations.can_checkpoint else need.plain
     if updates and room < needed < room + held.optimizer + held.optimizer_to_come:
@@ -154,13 +166,15 @@ def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable
     if situation.settings.windows:
         cures.append("lower the `steps` of `TruncatedBPTT`")
     elif need is not None and need.largest and _is_recurrent(situation, need.largest):
-        cures.append("add `TruncatedBPTT(steps)`")
+        cures.append('add `TruncatedBPTT(steps)`, which truncates the gradient unless `gradient="full"`')
     if holdings(step).batch > budget.total / 4 and sliceable:
         cures.append("keep the batch on the host with `SlicedStrategy()`")
     if situation.met(Cause.BATCH_NORM) and situation.asked.recompute is False:
         cures.append('set `recompute="auto"`, which lets batch norm run in slices')
-    if situation.met(Cause.BATCH_NORM) and (group := _ghost_size(situation, planner)):
+    if situation.met(Cause.BATCH_NORM) and not situation.settings.is_dry and (group := _ghost_size(situation, planner)):
         cures.append(f"add `GhostBatchNorm({group})`, which fits, and normalises groups of {group} samples")
+    if step.norms.synced():
+        cures.append("do without SyncBatchNorm, since only plain batch norm can run in slices")
     cures += _vouching(situation)
     if situation.objection and situation.objection.cause is Cause.CHANGES_STATE and step.mode != "manual":
         cures.append(

@@ -38,6 +38,19 @@ class Cap:
         return cls(number)
 
 
+def spelled(size: float) -> str:
+    """A figure for `memory` that is no less than a number of bytes, and at most 1% more."""
+    power, unit = (3, "GiB") if size >= 1024**3 else (2, "MiB") if size >= 1024**2 else (1, "KiB")
+    number = int(size) / 1024**power
+    scale = 100 if number < 10 else 10 if number < 100 else 1
+    return f"{math.ceil(number * scale) / scale:g}{unit}"
+
+
+def rounded_up(size: float) -> int:
+    """The bytes of that figure."""
+    return int(Cap.parse(spelled(size)).amount)
+
+
 def readable(size: float) -> str:
     """A number of bytes in the largest binary unit that suits it."""
     for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):

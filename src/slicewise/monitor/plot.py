@@ -1,7 +1,8 @@
-"""The history of a run's memory, and its picture."""
+"""The history of a run's memory and its picture, and the picture of a dry run's options."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +51,7 @@ def check_drawable(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
-        raise ModuleNotFoundError(
-            "`MemoryMonitor(plot=...)` needs matplotlib. Install it with `pip install matplotlib`."
-        ) from error
+        raise ModuleNotFoundError("`plot` needs matplotlib. Install it with `pip install matplotlib`.") from error
     if path.is_dir() or path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f'`plot` must name a picture file, such as "memory.png" or "memory.svg", not "{path}".')
 
@@ -67,31 +66,54 @@ def draw(path: Path, samples: Sequence[Sample], title: str, on_host: bool, marks
         on_host: The samples are those of a whole process.
         marks: Batches to point out, each with its label.
     """
-    import matplotlib
-    from matplotlib.figure import Figure  # unlike pyplot, it needs no display and has no global state
-
     sliced = any(sample.size > 0 or sample.retries for sample in samples)
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}):
-        figure = Figure(figsize=(9, 5.5 if sliced else 4), layout="constrained")
-        panels = figure.subplots(1 + sliced, sharex=True, squeeze=False, height_ratios=[2, 1][: 1 + sliced])[:, 0]
+    with _panels(path, heights=[2, 1][: 1 + sliced]) as panels:
         _draw_memory(panels[0], samples, on_host, marks)
         if sliced:
             _draw_slices(panels[1], samples)
+        panels[0].set_title(title, loc="left")
+        panels[-1].set_xlabel("training step (batches)")
+        panels[-1].xaxis.get_major_locator().set_params(integer=True)
+
+
+def draw_options(path: Path, options: Sequence[tuple[int, float, str]], stock: int | None) -> None:
+    """Write the picture of time against memory. Each option is its bytes, its slowdown and its label."""
+    scale, unit = _unit(max(stock or 0, *(memory for memory, _, _ in options)))
+    with _panels(path, heights=[1]) as (panel,):
+        panel.plot([memory / scale for memory, _, _ in options], [time for _, time, _ in options], color="#BBBBBB")
+        for memory, slowdown, label in options:
+            panel.plot(memory / scale, slowdown, "o", label=label.replace(", ", ",\n"))
+        if stock:
+            panel.plot(stock / scale, 1, "kx", label="stock Lightning")
+        panel.set(xlabel=f"memory ({unit})", ylabel="time of a step (stock Lightning: 1)", xlim=(0, None))
+
+
+@contextmanager
+def _panels(path: Path, heights: list[int]) -> Iterator[Any]:
+    """Panels above each other to draw in, which are then written to a file."""
+    import matplotlib
+    from matplotlib.figure import Figure  # unlike pyplot, it needs no display and has no global state
+
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}):
+        figure = Figure(figsize=(9, 2.5 + 1.5 * len(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        yield panels
         for panel in panels:
             panel.set_ylim(0, panel.get_ylim()[1] * 1.05)
             panel.grid(alpha=0.25)
             panel.spines[["top", "right"]].set_visible(False)
             panel.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-        panels[0].set_title(title, loc="left")
-        panels[-1].set_xlabel("training step (batches)")
-        panels[-1].xaxis.get_major_locator().set_params(integer=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=110)
 
 
+def _unit(most: float) -> tuple[int, str]:
+    return (2**30, "GiB") if most >= 2**32 else (2**20, "MiB")
+
+
 def _draw_memory(panel: Any, samples: Sequence[Sample], on_host: bool, marks: Sequence[tuple[int, str]]) -> None:
     top = max(max(sample.usage) for sample in samples)
-    scale, unit = (2**30, "GiB") if top >= 2**32 else (2**20, "MiB")
+    scale, unit = _unit(top)
     batches, dot = [sample.batch for sample in samples], "o" if len(samples) == 1 else None
     for name, colour, width in (("peak", "#D55E00", 1.5), ("reserved", "#56B4E9", 3), ("allocated", "#0072B2", 1.5)):
         levels = [getattr(sample.usage, name) / scale for sample in samples]

@@ -102,7 +102,8 @@ class Breakdown:
             if layer in wide_heads(self.module):
                 found.append(("ChunkedCrossEntropy", f"`ChunkedCrossEntropy()`, if `{name}` feeds a cross-entropy"))
             elif isinstance(layer, nn.RNNBase | nn.RNNCellBase) and not getattr(layer, "bidirectional", False):
-                found.append(("TruncatedBPTT", f"`TruncatedBPTT(steps)`, to run `{name}` one window at a time"))
+                truncates = 'which truncates the gradient unless `gradient="full"`'
+                found.append(("TruncatedBPTT", f"`TruncatedBPTT(steps)` for `{name}`, {truncates}"))
         norms = "GhostBatchNorm" not in self.in_use and any(isinstance(m, _BatchNorm) for m in self.module.modules())
         ghost = ", with `GhostBatchNorm()` for the batch norm layers" if norms else ""
         return [*found, ("MicroBatch", f"`MicroBatch()`, to hold the activations of one slice at a time{ghost}")]

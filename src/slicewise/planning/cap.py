@@ -60,8 +60,8 @@ class _Passed:
 class CapGuard:
     """Knows which attempts at one loader's batches have passed, and meters the others."""
 
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, room: Room, batches_vary: bool) -> None:
+        self._room, self._batches_vary = room, batches_vary
         self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
         self._seen: deque[AttemptSize] = deque(maxlen=_MOST_KEPT)
         self._batches = 0
@@ -86,7 +86,7 @@ class CapGuard:
         """Whether to meter an attempt. A step may come to do more, so now and then one that has passed is."""
         if self._room.cap is None:
             return as_stock and self._room.is_strict and not self.covers(extent)
-        return not self.covers(extent, margin=_MOST_GROWTH if _is_due(self._batches) else 1)
+        return not self.covers(extent, margin=_MOST_GROWTH if self._batches_vary and _is_due(self._batches) else 1)
 
     @contextmanager
     def guarding(

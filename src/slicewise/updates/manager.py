@@ -15,7 +15,7 @@ from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
-from slicewise.memory.units import readable
+from slicewise.memory.units import readable, spelled
 from slicewise.replay.stores import FileStore, PinnedStore
 from slicewise.updates.chunks import ChunkedSteps, Chunks, ParameterPart, WholeParameter, has_hooks
 from slicewise.updates.stored import HOST, Shelf, Stored, finish
@@ -90,7 +90,7 @@ class Updates:
             self._hooks.close()
             self._optimizers, self.away = list(optimizers), {}
             for optimizer in filter(has_hooks, optimizers):
-                self._hooks.callback(ChunkedSteps(optimizer, partial(self._plan, optimizer)).remove)
+                self._hooks.callback(ChunkedSteps(optimizer, partial(self.plan, optimizer)).remove)
                 self._hooks.enter_context(optimizer.register_state_dict_post_hook(_with_copies, prepend=True))
             self._offload_if_asked()
 
@@ -241,7 +241,7 @@ class Updates:
             self._objections[key] = why and f"`{type(optimizer).__name__}` cannot be stepped in chunks, because {why}"
         return self._objections.get(key)
 
-    def _plan(self, optimizer: optim.Optimizer) -> Chunks | None:
+    def plan(self, optimizer: optim.Optimizer) -> Chunks | None:
         """The gradients are there. Plan the update, unless it fits as it is."""
         due = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if not due or (not self.away and self._fitted.issuperset(id(parameter) for _, parameter in due)):
@@ -312,7 +312,7 @@ class Updates:
     def _refusal(self, missing: float) -> DoesNotFit:
         held, cures = self._count(), self.cures()
         if cap := self._budget.cap:
-            cures.append(f'raise `memory` to "{math.ceil((cap + 1.1 * missing) / 2**20 * 10) / 10:g}MiB"')
+            cures.append(f'raise `memory` to "{spelled(cap + 1.05 * missing)}"')
         state = held.optimizer + self.needs.state_to_come(self._optimizers, self.away)
         return DoesNotFit(
             f"The optimizer's update does not fit, and has not begun. It needs {readable(missing)} more than there is. "

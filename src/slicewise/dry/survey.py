@@ -1,0 +1,162 @@
+"""The course of a dry run: measure stock Lightning, find the least memory, and try some caps in between."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from slicewise.batch.one_piece import known_count
+from slicewise.dry.fits import DryFits
+from slicewise.dry.result import DryRunResult, Option
+from slicewise.dry.stock import Stock
+from slicewise.dry.undone import gradient_of, seconds_of
+from slicewise.engine.report import Report
+from slicewise.errors import DoesNotFit
+from slicewise.memory.units import readable, rounded_up
+from slicewise.settings import Settings
+from slicewise.state.compare import tolerance
+from slicewise.step.step import Step
+
+_ROWS = 5
+_APART = 1.15  # rows that are closer in memory tell nothing new
+_MARGIN = 1.05  # over a peak, for the cap under which the planner would choose the same
+
+
+def survey(fits: DryFits) -> DryRunResult:
+    """Examine a training batch, and leave all as it was.
+
+    Raises:
+        SlicingError: It does not train on this device under any cap.
+    """
+    fits.display.show("measuring stock Lightning")
+    stock = Stock(fits.step, fits.settings, fits.accumulates)
+    check, needed, capacity, cap = (
+        _Check(fits.step, fits.settings, stock),
+        stock.memory(),
+        fits.capacity(),
+        fits.own_cap,
+    )
+    top = rounded_up(min(1.02 * (needed or math.inf), capacity))
+    first = _option(fits, check, top)
+    least = fits.least(enough=first.memory) if first else fits.least(refused=top)
+    options = [first] if first else []
+    for memory in _caps(top, least, cap) if least else ():
+        if option := _option(fits, check, memory, tightens=memory not in (cap, least)):
+            options.append(option)
+    if not options:
+        raise DoesNotFit(f"The batch does not train on this device. {fits.refusal}")
+    seconds = stock.seconds() if stock.fitted else min(option.slowdown for option in options)
+    options = [replace(option, slowdown=option.slowdown / seconds) for option in _distinct(options, cap)]
+    budget = min(cap or math.inf, capacity)
+    return DryRunResult(
+        samples=known_count(stock.samples),
+        stock=needed,
+        held=stock.held,
+        budget=int(budget),
+        largest_batch=stock.largest_batch(budget),
+        options=tuple(options),
+        verdict=check.verdict(options),
+    )
+
+
+def _caps(top: int, least: int, own: float | None) -> list[int]:
+    """Below the top: even steps down to the least, one of which is the user's `own`."""
+    steps = max(1, min(_ROWS - 1, int(math.log(top / least, _APART))))
+    caps = [rounded_up(cap) for cap in np.geomspace(top, least, steps + 1)[1:-1]]
+    if own and least < own < top:
+        caps = [*(cap for cap in caps if abs(math.log(cap / own, _APART)) > 1), int(own)]
+    return [*caps, least]
+
+
+def _option(fits: DryFits, check: "_Check", cap: int, tightens: bool = True) -> Option | None:
+    """What runs under a cap, with seconds for its slowdown. If it `tightens`, under no more than that needs."""
+    lower = cap
+    with fits.under(cap) as fit:
+        report = fit.start()
+        if tightens and report.peak and _MARGIN**2 * report.peak < cap:
+            lower = rounded_up(_MARGIN * report.peak)
+        else:
+            seconds = seconds_of(fits.step, partial(fit.run, fits.step.batch))
+            return Option(cap, report.route, _how(report), seconds, check.error(fit.run))
+    if lower == cap:
+        return None
+    return _option(fits, check, lower, tightens=False) or _option(fits, check, cap, tightens=False)
+
+
+def _distinct(options: list[Option], own: float | None) -> list[Option]:
+    """From the most memory to the least. Of rows that run alike only the lowest stays, and the user's `own`."""
+    rows = sorted({option.memory: option for option in options}.values(), key=lambda option: -option.memory)
+    lowest = {option.how: option for option in rows}
+    return [option for option in rows if lowest[option.how] is option or option.memory == own]
+
+
+def _how(report: Report) -> str:
+    words = [report.route]
+    if report.route == "recompute" and report.submodules:
+        words = [f"recompute, in slices of {report.size}"]
+    elif report.route == "windows":
+        words = [f"windows of {report.window} steps" + f", in slices of {report.size}" * (len(report.sizes) > 1)]
+    elif report.route.endswith("slices"):
+        words = [f"{report.route} of {report.size}"]
+    remedies = {
+        f"{len(report.checkpointed)} {'block' if len(report.checkpointed) == 1 else 'blocks'} checkpointed": (
+            report.checkpointed
+        ),
+        "logits deferred": report.deferred,
+        f"{readable(report.offloaded)} of activations offloaded": report.offloaded,
+        f"{readable(report.offloaded_state)} of optimizer state offloaded": report.offloaded_state,
+    }
+    return ", ".join([*words, *(text for text, is_used in remedies.items() if is_used)])
+
+
+class _Check:
+    """Compares gradients with stock's, on the samples that fit in stock Lightning."""
+
+    def __init__(self, step: Step, settings: Settings, stock: Stock) -> None:
+        samples, self._settings, self._count = stock.samples, settings, stock.fitted
+        self._step = (
+            step if stock.fitted in (0, samples.count) else replace(step, batch=samples.take(range(self._count)))
+        )
+        self._rounding, self._chance = tolerance(step.module, step.device), 0.0
+        self._stock: Tensor | None = None
+        self._why_not = "stock Lightning runs out of memory on the fewest samples"
+        if settings.windows and settings.windows.each_updates:
+            self._why_not = "each window makes an update of its own"
+        elif stock.fitted:
+            self._stock = stock.gradient()
+            self._chance = self._distance(stock.gradient(other_draws=True))
+            self._why_not = "the step draws numbers that cannot be fixed"
+            if not math.isfinite(self._chance):
+                self._stock, self._why_not = None, "stock's is zero or not finite with randomness off"
+
+    def error(self, run: Callable[[object], object]) -> float | None:
+        """That of a function which runs a batch; None if chance would explain it."""
+        if self._stock is None:
+            return None
+        error = self._distance(gradient_of(self._step, partial(run, self._step.batch)))
+        return None if self._rounding < error < 10 * self._chance else math.inf if math.isnan(error) else error
+
+    def verdict(self, options: list[Option]) -> str:
+        """What the errors say."""
+        errors = [option.error for option in options if option.error is not None]
+        asked, windows = self._settings.slices, self._settings.windows
+        scope = f"On {self._count} {'sample' if self._count == 1 else 'samples'}, with randomness off, the gradient"
+        if max(errors, default=0) <= self._rounding:
+            if len(errors) < len(options):
+                return f"The gradient could not be checked{' in every row' * bool(errors)}, because {self._why_not}."
+            return f"{scope} is stock's, up to rounding."
+        if windows and not windows.full:
+            why = '`TruncatedBPTT` truncates it, unless `gradient="full"`'
+        elif asked and (asked.reduction or asked.independent):
+            why = "What `reduction` or `independent` declares seems untrue: try without it"
+        else:
+            why = "If that stays in float64, it is no rounding, but a bug in slicewise: please report it"
+        by = f" by up to {max(errors):.1%}" if max(errors) < math.inf else ", and is not finite"
+        return f"{scope} DIFFERS from stock's{by}. {why}."
+
+    def _distance(self, sketch: Tensor) -> float:
+        assert self._stock is not None
+        return float((sketch - self._stock).norm() / self._stock.norm())
