@@ -62,7 +62,7 @@ def _plain(
     # The public function is faster, but it is redirected while a subclass that holds this layer runs.
     kernel = torch.ops.aten.batch_norm.default if torch.overrides.has_torch_function_unary(x) else torch.batch_norm
     y = kernel(x, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled)
-    return y, [] if mean is None or variance is None else [Groups(size, mean[None], variance[None])]
+    return y, [] if mean is None or variance is None else [Groups(size, mean, variance)]
 
 
 def _folded(

@@ -20,7 +20,7 @@ from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.ghost import normalise
 from slicewise.layers.batchnorm.relay import address_of, relay
 from slicewise.layers.batchnorm.running import Groups, Move, Pool
-from slicewise.proof.declared import row_by_row
+from slicewise.proof.declared import following, row_by_row
 from slicewise.state.methods import call_unpatched, calling_clone
 from slicewise.state.patch import never_compiled
 
@@ -214,19 +214,25 @@ def _observed(
             observe(seen)
         return output
     _, x, weight, bias, eps = given
-    rows, axes = mode.rows(x), [0, *[None] * (x.ndim - 1)]
-    with row_by_row("batch_norm", (x, axes)) as declared:
-        declared.require_groups(mode.ghost and (mode.samples or len(x)), len(x))
+
+    def by_groups() -> Tensor:
         try:
-            output, seen = normalise(x, weight, bias, eps, rows, tracked)
+            output, seen = normalise(x, weight, bias, eps, mode.rows(x), tracked)
         except _StopRecomputationError:  # a checkpoint has all that it needs. A stock layer has made its move by now.
             if tracked is not None:
                 with torch.no_grad():
-                    observe(normalise(x, weight, bias, eps, rows, tracked)[1])
+                    observe(normalise(x, weight, bias, eps, mode.rows(x), tracked)[1])
             raise
         if seen:
             observe(seen)
-        return declared.result(output, axes)
+        return output
+
+    if following() is None:
+        return by_groups()
+    axes = [0, *[None] * (x.ndim - 1)]
+    with row_by_row("batch_norm", (x, axes)) as declared:
+        declared.require_groups(mode.ghost and (mode.samples or len(x)), len(x))
+        return declared.result(by_groups(), axes)
 
 
 class _Redirect(TorchFunctionMode):

@@ -3,7 +3,7 @@
 Only deviations are squared: E[x²] - E[x]² cancels to noise under a large mean.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MOST_HELD = 4  # parts whose statistics are kept apart before they are pooled, which takes a few operations
+_MOST_HELD = 8  # slices whose statistics are kept apart before they are pooled, which takes a few operations
 
 
 class Groups(NamedTuple):
-    """Means and unbiased variances of groups of `size` values, with a row for each group."""
+    """Means and unbiased variances of groups of `size` values, with a row for each group. One needs no row."""
 
     size: int
     means: Tensor
@@ -33,14 +33,18 @@ def pool(parts: Sequence[Groups]) -> Groups:
 
 def _pool_equal(parts: list[Groups]) -> Groups:
     size, dtype = parts[0].size, torch.promote_types(parts[0].means.dtype, torch.float32)
-    means = torch.cat([part.means for part in parts]).to(dtype)
-    variances = torch.cat([part.variances for part in parts]).to(dtype)
-    if len(means) == 1:
+    means = _rows([part.means for part in parts]).to(dtype)
+    variances = _rows([part.variances for part in parts]).to(dtype)
+    if means.shape[0] == 1:
         return Groups(size, means, variances)
-    total = size * len(means)
+    total = size * means.shape[0]
     between, mean = torch.var_mean(means, 0, correction=0, keepdim=True)
     within = variances.sum(0, keepdim=True)
     return Groups(total, mean, between.mul_(total / (total - 1)).add_(within, alpha=(size - 1) / (total - 1)))
+
+
+def _rows(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 and tensors[0].ndim == 2 else torch.vstack(tensors)
 
 
 def _pool_two(a: Groups, b: Groups) -> Groups:
@@ -95,6 +99,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.moves: dict[tuple[int, int], Move] = {}
+        self._held = 0
 
     def add(self, moves: list[Move]) -> None:
         """Take over the moves of one slice, given in call order."""
@@ -103,5 +108,20 @@ class Pool:
             calls[id(move.mean)] += 1
             earlier = self.moves.setdefault((id(move.mean), calls[id(move.mean)]), move)
             if earlier is not move:
-                seen = earlier.seen + move.seen
-                earlier.seen = [pool(seen)] if len(seen) > _MOST_HELD else seen
+                earlier.seen = earlier.seen + move.seen
+        self._held += 1
+        if self._held > _MOST_HELD:
+            self.merge()
+
+    def merge(self) -> None:
+        """Give each move a single group. Layers whose groups are alike are pooled together, as one of more channels."""
+        alike, self._held = defaultdict(list), 0
+        for move in self.moves.values():
+            forms = ((part.size, part.means.shape[:-1], part.means.dtype) for part in move.seen)
+            alike[(move.mean.device, *forms)].append(move)
+        for moves in alike.values():
+            parts = (zip(*groups, strict=True) for groups in zip(*(move.seen for move in moves), strict=True))
+            size, means, variances = pool([Groups(n[0], torch.cat(m, -1), torch.cat(v, -1)) for n, m, v in parts])
+            widths = [move.seen[0].means.shape[-1] for move in moves]
+            for move, mean, variance in zip(moves, means.split(widths, -1), variances.split(widths, -1), strict=True):
+                move.seen = [Groups(size, mean, variance)]

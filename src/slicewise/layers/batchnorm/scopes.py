@@ -117,6 +117,7 @@ class BatchNorms:
         with self._enter(sink=None, pool=held):
             yield
         if sink is not None:
+            held.merge()
             for move in held.moves.values():
                 sink(move)
 

@@ -183,7 +183,7 @@ class WholeBatchNorms:
 def _statistics(x: Tensor, eps: float) -> Groups:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if x.numel() > x.shape[1]:
-        return normalise(x.detach(), None, None, eps, None, dtype)[1][0]
+        return pool(normalise(x.detach(), None, None, eps, None, dtype)[1])
     mean = x.detach().sum([0, *range(2, x.ndim)], dtype=dtype)[None]
     return Groups(x.numel() // x.shape[1], mean, torch.zeros_like(mean))
 
