@@ -18,6 +18,7 @@ NAMES = [
     *_under("torch", "_foreach_add_ _foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_zero_ _ops.OpOverload"),
     *_under("torch._C", "DisableTorchFunction _DisableTorchDispatch _DisableAutocast _current_graph_task_id"),
     *_under("torch._C", "_are_functorch_transforms_active _dispatch_keyset_full_after"),
+    *_under("torch._C", "_len_torch_dispatch_stack _get_dispatch_stack_at"),
     *_under("torch._C", "_current_autograd_node _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key"),
     "torch.autograd._is_checkpoint_valid",
     "torch.library.Library._destroy",

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from slicewise.batch.join import Joiner
 from slicewise.proof import signatures
-from slicewise.proof.escapes import escapes_watched
+from slicewise.proof.escapes import escapes_watched, sizes_watched
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Differs, Extent, Run
 from slicewise.proof.sites import Sites
@@ -38,7 +38,7 @@ def traced(function, inputs, roles, size, sites=None, known=None, strict=True):
     run, known = Run(Extent(size)), known or {}
     trace = Trace(run, CPU, sites or Sites(), lambda key, _, own: known.get(key, own), strict, size == 1, False)
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    with escapes_watched(trace), trace.active():
+    with escapes_watched(), sizes_watched(trace), trace.active():
         for tensor, role in zip(leaves, roles, strict=True):
             trace.give(tensor, role)
         results = tensors_of(function(*leaves))

@@ -149,3 +149,36 @@ def test_two_calls_of_one_submodule_are_proved_apart():
 
     like_stock(step, SLICES, size=4, block=Block())
     assert False in TRACED
+
+
+class Stack(nn.Module):
+    """Reads a total, and then runs two blocks with a function between them."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.second, self.between = Block(), Block(), between
+
+    def forward(self, x):
+        scale = 2 if x.isfinite().all() else 1
+        hidden = self.first(x)
+        if running.trace is not None and not in_trial():
+            TRACED.append(not running.trace.paused)
+        return self.second(self.between(self, hidden * scale + x))
+
+
+def test_the_rest_of_a_call_is_not_traced_after_its_last_total():
+    like_stock(mean, SLICES, middle=[Stack(lambda stack, hidden: hidden)])
+    assert TRACED == ([True] * 3 + [False] * 6) * 2
+
+
+@pytest.mark.parametrize(
+    ("use", "route"),
+    [(lambda kept: kept.square().mean(), SLICES), (lambda kept: kept.median(), ONE_CALL)],
+    ids=["mean", "median"],
+)
+@pytest.mark.filterwarnings("ignore:slicewise.*saves no memory")
+def test_a_tensor_that_leaves_the_rest_of_a_call(use, route):
+    def step(m, x, y):
+        return mean(m, x, y) + use(CONTEXT.pop("kept"))
+
+    like_stock(step, route, middle=[Stack(in_a_global)], rows=5 if route == SLICES else 13)

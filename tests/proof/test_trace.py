@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
-from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, reason, table, with_column
+from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, reason, table, train, with_column
 from tests.support import Net, Witness, classify, fit, fit_both, out_of_memory, points
 
 
@@ -211,3 +211,16 @@ def test_half_precision_runs_in_slices(precision):
     options = {} if precision == "own block" else {"precision": precision}
     batches = points(dtype=torch.float32)
     fit_both(lambda: Net(step, dtype=torch.float32), batches, MicroBatch(5), route=SLICES, bound=0.1, **options)
+
+
+def test_under_size_alone_no_probe_grows_with_the_batch():
+    def step(m, x, y):
+        rows.append(len(x))
+        return F.cross_entropy(m.body(x.repeat(1, 2**13)[:, :4]), y)  # a quarter of a MiB for each sample
+
+    largest = []
+    for samples in (32, 96):
+        rows = []
+        assert train(step, points(samples), MicroBatch(8)).routes == [SLICES]
+        largest.append(max(rows))
+    assert largest == [16, 16]

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,11 +42,10 @@ class Rows:
         if trace is not None:
             self._place = caller(sys._getframe(3)).place
             with torch._C.DisableTorchFunction():
-                self._role = self._agreed(trace, Mixed("mixes samples", name, self._place), inputs)
+                self._role = self._agreed(trace, inputs)
 
-    @staticmethod
-    def _agreed(trace: Trace, mixes: Mixed, inputs: Sequence[Axes]) -> Any:
-        found, shared = set(), []
+    def _agreed(self, trace: Trace, inputs: Sequence[Axes]) -> Any:
+        found, shared, mixes = set(), [], partial(Mixed, "mixes samples", self._name, self._place)
         for tensor, names in inputs:
             if tensor is None:
                 continue
@@ -56,9 +56,9 @@ class Rows:
             elif isinstance(role, Split) and role.target is None and (name := names[role.dim]) is not None:
                 found.add(role.at(name))
             else:
-                return role if isinstance(role, Mixed) else mixes
+                return role if isinstance(role, Mixed) else mixes()
         if len({role[:2] for role in found}) > 1 or any(role.dim in shared for role in found):
-            return mixes
+            return mixes()
         return next(iter(found), None)
 
     def require_groups(self, samples: int | None, rows: int) -> None:

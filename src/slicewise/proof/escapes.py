@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from slicewise.batch import tree
 from slicewise.proof.places import caller
+from slicewise.proof.recall import readers, through_memo
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace, running
 from slicewise.state.patch import never_compiled, overridden, patched
@@ -24,17 +25,21 @@ _PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 
 
 @contextmanager
-def escapes_watched(trace: Trace) -> Iterator[None]:
+def escapes_watched() -> Iterator[None]:
     """A block in which the running trace is shown what leaves a tensor."""
-    trace.function_mode = _Sizes()
     with ExitStack() as stack:
         for name, reader in _VALUES.items():  # a function mode would miss what torch's own Python code reads
             stack.enter_context(overridden(Tensor, name, reader))
         stack.enter_context(patched(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks))
         for module in (torch.overrides, torch.autograd):
             stack.enter_context(patched(module, "has_torch_function", _has_other_override))
-        stack.enter_context(trace.function_mode)
         yield
+
+
+def sizes_watched(trace: Trace) -> TorchFunctionMode:
+    """A block in which a trace is shown each call of torch's functions."""
+    trace.function_mode = _Calls()
+    return trace.function_mode
 
 
 @never_compiled
@@ -92,21 +97,30 @@ def _push_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) 
         return packed
 
     is_users = not getattr(pack, "__module__", "").startswith(("torch.", "slicewise."))
+    if is_users and running.trace is not None:
+        running.trace.verdicts = None  # the hook runs inside torch's functions
     _PUSH_HOOKS(checked if is_users else pack, unpack)
 
 
-class _Sizes(TorchFunctionMode):
-    """Sees the uses of a size that dispatch no operation."""
-
+class _Calls(TorchFunctionMode):
     @override
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (trace := running.trace) is not None and not trace.paused:
-            if func is _GET_ITEM or func is _SET_ITEM:
-                _check_index(trace, args[0], args[1] if isinstance(args[1], tuple | list) else (args[1],))
-            elif trace.has_selections and args:
-                _check_size(trace, func, args, kwargs or {})
-        return func(*args, **kwargs) if kwargs else func(*args)
+        trace, kwargs = running.trace, kwargs or {}
+        if trace is None or trace.paused or trace.function_mode is not self:
+            return func(*args, **kwargs)
+        if func in readers:
+            return with_sizes_checked(trace, func, args, kwargs)
+        return through_memo(trace, func, args, kwargs, with_sizes_checked)
+
+
+def with_sizes_checked(trace: Trace, func: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call, and see the uses of a size that dispatch no operation."""
+    if func is _GET_ITEM or func is _SET_ITEM:
+        _check_index(trace, args[0], args[1] if isinstance(args[1], tuple | list) else (args[1],))
+    elif trace.has_selections and args:
+        _check_size(trace, func, args, kwargs)
+    return func(*args, **kwargs)
 
 
 def _check_index(trace: Trace, tensor: Tensor, indices: Any) -> None:

@@ -78,7 +78,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     hidden, by = trace.hides_gradients, caller(sys._getframe(1))
     if hidden or (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args)):
         reason = None
-        with _changes_undone(trace, function, (args, kwargs)) as changed:
+        with _changes_undone(trace, function, (args, kwargs)) as changed, trace.without_memo():
             if not _adds_up(trace, lambda *given: apply(*given, **kwargs), args, hidden):
                 reason = "has a backward pass that is not shown to give slices their part of the whole gradient"
         if changed:

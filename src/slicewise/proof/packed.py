@@ -42,9 +42,6 @@ _packings = WeakKeyDictionary[Trace, list[_Packing]]()
 @contextmanager
 def packing_followed() -> Iterator[None]:
     """A block in which traces have these rules."""
-    if pack_padded_sequence.__code__ is _stub.__code__:  # a trace inside another
-        yield
-        return
     with ExitStack() as stack:
         stack.enter_context(_diverted(pack_padded_sequence, _pack))
         stack.enter_context(_diverted(pad_packed_sequence, _pad))

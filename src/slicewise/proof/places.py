@@ -15,9 +15,9 @@ _TORCH, _OURS = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Pat
 _STANDARD = f"{Path(os.__file__).parent}{os.sep}"
 _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
 _PASSING_ON = frozenset({"__torch_dispatch__", "__torch_function__", "handle_torch_function", "__len__"})
-_USERS, _TORCHS, _BOOKKEEPING = range(3)
-_owners: dict[str, int] = {}
-_places: dict[tuple[int, int], tuple["Place", CodeType]] = {}  # with the code, so that its id stays its own
+_PASSING_ON |= {"through_memo", "with_sizes_checked"}
+_USERS, _TORCHS, _TORCHS_LAYER, _BOOKKEEPING, _NOBODYS = range(5)
+_places: dict[tuple[int, int], tuple["Caller", int, CodeType]] = {}  # with the code, so that its id stays its own
 
 
 class Place(NamedTuple):
@@ -50,17 +50,13 @@ def caller(frame: FrameType | None) -> Caller:
     """The caller of the function that `frame` has called."""
     inside, is_bookkeeping = None, None
     while frame is not None:
-        code = frame.f_code
-        if code.co_name not in _PASSING_ON:
-            owner = _owners.get(code.co_filename)
-            if owner is None:
-                owner = _owners[code.co_filename] = _owner(code.co_filename)
-            if owner == _USERS:
-                return Caller(_place(frame), inside, bool(is_bookkeeping))
-            if inside is None:
-                inside = _place(frame)
-            if is_bookkeeping is None and (owner == _BOOKKEEPING or code.co_name == "forward"):
-                is_bookkeeping = owner == _BOOKKEEPING
+        alone, owner, _ = _places.get((id(frame.f_code), frame.f_lasti)) or _look_at(frame)
+        if owner == _USERS:
+            return alone if inside is None else Caller(alone.place, inside, bool(is_bookkeeping))
+        if owner != _NOBODYS and inside is None:
+            inside = alone.place
+        if is_bookkeeping is None and owner in (_BOOKKEEPING, _TORCHS_LAYER):
+            is_bookkeeping = owner == _BOOKKEEPING
         frame = frame.f_back
     return Caller(Place("?", 0), inside, bool(is_bookkeeping))
 
@@ -79,7 +75,7 @@ def own_code(place: Place | None) -> Place | None:
     while frame is not None:
         file = frame.f_code.co_filename
         if not file.startswith((_OURS, _STANDARD, "<")) and "site-packages" not in file:
-            return _place(frame)
+            return _look_at(frame)[0].place
         if f"lightning{os.sep}" in file:  # the step itself is the library's
             break
         frame = frame.f_back
@@ -96,16 +92,19 @@ def running_layer() -> str | None:
     return None
 
 
-def _place(frame: FrameType) -> Place:
+def _look_at(frame: FrameType) -> tuple[Caller, int, CodeType]:
     """A call moves to another instruction once Python has specialised it, but keeps its columns."""
     code, offset = frame.f_code, frame.f_lasti
-    if (known := _places.get((id(code), offset))) is None:
-        span = next(islice(code.co_positions(), offset // 2, None)) if sys.version_info >= (3, 11) else offset
-        known = _places[id(code), offset] = Place(code.co_filename, frame.f_lineno, span), code
-    return known[0]
+    span = next(islice(code.co_positions(), offset // 2, None)) if sys.version_info >= (3, 11) else offset
+    alone = Caller(Place(code.co_filename, frame.f_lineno, span), None, False)
+    return _places.setdefault((id(code), offset), (alone, _owner(code.co_filename, code.co_name), code))
 
 
-def _owner(file: str) -> int:
+def _owner(file: str, function: str) -> int:
+    if function in _PASSING_ON:
+        return _NOBODYS
     if file.startswith((_OURS, _DISTRIBUTED)):
         return _BOOKKEEPING
-    return _TORCHS if file.startswith(_TORCH) or file.endswith("contextlib.py") else _USERS
+    if file.startswith(_TORCH) or file.endswith("contextlib.py"):
+        return _TORCHS_LAYER if function == "forward" else _TORCHS
+    return _USERS

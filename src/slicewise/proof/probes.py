@@ -21,6 +21,8 @@ Probe = Callable[[int], AbstractContextManager[Function]]
 """Given a number of samples: a block that is undone, and the function on so many."""
 
 _MOST_WITNESSES = 512
+_NEGLIGIBLE = 16 * 2**20  # bytes
+_AT_ONCE = 4  # a forward pass that saves nothing is taken to hold this many of its largest tensor
 
 
 @dataclass
@@ -49,10 +51,12 @@ class Probes:
 
     Attributes:
         probe: Makes one, on samples like those of the latest part.
+        is_frugal: None may take more memory than a slice does, since the user has bounded that by its size.
     """
 
     def __init__(self, shown: Shown, tracer: Tracer, extents: Sequence[Extent], constraints: SliceConstraints) -> None:
         self.probe: Probe | None = None
+        self.is_frugal = False
         self._shown, self._news, self._tracer = shown, Shown(), tracer
         self._extents, self._constraints = extents, constraints
         self._too_large: set[int] = set()
@@ -76,7 +80,8 @@ class Probes:
         if key in self._shown.witnesses and not (takes_all or is_ambiguous):
             return self._shown.witnesses[key] if alike else None
         tensors: list[Any] = []
-        witness = self._first_that_runs(run, [total] * takes_all + self._other_sizes(size), tensors=tensors)
+        large = self._largest(run, total) if takes_all else []
+        witness = self._first_that_runs(run, large + self._other_sizes(size), tensors=tensors)
         if strict:
             _require_the_same(run, witness, tensors)
         if takes_all:
@@ -107,13 +112,13 @@ class Probes:
                 del shown.witnesses[next(iter(shown.witnesses))]
             shown.witnesses[key] = witness
             if witness is not None:
-                witness.signature, witness.places, witness.sizes = [], [], {}
+                witness.signature, witness.places, witness.sizes, witness.nbytes = [], [], {}, []
 
     def _first_that_runs(
         self, like: Run, sizes: Sequence[int], for_sizes: bool = False, tensors: list[Any] | None = None
     ) -> Run | None:
         """The trace of the first of some sizes that can run. `tensors` gets weak references for those that it made."""
-        tracer = replace(self._tracer, strict=False) if for_sizes else self._tracer
+        tracer = replace(self._tracer, strict=False, memo=None) if for_sizes else self._tracer
         for size in (size for size in sizes if size not in self._too_large):
             for saves in (False, True):  # a step that takes gradients itself needs what it has saved
                 try:
@@ -130,6 +135,13 @@ class Probes:
                     return run
             release(tracer.device)
         return None
+
+    def _largest(self, run: Run, total: int) -> list[int]:
+        """The size of the whole batch, or the nearest that may be tried, if that is more than a slice has."""
+        size, peak = run.extent.size, _AT_ONCE * max(run.nbytes, default=0)
+        most = size * max(sum(run.nbytes), _NEGLIGIBLE) // peak if self.is_frugal and peak else total
+        largest = total if most >= total else most - most % self._constraints.unit
+        return [largest] * (largest > size or largest == total)
 
     def _other_sizes(self, size: int) -> list[int]:
         """Small numbers of samples to try beside this one. A step may need an even number, or groups of four."""

@@ -20,14 +20,15 @@ from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
 from slicewise.proof import pulls, signatures
 from slicewise.proof.draws import Generators
+from slicewise.proof.memo import Memo
 from slicewise.proof.numbers import vary
 from slicewise.proof.probes import Probe, Probes, Shown
-from slicewise.proof.run import Differs, Extent, Pull, Run
+from slicewise.proof.run import Again, Differs, Extent, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.summaries import Summaries
 from slicewise.proof.tape import Key, Node
 from slicewise.proof.trace import rejected
-from slicewise.proof.tracer import Function, Tracer
+from slicewise.proof.tracer import Function, Tracer, watching
 from slicewise.proof.whole import Whole
 from slicewise.proof.windows import TimeRules
 from slicewise.rejection import Cause, Rejected, Rejection
@@ -37,10 +38,6 @@ T = TypeVar("T")
 
 _MOST_PASSES = 8
 _MAY_BE_A_WRONG_SIZE = Cause.MIXES_SAMPLES, Cause.UNREADABLE_LOSS, Cause.CHANGES_STATE
-
-
-class _Again(Exception):
-    """The parts must run again, with what this pass has found."""
 
 
 @dataclass
@@ -55,6 +52,7 @@ class Prover:
         time: What is known of its windows.
         guesses: What its tests of totals gave in the last batch.
         shown: What its probes have shown.
+        memo: What its traces have found of torch's functions.
     """
 
     module: nn.Module
@@ -64,6 +62,7 @@ class Prover:
     time: TimeRules = field(default_factory=TimeRules)
     guesses: dict[Key, Tensor] = field(default_factory=dict)
     shown: Shown = field(default_factory=Shown)
+    memo: Memo = field(default_factory=Memo)
 
     def prove(self, begin: Callable[[], "Proof"], attempt: Callable[["Proof"], T], undo: Callable[[], object]) -> T:
         """Make passes over the parts of a batch until one holds.
@@ -76,12 +75,13 @@ class Prover:
         for _ in range(_MOST_PASSES):
             proof, failure = begin(), None
             proof.known, proof.branches = known, branches
-            with closing(proof):
+            with closing(proof), watching():
                 try:
                     result = attempt(proof)
                     proof.remember()
+                    self.memo.is_old = True
                     return result
-                except _Again:
+                except Again:
                     known, branches = proof.known, proof.branches
                 except Differs as error:
                     failure = Rejection(Cause.OUTPUTS_DIFFER, str(error))
@@ -90,7 +90,7 @@ class Prover:
                         raise
                     failure = error.rejection
                 undo()
-                if failure and not proof.learn_sizes():
+                if failure and not self.memo.forget() and not proof.learn_sizes():
                     self.guesses.clear()
                     raise Rejected(failure.cause, failure.detail, unfollowed=failure.unfollowed)
         raise Rejected(Cause.UNREADABLE_LOSS, "the sums of the step change whenever its slices are run again")
@@ -118,6 +118,7 @@ class Proof:
         informs: Python is given the whole's totals. If not, each part gets its own.
         parts: Their number.
         may_probe_all: A probe may take the whole batch, if that fits.
+        probes: Makes them.
     """
 
     def __init__(
@@ -137,10 +138,11 @@ class Proof:
         self.parts = len(extents)
         self.generators = Generators(device)
         self._prover, self._extents, self.strict = prover, extents, strict
+        memo = None if summaries else prover.memo  # a call that is no part of `prove` cannot be made again
         summaries = summaries or Summaries(prover.module.modules(), prover.independent, by_position=strict)
         group = constraints.multiple_of
-        self._tracer = Tracer(device, prover.sites, summaries, self.generators, group, strict, prover.closes_over)
-        self._probes = Probes(prover.shown, self._tracer, extents, constraints)
+        self._tracer = Tracer(device, prover.sites, memo, summaries, self.generators, group, strict, prover.closes_over)
+        self.probes = Probes(prover.shown, self._tracer, extents, constraints)
         self._first: dict[int, Run] = {}
         self._latest: Run | None = None
         self._informed: list[Run] | None = None
@@ -155,16 +157,16 @@ class Proof:
 
     def close(self) -> None:
         """Let go of the batch. No more probes can be made."""
-        self._probes.probe = None
+        self.probes.probe = None
 
     def run_again(self) -> NoReturn:
         """End this pass. `Prover.prove` undoes it and makes another, with what this one has found."""
         self.runs_again = True
-        raise _Again
+        raise Again
 
     def remember(self) -> None:
         """The batch has held, so what its probes have shown holds for others like it."""
-        self._probes.remember()
+        self.probes.remember()
 
     def share_of(self, run: Run) -> float:
         """How much of the batch a part is."""
@@ -173,7 +175,7 @@ class Proof:
     def follow(self, function: Function, probe: Probe, made: list[Any] | None = None) -> Run:
         """Trace the next part. `made` gets a weak reference for each new tensor that is not shared."""
         run = Run(self._extents[len(self.runs)])
-        self._latest, self._probes.probe = run, probe
+        self._latest, self.probes.probe = run, probe
         is_last = len(self.runs) == len(self._extents) - 1
         first = self._first.get(run.extent.window, run)
 
@@ -213,7 +215,7 @@ class Proof:
         is_alone = sum(extent.window == run.extent.window for extent in self._extents) == 1
         if run is not self._first[run.extent.window] or (is_alone and not force):
             return
-        witness = self._probes.witness(run, self.may_probe_all, self.branches)
+        witness = self.probes.witness(run, self.may_probe_all, self.branches)
         if witness is not None:
             self.witnesses[run.extent.window] = witness
 
@@ -254,7 +256,7 @@ class Proof:
                     alike[run.extent.window, self.informs and pulls.as_text(run)].append(run)
                 for calls in alike.values():
                     numbers.compare(calls)
-                self._probes.compare_values(self.runs[-1])
+                self.probes.compare_values(self.runs[-1])
             laws = numbers.laws_of(self.runs[-1])
             for run in self.runs:
                 run.laws = laws
@@ -270,7 +272,7 @@ class Proof:
         if self._latest is None or not self.strict:
             return False
         lone = self._latest.extent.size <= self._tracer.group
-        news = bool(self._latest.sizes or lone) and self._probes.learn_sizes(self._latest)
+        news = bool(self._latest.sizes or lone) and self.probes.learn_sizes(self._latest)
         return news or (lone and self._prover.sites.reshapes != self._reshapes)
 
     def _truth(self, runs: list[Run], key: Key, node: Node, like: Tensor, whole: Whole | None = None) -> Tensor | None:

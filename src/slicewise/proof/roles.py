@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
 from slicewise.proof.places import Place, own_code
+from slicewise.state import graph
 
 _ATTRIBUTE = "_slicewise_mark"
 _serials = count()
@@ -110,11 +111,12 @@ class Mark:
     Attributes:
         serial: That of the trace.
         role: That of the tensor that it was made for.
+        layout: That of the same tensor, if it is split.
         views: Where they can differ: for each layout in which it is looked at, the role of each such tensor.
         visit: The call that made it; None if it is older than the trace, and so may not be written to.
     """
 
-    __slots__ = ("__weakref__", "role", "serial", "views", "visit")
+    __slots__ = ("__weakref__", "_tensor", "layout", "role", "serial", "views", "visit")
 
     def __init__(self, serial: int, tensor: Tensor, role: Role, visit: Visit | None) -> None:
         self.serial, self.visit = serial, visit
@@ -122,10 +124,16 @@ class Mark:
 
     def reset(self, tensor: Tensor, role: Role) -> None:
         """The storage holds this tensor now."""
-        self.role = role
-        self.views: dict[object, dict[int, Role]] = (
-            {_layout(tensor): {tensor._cdata: role}} if type(role) is Split else {}
-        )
+        self.role, self._tensor, self.layout = role, tensor._cdata, _layout(tensor) if type(role) is Split else None
+        self.views: dict[object, dict[int, Role]] | None = None
+
+    def add_view(self, tensor: Tensor, role: Role) -> None:
+        """Another tensor looks at the storage."""
+        if self.views is None:
+            if role is self.role and self.layout is None:
+                return
+            self.views = {} if self.layout is None else {self.layout: {self._tensor: self.role}}
+        self.views.setdefault(_layout(tensor), {})[tensor._cdata] = role
 
 
 class Marks:
@@ -140,7 +148,7 @@ class Marks:
         """If the function `closes_over` computed tensors, those are shared, and the caller sees to their gradients."""
         self.visit = Visit()
         self.made: list[weakref.ref[Mark]] | None = None
-        self._serial, self._closes_over = next(_serials), closes_over
+        self._serial, self._closes_over, self._start = next(_serials), closes_over, graph.now()
         self._borrowed: list[tuple[weakref.ref[Any], Mark | None]] = []
 
     def of(self, tensor: Tensor) -> Mark | None:
@@ -150,24 +158,37 @@ class Marks:
 
     def role(self, tensor: Tensor, uses: bool = True) -> Role:
         """The role of a tensor. One that the step `uses` shows which calls of submodules leak."""
-        mark: Mark | None = getattr(_holder(tensor), _ATTRIBUTE, None)
+        return self.look_up(tensor, _holder(tensor), None, uses)[0]
+
+    def look_up(self, tensor: Tensor, holder: Any, layout: object, uses: bool = True) -> tuple[Role, bool]:
+        """The same, given its storage and perhaps its layout; and whether the call may write to it."""
+        mark: Mark | None = getattr(holder, _ATTRIBUTE, None)
         if mark is None or mark.serial != self._serial:
-            if mark is not None and mark.role is not None and not self._closes_over:
-                return _STALE
-            base = tensor._base
-            return None if self._closes_over or (tensor if base is None else base).grad_fn is None else _FOREIGN
-        visit = mark.visit if uses else None
+            return None if self._closes_over else self._unmarked(tensor, mark), False
+        visit, is_own = mark.visit if uses else None, mark.visit is not None
         while visit is not None and visit.closed:
             visit.leaks, visit = True, visit.parent
-        if not mark.views:
-            return mark.role
-        alike = mark.views.get(_layout(tensor))
+        if mark.views is None:
+            return mark.role if mark.layout is None or mark.layout == (layout or _layout(tensor)) else _ALIAS, is_own
+        alike = mark.views.get(layout or _layout(tensor))
         if alike is None:
-            return _ALIAS if type(mark.role) is Split else mark.role
+            return _ALIAS if type(mark.role) is Split else mark.role, is_own
         if (key := tensor._cdata) in alike:
-            return alike[key]
+            return alike[key], is_own
         roles = set(alike.values())  # no operation has made it, as with `as_subclass`
-        return roles.pop() if len(roles) == 1 else _ALIAS
+        return roles.pop() if len(roles) == 1 else _ALIAS, is_own
+
+    def _unmarked(self, tensor: Tensor, old: Mark | None) -> Role:
+        if old is not None and old.role is not None:
+            return _STALE
+        base = tensor._base
+        node: Any = (tensor if base is None else base).grad_fn
+        if node is None:
+            return None
+        if node.name() == "ToCopyBackward0" and graph.number(node) >= self._start:  # autocast keeps its casts of leaves
+            leaf = getattr(node.next_functions[0][0], "variable", None)
+            return _FOREIGN if leaf is None or self.role(leaf) is not None else None
+        return _FOREIGN
 
     def new(self, tensor: Tensor, role: Role) -> None:
         """A tensor has been made, in memory of its own."""
@@ -182,8 +203,8 @@ class Marks:
         if mark is None and role is not None:
             mark = Mark(self._serial, tensor, None, None)
             setattr(_holder(tensor), _ATTRIBUTE, mark)
-        if mark is not None and (role is not mark.role or mark.views):
-            mark.views.setdefault(_layout(tensor), {})[tensor._cdata] = role
+        if mark is not None:
+            mark.add_view(tensor, role)
 
     def given(self, tensor: Tensor, role: Split | Mixed | None, writable: bool) -> None:
         """A tensor is an argument of the function. Its storage gets its earlier mark back at `release`."""
@@ -214,6 +235,7 @@ def _holder(tensor: Tensor) -> Any:
 
 
 def _layout(tensor: Tensor) -> object:
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    try:
+        return tensor.shape, tensor.stride(), tensor.storage_offset()
+    except RuntimeError:  # it is nested, or has no strides
         return tensor._cdata
-    return tensor.shape, tensor.stride(), tensor.storage_offset()

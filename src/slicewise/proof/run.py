@@ -23,6 +23,10 @@ class Differs(Exception):
     """The parts do not give the whole. The message can follow "because"."""
 
 
+class Again(Exception):
+    """The parts must run again, with what this pass has found."""
+
+
 class Extent(NamedTuple):
     """How much of a batch a call gets.
 
@@ -90,6 +94,7 @@ class Run:
         pulls: The totals that went to Python.
         draws: Its random numbers.
         sizes: The sizes of the tensors that it made.
+        nbytes: The memory of each of those that is split.
         has_numbers: The user's own arithmetic has a Python number, which might be a size.
         compares_samples: Where only totals are wanted: one with a gradient is a sum over comparisons of samples.
         has_columns: Its part of the batch has a list or an array, whose values Python has unseen.
@@ -110,6 +115,7 @@ class Run:
     pulls: dict[Key, Pull] = field(default_factory=dict)
     draws: list[Draw] = field(default_factory=list)
     sizes: Sizes = field(default_factory=dict)
+    nbytes: list[int] = field(default_factory=list)
     has_numbers: bool = False
     compares_samples: bool = False
     has_columns: bool = False

@@ -1,7 +1,8 @@
 """Steps aside inside the calls of submodules that another slice has proved, so that they run at full speed.
 
 Python cannot branch on the samples in such a call, since no value of theirs has gone to Python in it. So with the same
-arguments it runs the same operations in every slice, and its outputs have the same roles.
+arguments it runs the same operations in every slice, and its outputs have the same roles. That also holds for the
+*rest* of a call, from one of its own submodules on, as for a model that checks its mask and then runs its layers.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -30,13 +31,25 @@ _UNEXPECTED = Mixed("a submodule returns other tensors than it did for another s
 
 @dataclass(frozen=True)
 class _Summary:
-    """A call that needs no tracing: the roles of its outputs, whether each is new, and what it adds to a run."""
+    """A stretch that needs no tracing: the roles of its outputs, whether each is new, and what it adds to a run.
 
-    layer: nn.Module
+    Its `layers` are the one at whose call it begins, and the one whose call it ends with.
+    """
+
+    layers: tuple[nn.Module, nn.Module]
     outputs: list[tuple[Split | Mixed | None, bool]]
     signature: list[Entry]
     places: list[Place]
     draws: list[Draw]
+
+
+class _Stretch:
+    """A call that is running, or the rest of it: where that began, and how far the trace had come there."""
+
+    def __init__(self, trace: Trace, key: Hashable, layers: tuple[nn.Module, nn.Module], parent: Visit | None) -> None:
+        self.key, self.layers, self.has_gradients = key, layers, torch.is_grad_enabled()
+        self.events, self.start, self.drawn = trace.events, len(trace.run.signature), len(trace.run.draws)
+        self.visit = trace.marks.visit = Visit(parent)
 
 
 def routes_rows(layer: nn.Module) -> bool:
@@ -65,76 +78,115 @@ class Summaries:
     def followed(self, trace: Trace, window: Hashable, may_step_aside: Callable[[], bool] | None) -> Iterator[None]:
         """Surrounds a trace. The first in each `window` is made in full, and shows what the others may skip."""
         known = self._summaries.get(window) if may_step_aside else {}
-        visits: list[tuple[Hashable, Visit, _Summary | None]] = []
-        layers = self._layers if known is None else [summary.layer for summary in known.values()]
+        calls = _Recorder(trace, self._by_position) if known is None else _Skipper(trace, known, may_step_aside)
+        layers = self._layers if known is None else [layer for summary in known.values() for layer in summary.layers]
         patches = []
         with ExitStack() as stack:
-            trace.call_of = partial(self._enter, trace, visits if known is None else known, may_step_aside)
+            trace.call_of = partial(self._enter, trace, calls)
             stack.callback(delattr, trace, "call_of")
             for layer in {*layers, *self._vouched}:
-                enter = partial(trace.call_of, layer)
                 name = "_compiled_call_impl" if layer._compiled_call_impl else "forward"
-                stack.enter_context(replaced(layer, name, enter))
+                stack.enter_context(replaced(layer, name, partial(trace.call_of, layer)))
                 patches.append((vars(layer), name))
             yield
             if trace.strict and not all(isinstance(own.get(name), Replacement | None) for own, name in patches):
                 raise Rejected(Cause.CHANGES_STATE, "the step replaces the `forward` of a submodule for good")
-        if known is None:
-            clean = {visit: (key, summary) for key, visit, summary in visits if summary and not visit.leaks}
-            unclean = {key for key, visit, _ in visits if visit not in clean}
-            outermost = (found for visit, found in clean.items() if not any(up in clean for up in _above(visit)))
-            self._summaries[window] = {key: summary for key, summary in outermost if key not in unclean}
+        if isinstance(calls, _Recorder):
+            self._summaries[window] = calls.outermost()
 
     @never_compiled
-    def _enter(
-        self,
-        trace: Trace,
-        known: Any,
-        may_step_aside: Any,
-        layer: nn.Module,
-        forward: Any,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _enter(self, trace: Trace, calls: Any, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(forward, *args, **kwargs)
         if running.trace is not trace or trace.paused or trace.trusted:
             return call()
         with torch._C.DisableTorchFunction():
             given = _described(trace, (*args, *kwargs, *kwargs.values()))
         key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
-        if isinstance(known, dict) and key in known and may_step_aside() and not _has_python_numbers(trace):
-            return _untraced(trace, call, known[key])
-        if layer in self._vouched:
-            call = partial(vouched, trace, type(layer).__name__, call, (args, kwargs))
-        return _summarised(trace, layer, call, key, known) if isinstance(known, list) else call()
+        followed = (
+            partial(vouched, trace, type(layer).__name__, call, (args, kwargs)) if layer in self._vouched else call
+        )
+        return calls.make(layer, key, followed, call)
 
 
-def _summarised(trace: Trace, layer: nn.Module, call: Callable[[], Any], key: Hashable, visits: list[Any]) -> Any:
-    run, marks, events = trace.run, trace.marks, trace.events
-    start, drawn, parent = len(run.signature), len(run.draws), marks.visit
-    visit = marks.visit = Visit(parent)
-    try:
-        output = call()
-    finally:
-        marks.visit = parent
-    outputs = []
-    with torch._C.DisableTorchFunction():
-        for tensor in _tensors_in(output):
-            mark = marks.of(tensor)
-            outputs.append((marks.role(tensor, uses=False), mark is not None and mark.visit is not None))
-            if mark is not None and mark.visit is visit:
-                mark.visit = parent
-    visit.closed = True
-    clean = trace.events == events and all(_repeats(role) for role, _ in outputs)
-    summary = _Summary(layer, outputs, run.signature[start:], run.places[start:], run.draws[drawn:]) if clean else None  # type: ignore[arg-type]
-    visits.append((key, visit, summary))
-    return output
+class _Recorder:
+    """Makes the calls of a trace in full, and notes which stretches had no event. Rests need to be `by_position`."""
+
+    def __init__(self, trace: Trace, by_position: bool) -> None:
+        self._trace, self._by_position = trace, by_position
+        self._running: list[_Stretch] = []
+        self._ended: list[tuple[_Stretch, _Summary | None]] = []
+
+    def make(self, layer: nn.Module, key: Hashable, call: Callable[[], Any], _: object) -> Any:
+        trace, marks, outer = self._trace, self._trace.marks, next(reversed(self._running), None)
+        # A rest has all that its call has had so far, so nothing in that may differ from slice to slice.
+        has_rests = self._by_position and not (trace.columns or trace.has_graphs or trace.has_selections)
+        if has_rests and outer and outer.events != trace.events and outer.has_gradients == torch.is_grad_enabled():
+            self._running[-1] = _Stretch(trace, ("rest", key), (layer, outer.layers[1]), outer.visit.parent)
+        parent = marks.visit
+        self._running.append(_Stretch(trace, key, (layer, layer), parent))
+        try:
+            output = call()
+        finally:
+            marks.visit, stretch = parent, self._running.pop()
+        outputs = []
+        with torch._C.DisableTorchFunction():
+            for tensor in _tensors_in(output):
+                mark = marks.of(tensor)
+                outputs.append((marks.role(tensor, uses=False), mark is not None and mark.visit is not None))
+                if mark is not None and mark.visit is stretch.visit:
+                    mark.visit = parent
+        stretch.visit.closed, summary, run = True, None, trace.run
+        if trace.events == stretch.events and all(_repeats(role) for role, _ in outputs):
+            added = run.signature[stretch.start :], run.places[stretch.start :], run.draws[stretch.drawn :]
+            summary = _Summary(stretch.layers, outputs, *added)  # type: ignore[arg-type]
+        self._ended.append((stretch, summary))
+        return output
+
+    def outermost(self) -> dict[Hashable, _Summary]:
+        """The stretches that other traces may skip."""
+        clean = {one.visit: (one.key, summary) for one, summary in self._ended if summary and not one.visit.leaks}
+        unclean = {one.key for one, _ in self._ended if one.visit not in clean}
+        found = (found for visit, found in clean.items() if not any(up in clean for up in _above(visit)))
+        return {key: summary for key, summary in found if key not in unclean}
 
 
-def _untraced(trace: Trace, call: Callable[[], Any], summary: _Summary) -> Any:
-    with trace.aside():
-        output = call()
+class _Skipper:
+    """Makes the calls of a trace, and steps aside for the stretches that are `known`."""
+
+    def __init__(self, trace: Trace, known: dict[Hashable, _Summary], may_step_aside: Any) -> None:
+        self._trace, self._known, self._may_step_aside = trace, known, may_step_aside
+        self._running: list[tuple[nn.Module, ExitStack, list[_Summary]]] = []
+
+    def make(self, layer: nn.Module, key: Hashable, followed: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+        skipped: list[_Summary] = []
+        with ExitStack() as stack:
+            self._running.append((layer, stack, skipped))
+            stack.callback(self._running.pop)
+            is_aside = self._step_aside(("rest", key), self._running[-2:-1]) or self._step_aside(
+                key, self._running[-1:]
+            )
+            output = plain() if is_aside else followed()
+        for summary in skipped:
+            _apply(summary, self._trace, output)
+        return output
+
+    def _step_aside(self, key: Hashable, calls: list[tuple[nn.Module, ExitStack, list[_Summary]]]) -> bool:
+        """Do so until the end of a call, if there is one, and if a stretch is known that ends with it."""
+        summary = self._known.get(key)
+        for layer, stack, skipped in calls:
+            if (
+                summary
+                and summary.layers[1] is layer
+                and self._may_step_aside()
+                and not _has_python_numbers(self._trace)
+            ):
+                stack.enter_context(self._trace.aside())
+                skipped.append(summary)
+                return True
+        return False
+
+
+def _apply(summary: _Summary, trace: Trace, output: Any) -> None:
     run, marks = trace.run, trace.marks
     run.signature += summary.signature
     run.places += summary.places
@@ -149,7 +201,6 @@ def _untraced(trace: Trace, call: Callable[[], Any], summary: _Summary) -> Any:
                 trace.assign(tensor, role)
             else:
                 marks.view(tensor, role)
-    return output
 
 
 def _has_python_numbers(trace: Trace) -> bool:

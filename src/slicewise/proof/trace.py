@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,20 +12,23 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import _pop_mode_temporarily as _without_mode
 from typing_extensions import override
 
 from slicewise.proof import signatures, views
 from slicewise.proof.call import COMPARES, TAKES_INDICES, Call, CannotFollow, CountsRows, Mixes, Reduced
 from slicewise.proof.draws import Draws
+from slicewise.proof.memo import Memo, Verdict
 from slicewise.proof.places import Caller, Place, caller, dispatching, running_layer
 from slicewise.proof.reductions import REDUCES, is_reduction, reduction_of
 from slicewise.proof.roles import Marks, Mixed, Role, Split, Total, covers
 from slicewise.proof.rules import rule_for
-from slicewise.proof.run import Entry, Pull, Run
+from slicewise.proof.run import Again, Entry, Pull, Run
 from slicewise.proof.sites import Sites
 from slicewise.proof.tape import Derived, Functional, Key, Node
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.operations import Interceptor, Operation, is_plain
+from slicewise.state.patch import patched
 
 _FILLED = "zeros ones full empty empty_strided rand randn randint"
 _FACTORIES = frozenset(f"{_FILLED} arange new_zeros new_ones new_full new_empty new_empty_strided".split())
@@ -49,6 +52,7 @@ class PythonColumn(NamedTuple):
 
 class _Running(threading.local):
     trace: "Trace | None" = None
+    has_patches = False
 
 
 running = _Running()
@@ -68,6 +72,10 @@ class Trace(Interceptor):
 
     Attributes:
         events: Counts all that a later slice has to be traced for as well.
+        one_offs: Counts all else that a call of torch's with like arguments has to be followed for as well.
+        memo: What other traces have found.
+        verdicts: The part of that for this one, while it may be used.
+        has_recalled: Some call has got its roles from there.
         lengths: For each number of rows that a split tensor has had, their order.
         columns: The parts of the batch that are Python's or NumPy's.
         trusted: The user vouches for the code that is running.
@@ -95,27 +103,30 @@ class Trace(Interceptor):
     ) -> None:
         super().__init__()
         self.run, self.device, self.strict, self.marks = run, device, strict, Marks(closes_over)
-        self.events = 0
+        self.events = self.one_offs = 0
+        self.memo: Memo | None = None
+        self.verdicts: dict[Hashable, Verdict] | None = None
+        self.has_recalled, self._task = False, torch._C._current_graph_task_id()
         self.lengths: dict[int, Hashable] = {}
         self.columns: list[PythonColumn] = []
         self.trusted = self.has_graphs = self.has_selections = self.lengths_vary = self.hides_gradients = False
         self.function_mode: TorchFunctionMode | None = None
         self.may_write: Callable[[Tensor], bool] = lambda _: False
-        self.objection: Rejected | None = None
+        self.objection: Rejected | Again | None = None
         self.draws = Draws(run.draws)
         self._sites, self._answer, self._lone = sites, answer, lone
         self._pulled: Counter[Place] = Counter()
-        self._seeing = ExitStack()
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Surrounds the call. A trace around this one sees none of it."""
         outer, running.trace = running.trace, self
         try:
-            with outer.pausing() if outer else nullcontext(), self._seeing:
+            self._eager = torch.compiler.set_stance("force_eager")  # each exit gives back the stance of this moment
+            with self._eager, outer.pausing() if outer else nullcontext():
                 self.draws.begin(self.device)
-                self._see()
-                yield
+                with self:
+                    yield
         except Exception:
             if self.objection is None:
                 raise
@@ -131,21 +142,25 @@ class Trace(Interceptor):
     @contextmanager
     def aside(self) -> Iterator[None]:
         """A block that is not followed, that costs nothing, and in which compiled code runs compiled."""
-        on_top = _get_current_dispatch_mode() is self
-        with self.pausing():
-            if on_top:
-                self._seeing.close()
-            try:
+        is_on_top = _get_current_dispatch_mode() is self
+        if is_on_top:
+            self.__exit__(None, None, None)
+            self._eager.__exit__(None, None, None)
+        try:
+            with self.pausing():
                 yield
-            finally:
-                self.run.stepped_aside = True
-                self.draws.lose_track()
-                if on_top:
-                    self._see()
+        finally:
+            self.run.stepped_aside = True
+            self.draws.lose_track()
+            if is_on_top:
+                self._eager.__enter__()
+                self.__enter__()
 
-    def _see(self) -> None:
-        self._seeing.enter_context(torch.compiler.set_stance("force_eager"))
-        self._seeing.enter_context(self)
+    @contextmanager
+    def without_memo(self) -> Iterator[None]:
+        """A block that is followed in full, and may run backward through what it makes."""
+        with patched(self, "memo", None), patched(self, "verdicts", None):
+            yield
 
     def object(self, why: Mixed, cause: Cause | None = None) -> None:
         """Slices would differ from the whole."""
@@ -164,10 +179,17 @@ class Trace(Interceptor):
         """A tensor has been made."""
         self.marks.new(tensor, role)
         if type(role) is Split:
+            self.run.nbytes.append(tensor.nbytes if type(tensor) is Tensor else 0)
             self.lengths[tensor.shape[role.dim]] = role.order
         if getattr(role, "selected", False) and not self.has_graphs:
             self.events += 1
             self.has_selections = True
+
+    def assign_view(self, tensor: Tensor, role: Split | Mixed | None) -> None:
+        """A tensor has been made that looks at older memory."""
+        self.marks.view(tensor, role)
+        if type(role) is Split:
+            self.lengths[tensor.shape[role.dim]] = role.order
 
     def role(self, tensor: Tensor) -> Split | Node | Mixed | None:
         """The role of a tensor that is about to be used, with the node in place of a total."""
@@ -183,8 +205,12 @@ class Trace(Interceptor):
         self.run.tape.find_roots()
         paused, self.paused = self.paused, True
         is_on_top = self.function_mode is not None and _get_current_function_mode() is self.function_mode
+        is_alone = self.outer is None and _get_current_dispatch_mode() is self
         try:
-            with _pop_mode_temporarily() if is_on_top else nullcontext():
+            with (
+                _pop_mode_temporarily() if is_on_top else nullcontext(),
+                _without_mode() if is_alone else nullcontext(),
+            ):
                 yield
         finally:
             self.paused = paused
@@ -193,6 +219,11 @@ class Trace(Interceptor):
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         if self.paused:
             return self.proceed(operation, args, kwargs)
+        if self.memo is not None and torch._C._current_graph_task_id() != self._task:
+            self.memo.is_off, self.verdicts = True, None
+            if self.has_recalled:
+                self.objection = self.objection or Again()
+                raise self.objection
         return self.follow(operation, args, kwargs, self.proceed, caller(dispatching()))
 
     def follow(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
@@ -219,22 +250,21 @@ class Trace(Interceptor):
         result = run(operation, args, kwargs)
         if type(role) is Total:
             return result
-        if operation.is_inplace_view and any(map(self.marks.role, _tensors(args[1:]))):
+        if operation.is_inplace_view and any(map(self.marks.role, tensors_among(args[1:]))):
             self.object(Mixed("gives a tensor the memory or the size of another", name, by.place))
         found: Split | Mixed | None = role  # type: ignore[assignment]
-        for out in _tensors((result,)):
+        for out in tensors_among((result,)):
             if type(role) is Split:
                 try:
                     found = self._through(operation, args, kwargs, shape, role, out, by)
-                    self.lengths[out.shape[found.dim]] = found.order
                 except Mixes as error:
                     found = self._mixed(error, name, by)
             elif role is None and name == "expand":
                 found = self._new_rows(name, by, _expanded(shape, out))
             if is_plain(out) or self.marks.of(out):
-                self.marks.view(out, found)
+                self.assign_view(out, found)
             else:
-                self.marks.new(out, found)
+                self.assign(out, found)
         is_signed = name not in _UNSIGNED and (by.inside is None or name not in ("t", "transpose"))
         if is_signed and isinstance(result, Tensor | list):
             if name in views.CUTS and type(role) is Split and type(found) is Split and shape is not None:
@@ -265,6 +295,7 @@ class Trace(Interceptor):
         site = by[:2], name, len(sizes)
         self.run.sizes.setdefault(site, []).append(sizes)
         dim = self._sites.axis(site, sizes, self.lengths, single)
+        self.one_offs += dim is not None
         return None if dim is None else Split(dim, self.lengths.get(sizes[dim], 1))
 
     # Other operations
@@ -276,7 +307,7 @@ class Trace(Interceptor):
         name, marks = operation.name, self.marks
         written = _written(operation, args, kwargs) if operation.written else ()
         given = (*args, *(value for key, value in kwargs.items() if key != "out")) if kwargs else args
-        tensors = [] if name in _FACTORIES else _tensors(given)
+        tensors = [] if name in _FACTORIES else tensors_among(given)
         splits: dict[int, Split] = {}
         mixed, has_totals = None, False
         for tensor in tensors:
@@ -297,7 +328,7 @@ class Trace(Interceptor):
         elif mixed is None and has_totals:
             found = self._on_totals(operation, args, kwargs, by, bool(splits))
         result = run(operation, args, kwargs)
-        results = _tensors((result,)) or list(written)
+        results = tensors_among((result,)) or list(written)
         if not results:
             return result, None
         call = Call(operation, args, kwargs, tensors, splits, results[0])
@@ -309,8 +340,9 @@ class Trace(Interceptor):
             is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
             self.run.compares_samples |= is_trained and found.reason in (COMPARES, _STATISTIC)
             found = REDUCES
-        if type(found) is Mixed and torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
-            found = replace(found, selected=True)
+        if torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
+            self.one_offs += 1
+            found = replace(found, selected=True) if type(found) is Mixed else found
         if type(found) in (Reduced, list):
             pairs = zip(found if type(found) is list else [found], results, strict=False)
             found = [self._reduced(call, results, out, one, by) if type(one) is Reduced else one for one, out in pairs]
@@ -401,9 +433,10 @@ class Trace(Interceptor):
         self.events += is_total
         if not overwritten:
             self.assign(out, tape.total(role, out) if is_total else role)
-        elif mark is None or role is mark.role or (type(role) is Split and role == self.marks.role(out)):
+        if mark is None or role is mark.role or (type(role) is Split and role == self.marks.role(out)):
             return
-        elif is_total and type(old := mark.role) is Total and (out.shape, out.stride()) != old[1:]:
+        self.one_offs += 1
+        if is_total and type(old := mark.role) is Total and (out.shape, out.stride()) != old[1:]:
             mark.role = old._replace(node=tape.total(tape.written(tape.nodes[old.node], old, out, role), out).node)
         elif is_total and mark.role is None and not covers(out):  # as in `terms = zeros(3); terms[0] = loss`
             base = out.as_strided((out.untyped_storage().nbytes() // out.element_size(),), (1,), 0)
@@ -447,14 +480,14 @@ class Trace(Interceptor):
         self.run.places.append(place or next(reversed(self.run.places), Place("?", 0)))
 
     def _draw(self, operation: Operation, args: Any, kwargs: Any, run: Callable[..., Any], by: Caller) -> Any:
-        device = next((tensor.device for tensor in _tensors(args)), kwargs.get("device") or torch.device("cpu"))
+        device = next((tensor.device for tensor in tensors_among(args)), kwargs.get("device") or torch.device("cpu"))
         if operation.argument("generator", args, kwargs) is not None:
             self.object(Mixed("draws from a generator that each slice might start anew", operation.name, by.place))
         continues = self.draws.continues(device)
         result, role = self._compute(operation, args, kwargs, run, by)
         if role is not None and not continues:
             self.object(Mixed("draws after a new seed, so each slice would repeat it", operation.name, by.place))
-        self.draws.note(device, by.place, _tensors((result,))[0].numel(), shared=role is None and not self.trusted)
+        self.draws.note(device, by.place, tensors_among((result,))[0].numel(), shared=role is None and not self.trusted)
         return result
 
     # Between tensors and Python
@@ -462,6 +495,7 @@ class Trace(Interceptor):
     def _from_python(self, tensor: Tensor, by: Caller) -> Tensor:
         """Values from Python are shared if all slices have the same, unless they are those of the batch."""
         role = None
+        self.one_offs += 1
         if not by.is_bookkeeping and not self.trusted and not tensor.is_meta and tensor.layout is torch.strided:
             with torch._C._DisableTorchDispatch():
                 values = tensor.cpu().float() if tensor.dtype is torch.bfloat16 else tensor.cpu()
@@ -484,6 +518,7 @@ class Trace(Interceptor):
     def pull(self, tensor: Tensor, name: str, by: Caller, by_value: bool = True) -> Tensor:
         """The tensor whose values Python is to get in place of this one's. One that reads memory is not `by_value`."""
         role = None if by.is_bookkeeping or self.trusted else self.role(tensor)
+        self.one_offs += 1
         if role is None:
             return tensor
         self.events += 1
@@ -531,18 +566,19 @@ def _of_result(found: Any, position: int, out: Tensor, first: Tensor) -> Any:
     return found
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def tensors_among(values: Any) -> list[Tensor]:
+    """The tensors among some arguments or results, also in lists."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
+            found += tensors_among(value)
     return found
 
 
 def _written(operation: Operation, args: Any, kwargs: Any) -> list[Tensor]:
-    return _tensors(operation.argument(name, args, kwargs) for _, name in operation.written)
+    return tensors_among(operation.argument(name, args, kwargs) for _, name in operation.written)
 
 
 def _expanded(before: Any, out: Tensor) -> tuple[int, ...]:

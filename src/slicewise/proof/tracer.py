@@ -1,7 +1,7 @@
 """Makes one trace: sets up all that watches the call, and reads the role of each thing that came of it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +13,32 @@ from slicewise.batch import tree
 from slicewise.batch.tree import Path
 from slicewise.memory.cuda_graphs import keep
 from slicewise.proof.draws import Generators
-from slicewise.proof.escapes import escapes_watched
+from slicewise.proof.escapes import escapes_watched, sizes_watched
 from slicewise.proof.functions import functions_proved
+from slicewise.proof.memo import Memo
 from slicewise.proof.packed import packing_followed
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Run, described, rebuilt
 from slicewise.proof.sites import Sites
 from slicewise.proof.summaries import Summaries
 from slicewise.proof.tape import Node
-from slicewise.proof.trace import Informer, Trace
+from slicewise.proof.trace import Informer, Trace, running
 from slicewise.state.containers import equal
 from slicewise.state.hooks import new_hooks
+from slicewise.state.patch import patched
 
 Function = Callable[[Trace], Mapping[str, Any]]
 """Gives a trace the roles of its arguments, and makes one call. Returns its report: all that came of it, by kind."""
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """A block with the patches on torch that traces need. Patching a class is slow, so one block serves many."""
+    if running.has_patches:
+        yield
+        return
+    with patched(running, "has_patches", True), functions_proved(), packing_followed(), escapes_watched():
+        yield
 
 
 @dataclass
@@ -36,6 +48,7 @@ class Tracer:
     Attributes:
         device: Where it runs.
         sites: Which sizes of new tensors are the slice's.
+        memo: What traces have found of torch's functions.
         summaries: What traces have shown of its submodules.
         generators: Where each part is to find the random generators.
         group: The samples that count as one.
@@ -45,6 +58,7 @@ class Tracer:
 
     device: torch.device
     sites: Sites
+    memo: Memo | None
     summaries: Summaries
     generators: Generators
     group: int
@@ -62,15 +76,11 @@ class Tracer:
         """Fill a run. `made` gets a weak reference for each new tensor that is not shared."""
         lone, hooks = run.extent.size <= self.group, list[object]()
         trace = Trace(run, self.device, self.sites, answer, self.strict, lone, self.closes_over)
-        trace.marks.made = made
+        trace.marks.made, trace.memo = made, self.memo
+        trace.verdicts = self.memo.table((run.extent.size, lone, self.strict)) if self.memo else None
         window = run.extent.window if self.strict else None
-        with ExitStack() as stack:
-            stack.enter_context(new_hooks(hooks))
-            stack.enter_context(functions_proved())
-            stack.enter_context(packing_followed())
-            stack.enter_context(self.summaries.followed(trace, window, may_step_aside))
-            stack.enter_context(escapes_watched(trace))
-            stack.enter_context(trace.active())
+        submodules = self.summaries.followed(trace, window, may_step_aside)
+        with new_hooks(hooks), watching(), submodules, sizes_watched(trace), trace.active():
             _read_report(trace, function(trace))
             if conflict := trace.draws.conflict():
                 trace.object(conflict)

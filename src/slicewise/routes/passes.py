@@ -229,6 +229,7 @@ class Passes:
             proof = Proof(self.prover, step.device, extents, parts.constraints, strict=sliced and not self.declared)
             proof.informs = not self.declared
             proof.may_probe_all = not ragged and not step.transfer.streams and not step.sharded
+            proof.probes.is_frugal = self._room.bytes is None  # `size` alone bounds the memory
             return proof
 
         def attempt(proof: Proof) -> T:
