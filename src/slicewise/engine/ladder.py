@@ -200,11 +200,9 @@ LADDER: tuple[Rung | Relief, ...] = (
     Rung("whole", "whole", Variant.PLAIN, _whole),
     Rung("slices", "accumulate", Variant.PLAIN, _slices),
     Rung("whole, checkpointed", "whole", Variant.CHECKPOINTED, _whole_checkpointed),
-    Relief("defer logits", _is_crowded),
+    Relief("defer logits", _is_short, TIMES[Variant.PLAIN]),
     Relief("offload optimizer state", _is_crowded),
     Rung("recompute", "recompute", Variant.PLAIN, _recompute, TIMES[Variant.PLAIN]),
-    Relief("give up the reserve", _is_short),
-    Relief("defer logits", _is_short, TIMES[Variant.PLAIN]),
     Rung("blocks in slices", "recompute", Variant.BLOCKS, _blocks, TIMES[Variant.PLAIN]),
     Rung("blocks in slices, offloaded", "recompute", Variant.OFFLOADED_BLOCKS, _offloaded_blocks, TIMES[Variant.PLAIN]),
     Rung(
@@ -218,6 +216,7 @@ LADDER: tuple[Rung | Relief, ...] = (
     Rung("recompute, with batch norm", "recompute", Variant.NORM_PASSES, _norm_passes, math.inf),
     Rung("slices, as a last resort", "accumulate", Variant.LAST_RESORT, _last_slices, math.inf),
     Relief("offload optimizer state", lambda _: True),
+    Relief("give up the reserve", _is_short),
     Relief("distrust predictions", lambda _: True),
 )
 """After a relief has made room, the search starts again from the top."""

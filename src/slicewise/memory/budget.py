@@ -32,6 +32,7 @@ class Budget:
         total: The budget as of the last batch.
         left: What it left then beside what was held and what the optimizer will add, with no margin.
         reserve: The part of that which is left to a CPU's libraries.
+        for_new_kernels: The least that is left to them, even by an attempt as stock.
         margin: The part of it that plans leave besides.
         peak: The real peak of the last batch that went over the cap.
         new_shapes: The running batch has given the kernels shapes that they may not have met.
@@ -41,7 +42,7 @@ class Budget:
         self.device = device
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.left = self.cap or math.inf
-        self.reserve = self.margin = 0.0
+        self.reserve = self.for_new_kernels = self.margin = 0.0
         self.peak = self._batch = 0
         self.new_shapes = False
         self._earlier_peak: int | None = None
@@ -82,11 +83,13 @@ class Budget:
         self.total = min(self.cap or math.inf, self._has)
         left = self.total - held - holdings.optimizer_to_come - holdings.gathered
         self.left = left = left - min(self._unseen, max(left, 0) / 2)
-        self.reserve = self.margin = 0
+        self.reserve = self.for_new_kernels = self.margin = 0
         if self.total == self.cap:
             growth = self._growth * self._shares[0]
-            unforeseen = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total) if self.device.type == "cpu" else 0
-            self.reserve, self.margin = growth + unforeseen, max(_MARGIN * left - growth, _LEAST_MARGIN * left, 0)
+            if self.device.type == "cpu":
+                self.for_new_kernels = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total)
+            self.reserve = growth + self.for_new_kernels
+            self.margin = max(_MARGIN * left - growth, _LEAST_MARGIN * left, 0)
         return left - self.reserve - self.margin
 
     def free(self, count: Callable[[], Holdings]) -> float:

@@ -101,7 +101,7 @@ class CapGuard:
             with ExitStack() as stack:
                 # The meter cannot see inside compiled code.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-                meter = Meter(step.device, room.limit - (0 if as_stock else room.reserve), guards=True)
+                meter = Meter(step.device, room.for_tensors(as_stock), guards=True)
                 meter.count([*step.gradients.earlier, *step.gradients.stale, *copies()])  # `zero_grad` frees some
                 with meter:
                     yield

@@ -154,6 +154,10 @@ class Curves:
         """A real run of all the samples was stopped, since it would have passed this room."""
         self._nearest(samples.shape)[0].over[samples.count] = room
 
+    def was_stopped(self, samples: Samples, room: float) -> bool:
+        """Whether all the samples are known to need more than this room."""
+        return samples.count >= self._nearest(samples.shape)[0].first_stopped(room)
+
     def _nearest(self, shape: Shape) -> tuple[Curve, float]:
         """The curve of the nearest shape, and the factor that makes it safe for this one; or a new curve."""
         near = [(growth(shape, known), curve) for known, curve in self._curves.items()]

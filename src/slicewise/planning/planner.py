@@ -176,7 +176,8 @@ class Planner:
         """All samples at once, as they are. A step that fails on parts of its batch is simply tried."""
         cut = self._plain_cut(step, samples)
         is_broken = isinstance(cut, Rejection) and cut.cause is Cause.STEP_ERROR
-        if is_broken and not self.backoff("slices").rules_out(work(samples, samples.count)):
+        has_failed = self._curves.was_stopped(samples, self.room.limit)
+        if is_broken and not (has_failed or self.backoff("slices").rules_out(work(samples, samples.count))):
             cut = self.uncut(step, samples)
         if isinstance(cut, Cut) and cut.is_whole:
             return self._confirmed(step, self.plain(cut), always=is_broken)

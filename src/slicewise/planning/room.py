@@ -50,10 +50,9 @@ class Room:
         """The whole budget."""
         return self._budget.total
 
-    @property
-    def reserve(self) -> float:
-        """The part of `limit` that is left to a CPU's libraries."""
-        return self._budget.reserve
+    def for_tensors(self, as_stock: bool) -> float:
+        """The `limit`, less what is left to a CPU's libraries. A batch that may fit as it is leaves them the least."""
+        return self.limit - (self._budget.for_new_kernels if as_stock else self._budget.reserve)
 
     @property
     def tolerance(self) -> float:
