@@ -273,7 +273,7 @@ class BatchRun:
             except Restart as restart:
                 situation.count_retry(entry, str(restart))
                 return None
-            if plan and (best is None or plan.fit.time < best[1].fit.time):
+            if plan and (best is None or plan.fit.total_time < best[1].fit.total_time):
                 best = entry, plan
         if best is None:
             raise refusal(self._report(), situation, self._loader.planner)

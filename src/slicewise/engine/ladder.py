@@ -117,6 +117,10 @@ def _whole_checkpointed(now: Situation) -> bool:
     return now.sized and is_allowed and now.remedies.can_save(now.step)
 
 
+def _spares_many_slices(now: Situation) -> bool:
+    return _whole_checkpointed(now) and now.cuttable and now.planner.has_slow_slices(now.step, now.samples)
+
+
 def _may_slice(now: Situation) -> bool:
     return now.cuttable and now.step.mode != "manual" and not now.asked.recompute and now.objection is None
 
@@ -171,6 +175,11 @@ def _is_short(now: Situation) -> bool:
     return now.settings.slices is not None and now.met(Cause.TOO_LARGE)
 
 
+def _was_quick(now: Situation) -> bool:
+    """The last batch needed no dear rung. What a CPU's libraries have taken since is not worth one."""
+    return _is_short(now) and now.planner.last_time < TIMES[Variant.CHECKPOINTED]
+
+
 def _is_crowded(now: Situation) -> bool:
     """Not one sample fits, and optimizer state that could move takes more than activations get.
 
@@ -198,11 +207,13 @@ LADDER: tuple[Rung | Relief, ...] = (
     Rung("windows", "windows", Variant.PLAIN, _windows),
     Rung("trimmed slices", "accumulate", Variant.TRIMMED, _trimming),  # less work than the whole batch
     Rung("whole", "whole", Variant.PLAIN, _whole),
+    Rung("whole, checkpointed", "whole", Variant.CHECKPOINTED, _spares_many_slices),
     Rung("slices", "accumulate", Variant.PLAIN, _slices),
     Rung("whole, checkpointed", "whole", Variant.CHECKPOINTED, _whole_checkpointed),
     Relief("defer logits", _is_short, TIMES[Variant.PLAIN]),
     Relief("offload optimizer state", _is_crowded),
     Rung("recompute", "recompute", Variant.PLAIN, _recompute, TIMES[Variant.PLAIN]),
+    Relief("give up the reserve", _was_quick),
     Rung("blocks in slices", "recompute", Variant.BLOCKS, _blocks, TIMES[Variant.PLAIN]),
     Rung("blocks in slices, offloaded", "recompute", Variant.OFFLOADED_BLOCKS, _offloaded_blocks, TIMES[Variant.PLAIN]),
     Rung(

@@ -166,6 +166,7 @@ class LoaderState:
         compares = self.routine.is_due or self._passed % _BETWEEN_COMPARISONS == 0
         self.planner.probes.edits_batch |= start.learn(values=compares)
         self._passed += 1
+        self.planner.last_time = plan.fit.time
         plan.route.update(plan, None)
 
     def failed(self, samples: Samples, plan: Plan | None, extent: AttemptSize | None, failure: Rejection) -> None:

@@ -24,6 +24,7 @@ from slicewise.planning.probes import MemoryProbes
 from slicewise.planning.profiles import FORWARD, Needs, Profiles
 from slicewise.planning.remedies import Remedies
 from slicewise.planning.room import Room
+from slicewise.planning.speeds import SliceTimes
 from slicewise.rejection import Cause, Rejected, Rejection, Restart, repeatable_errors
 from slicewise.replay.blocks import is_compiled
 from slicewise.replay.savings import Savings, Shortfall
@@ -45,6 +46,7 @@ class Fit:
         cut: The slices.
         savings: What to checkpoint and offload; None if the slices fit without.
         time: The predicted time, where a plain step takes 1.
+        overhead: What launching the operations again for each slice adds to that.
         backoff: Learns how the attempt fares.
         size: The size of the attempt, in the unit of `backoff`.
     """
@@ -54,6 +56,12 @@ class Fit:
     time: float = 1
     backoff: Backoff | None = None
     size: float = 0
+    overhead: float = 0
+
+    @property
+    def total_time(self) -> float:
+        """What plans are compared by."""
+        return self.time + self.overhead
 
     def learn(self, failure: Rejection | None) -> None:
         """The attempt has passed, or failed."""
@@ -72,12 +80,13 @@ class Planner:
         room: The memory that an attempt may take.
         probes: Measure the step.
         kept: Bytes for each sample that stay until the batch ends, beside its outputs.
+        last_time: The predicted time of the last batch that ran; infinite before the first.
         refused: The finest cut of this batch, if even that does not fit.
     """
 
     def __init__(self, settings: SliceSettings, room: Room, remedies: Remedies) -> None:
         self.size, self.room, self.remedies, self.probes = settings.size, room, remedies, MemoryProbes()
-        self.kept = 0.0
+        self.kept, self.last_time = 0.0, math.inf
         self.refused: Cut | None = None
         self.settings, self._multiple_of = settings, settings.multiple_of
         self._is_prepared = self._has_run_out = self._distrusts = False
@@ -88,6 +97,7 @@ class Planner:
     def forget(self) -> None:
         """The step's work has changed, so measure anew."""
         self._curves, self._cut = Curves(self.room.device), None
+        self._times = SliceTimes(self.room.device)
         self._profiles: dict[bool, Profiles] = defaultdict(partial(Profiles, self.remedies.activations))
         self._backoffs: dict[Hashable, Backoff] = {}
         self._rehearsed: dict[Hashable, list[Shape]] = defaultdict(list)
@@ -193,7 +203,8 @@ class Planner:
             return cut
         fit = self._with_savings(step, finest, gradients=0)
         # The smallest slices leave a device idle, so routes that run the forward pass twice come first.
-        return replace(fit, time=fit.time + FORWARD) if isinstance(fit, Fit) else fit
+        overhead = self.overhead(samples, len(finest.slices))
+        return replace(fit, time=fit.time + FORWARD, overhead=overhead) if isinstance(fit, Fit) else fit
 
     def trimmed(self, step: Step, samples: Samples, padding: Padding) -> Fit | Rejection:
         """Slices that are sorted by length, and fit without their padding."""
@@ -206,7 +217,17 @@ class Planner:
 
     def plain(self, cut: Cut) -> Fit:
         """A cut that runs without savings."""
-        return Fit(cut, backoff=self.backoff("slices"), size=work(*cut.heaviest()))
+        overhead = self.overhead(cut.samples, len(cut.slices))
+        return Fit(cut, backoff=self.backoff("slices"), size=work(*cut.heaviest()), overhead=overhead)
+
+    def overhead(self, samples: Samples, slices: float) -> float:
+        """The time that running so many slices adds, where a plain step takes 1."""
+        return self._times.overhead(work(samples, samples.count), slices)
+
+    def has_slow_slices(self, step: Step, samples: Samples) -> bool:
+        """Whether the slices that fit are so many that running the forward pass twice would clearly be quicker."""
+        cut = self._plain_cut(step, samples)
+        return isinstance(cut, Cut) and self.overhead(samples, len(cut.slices)) > 1.5 * FORWARD
 
     def _plain_cut(self, step: Step, samples: Samples) -> Cut | Rejection:
         if self._cut is None or self._cut[0] is not samples:
@@ -280,7 +301,8 @@ class Planner:
 
     def _trace(self, step: Step, samples: Samples, room: float, count: int) -> list[float]:
         try:
-            return self.probes.trace(step, samples, room, self.kept, count)
+            timing = self._times.measuring(work(samples, samples.load(range(count))))
+            return self.probes.trace(step, samples, room, self.kept, count, timing)
         except Exception as error:
             if is_out_of_memory(error) and not isinstance(error, OverBudget):
                 self.backoff("slices").failed(work(samples, count), by_meter=False)

@@ -97,9 +97,11 @@ class MemoryProbes:
             self.communicates |= running.collectives.count > 0
         return meter
 
-    def trace(self, step: Step, samples: Samples, limit: float, kept: float, count: int) -> list[float]:
+    def trace(
+        self, step: Step, samples: Samples, limit: float, kept: float, count: int, around: AbstractContextManager[Any]
+    ) -> list[float]:
         """What a slice of the first samples holds during each operation, if `kept` bytes of each one stay."""
-        meter = self.measure(step, samples, nullcontext(), limit, count)
+        meter = self.measure(step, samples, around, limit, count)
         taken, waiting = samples.take(range(count)), kept * count
         if step.transfer.ahead:
             waiting += step.transfer.ahead * sum(t.nbytes for t in tree.tensors(taken, True) if not t.is_sparse)

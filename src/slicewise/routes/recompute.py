@@ -60,7 +60,11 @@ class RecomputeRoute(Route):
             least = max(self._least(fit.cut), _THINNEST * min(should_fit, guess) if planner.room.cap else 0)
             if not inside.rules_out(work(samples, least)):
                 size = max(least, min(guess, inside.ceiling / work(samples, 1)))
-                plan = Plan(self, variant, replace(fit, backoff=inside, size=work(samples, size)), size, outside=fit)
+                overhead = (
+                    0 if _savings(fit).sliced else (1 + FORWARD) * planner.overhead(samples, samples.count / size)
+                )
+                sized = replace(fit, backoff=inside, size=work(samples, size), overhead=overhead)
+                plan = Plan(self, variant, sized, size, outside=fit)
                 sliced, gradients = partial(self._sliced, step, plan, True), planner.room.before_gradients(step)
                 planner.rehearse(step, plan.fit, partial(self.update, plan), gradients, sliced)
                 return plan
