@@ -32,8 +32,8 @@ def run(setup: Setup) -> Section:
     ]
     method = f"""
         Steps that are all Python, as on a fast GPU: Hugging Face's Llama of 24 layers and its ResNet-50, at a toy
-        width, on {_SAMPLES} samples with fused AdamW. A sliced batch has {_SLICES} slices. Bulky state is tried on one small
-        layer, with a batch that fits.
+        width, on {_SAMPLES} samples with fused AdamW. A sliced batch has {_SLICES} slices. Bulky state is tried on
+        one small layer, with a batch that fits.
     """
     return Section(found, method)
 

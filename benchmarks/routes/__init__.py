@@ -96,7 +96,7 @@ def try_route(setup: Setup, route: str, folder: str, trials: tuple[str, ...] = t
         try:
             results[trial] = found = _compare(setup, jobs[trial], setup.pick(_BATCHES[trial], 2))
         except ChildProcessError as error:
-            print(f"{name}: {error}", flush=True)
+            print(f"{name}: {str(error).splitlines()[-1]}", flush=True)
             continue
         times = f"stock {duration(found.stock)}, by hand {duration(np.median(found.hand))}, first {found.first:.1f}x"
         print(f"{name}: {found.route}; {times}, later {found.later:.2f}x, all {found.total:.2f}x", flush=True)
