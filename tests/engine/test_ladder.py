@@ -333,5 +333,5 @@ def test_an_input_that_the_step_makes_differentiable_is_no_new_layer():
 def test_slices_that_are_mostly_overhead_give_way_to_checkpointing(length, route, monkeypatch):
     """Both would fit. Each slice launches every operation again, which tells only where those are small."""
     monkeypatch.setattr("slicewise.planning.speeds._NOTICEABLE", 0)  # so that a shallow network will do
-    got, _ = fit_capped(deep(), clips(32 if route == "whole" else 8, length, 1), 0.4, route=route)
+    got, _ = fit_capped(deep(depth=16), clips(32 if route == "whole" else 8, length, 1), 0.3, route=route)
     assert bool(got.reports[0].checkpointed) == (route == "whole")

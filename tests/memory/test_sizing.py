@@ -107,6 +107,7 @@ def test_the_growth_of_the_process_shrinks_slices_but_never_ends_a_run(monkeypat
     grown, data = [0], batches(1024, 1024, 1024, count=30)
     monkeypatch.setattr(device, "process_memory", lambda: grown[0])
     monkeypatch.setattr(budgets, "_REFRESH", -1)
+    monkeypatch.setattr(budgets, "_LEAST_FOLLOWED", 0)
 
     def run(memory):
         growing = LambdaCallback(on_train_batch_end=lambda *_: grown.append(grown.pop() + 2**30))
@@ -125,12 +126,14 @@ def test_the_growth_of_the_process_does_not_end_a_run_on_the_recompute_route(mon
     grown, data = itertools.count(0, 2**30), points(32, 32, 32)
     monkeypatch.setattr(device, "process_memory", lambda: next(grown))
     monkeypatch.setattr(budgets, "_REFRESH", -1)
+    monkeypatch.setattr(budgets, "_LEAST_FOLLOWED", 0)
     got = fit(Net(step), data, MicroBatch(8, memory="28MiB"), accelerator="cpu")
     assert distance(got.moved, fit(Net(step), data).moved) < ROUNDING
 
 
 def test_offloading_makes_room_for_the_growth_of_the_process(monkeypatch, tmp_path):
     monkeypatch.setattr(budgets, "_REFRESH", -1)
+    monkeypatch.setattr(budgets, "_LEAST_FOLLOWED", 0)
 
     def peak(growth):
         grown = itertools.chain([0], itertools.repeat(growth))

@@ -116,7 +116,7 @@ def test_a_cap_just_above_stocks_peak_changes_nothing():
     data = clips(8, 128, 4)
     want = fit(deep()(), data, stock := Peaks(), accelerator="cpu")
     held = 3 * sum(p.nbytes for p in want.module.parameters()) + data[0][0].nbytes
-    got = fit(deep()(), data, MicroBatch(memory=int(1.03 * (held + stock.most))), route="whole", accelerator="cpu")
+    got = fit(deep()(), data, MicroBatch(memory=int(1.01 * (held + stock.most))), route="whole", accelerator="cpu")
     assert torch.equal(got.moved, want.moved)
     assert [len(calls) for calls in got.calls] == [1] * 4
 

@@ -74,7 +74,7 @@ class BatchRun:
         self.backward = ResumableBackward(step.gradients, loader.in_pieces) if step.resumes else None
         self.hooks_ran = self._on_ladder = self._observed = False
         self._redo: Redo | None = None
-        self._shortages = 0
+        self._shortages = 0  # real ones; the meter counts nothing that an earlier attempt has left
         self._rung: Rung = STOCK
         self._plan: Plan | None = None
         self._extent: AttemptSize | None = None
@@ -232,7 +232,7 @@ class BatchRun:
         if failure is None:
             return
         if failure.is_shortage:
-            self._shortages += 1
+            self._shortages += failure.cause is Cause.OUT_OF_MEMORY and not isinstance(failure.error, OverBudget)
             release(self.step.device, thorough=self._shortages > 3)
         if start is not None:
             if self.hooks_ran and self._redo is None:

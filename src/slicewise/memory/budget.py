@@ -16,6 +16,7 @@ _GAPS = 0.05  # of a device, between the blocks of a full allocator
 _NEW_KERNELS = 1.5 * 2**20  # bytes that a CPU's libraries may add within a batch
 _MOST_GROWTH = 0.4  # of the cap; more than that is not training's doing
 _PROCESS_NOISE, _PROCESS_SLACK = 16 * 2**20, 0.05  # bytes and a share of the cap, by which a process's peak is unsure
+_LEAST_FOLLOWED = _PROCESS_NOISE  # no reserve could keep a process within a smaller cap
 _RESERVE_SHARES = (1, 0.5, 0)  # of what a CPU's libraries have taken, as less and less can be spared
 # A tensor needs a little more than the hole that its like has left in glibc's heap, so the heap can fill a limited
 # address space with holes. They stay for good, and large tensors must be kept out of it from the start.
@@ -52,6 +53,7 @@ class Budget:
         self._has = self._other = math.inf
         self._growth, self._shares = 0.0, list(_RESERVE_SHARES)
         self._mapped = 0
+        self._follows_process = device.type == "cpu" and (self.cap or 0) > _LEAST_FOLLOWED
         self._looked = -math.inf
         if device.type == "cpu" and devices.address_space() < _SMALL_ADDRESS_SPACE:
             devices.stop_heap_growth()
@@ -59,7 +61,7 @@ class Budget:
     def prepare(self, module: nn.Module, learns: bool) -> None:
         """Account for memory that will appear once work begins, and that is no slice's."""
         devices.claim_workspaces(self.device, backward=learns)
-        if self.cap and self.device.type == "cpu":  # pretrained weights are often mapped from their file
+        if self._follows_process:  # pretrained weights are often mapped from their file
             self._mapped = devices.file_backed(p for p in module.parameters() if p.requires_grad)
 
     def room(self, holdings: Holdings, spare: int = 0) -> float:
@@ -78,7 +80,7 @@ class Budget:
             has = held + spare + devices.available(self.device)
             if not 0.97 * has <= self._has <= 1.03 * has:  # small drifts must not change the slices' shapes
                 self._has = has
-            if self.cap and self.device.type == "cpu":
+            if self.cap and self._follows_process:
                 self._note_growth(held, self.cap)
         self.total = min(self.cap or math.inf, self._has)
         left = self.total - held - holdings.optimizer_to_come - holdings.gathered
@@ -86,7 +88,7 @@ class Budget:
         self.reserve = self.for_new_kernels = self.margin = 0
         if self.total == self.cap:
             growth = self._growth * self._shares[0]
-            if self.device.type == "cpu":
+            if self._follows_process:
                 self.for_new_kernels = min(_NEW_KERNELS, 2 * _LEAST_MARGIN * self.total)
             self.reserve = growth + self.for_new_kernels
             self.margin = max(_MARGIN * left - growth, _LEAST_MARGIN * left, 0)

@@ -140,7 +140,7 @@ class Planner:
         """Leave less room for a CPU's libraries. False if none was left for them."""
         if not self.room.give_up_reserve():
             return False
-        self._backoffs.clear()
+        self.forget()
         return True
 
     def distrust_predictions(self) -> bool:
@@ -148,6 +148,8 @@ class Planner:
         for backoff in self._backoffs.values():
             backoff.forget_earlier_batches()
         distrusted, self._distrusts = self._distrusts, True
+        if not distrusted and self.room.device.type != "cpu":  # its allocator counts what old cycles hold
+            release(self.room.device, thorough=True)
         return not distrusted
 
     def backoff(self, kind: Hashable, **options: Any) -> Backoff:

@@ -86,7 +86,7 @@ class AccumulateRoute(Route):
             self._padding.refuse(failure.detail)
         elif failure.rules_out_slices:
             self._last_failure = replace(failure, error=None, is_inherited=True)
-            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause or 2, _LONGEST_PAUSE)
+            self._pause, self._next_pause = self._next_pause, min(4 * self._next_pause or 4, _LONGEST_PAUSE)
 
     def _run(self, step: Step, cut: Cut, start: Rollback) -> Outcome:
         parts = SliceParts(step, cut)
