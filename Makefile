@@ -19,6 +19,7 @@ GPU_TESTS = tests/simulated_gpu $(shell grep -rl --include='test_*.py' 'mark\.gp
 .PHONY: demo test test-all test-simulated test-oldest test-newest lint bench gpu-check
 
 demo: $(VENV)/.installed-examples
+	$(RUN) examples/train.py fit --config configs/digits.yaml --trainer.callbacks+=slicewise.DryRun $(ARGS)
 	$(RUN) examples/train.py fit --config configs/digits.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev

@@ -7,6 +7,7 @@ TOPICS = (
     "losses",
     "routes",
     "recipes",
+    "dry",
     "host",
     "fullsize",
     "budget",
@@ -18,5 +19,5 @@ TOPICS = (
     "optimizer",
     "fsdp",
 )
-CPU_ONLY = ("routes", "recipes", "fsdp")  # budgets of a few MiB; two ranks, which would need two cards
+CPU_ONLY = ("routes", "recipes", "dry", "fsdp")  # budgets of a few MiB; two ranks, which would need two cards
 CUDA_ONLY = ("fullsize",)  # a CPU would take hours

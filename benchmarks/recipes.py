@@ -113,13 +113,13 @@ def _compare_all(setup: Setup, recipes: Sequence[Recipe]) -> list[Result]:
 
 def compare(setup: Setup, recipe: Recipe) -> Result:
     """Train with stock Lightning, and then under the cap that follows from its peak."""
-    stock = _train(setup, recipe, None)
+    stock = train(setup, recipe, None)
     cap = stock.fixed + max(0, stock.peak - stock.fixed) // 3
     try:
         with tempfile.TemporaryDirectory() as folder:  # an accelerator offloads to the host
             directory = folder if setup.device == "cpu" else None
             callback = MicroBatch(memory=cap, multiple_of=recipe.multiple_of, offload_dir=directory)
-            ours = _train(setup, recipe, callback)
+            ours = train(setup, recipe, callback)
     except Exception as error:
         print(f"  {type(error).__name__}: {error}", flush=True)
         verdict = "**refused**" if isinstance(error, SlicingError) else f"**raised {type(error).__name__}**"
@@ -145,12 +145,12 @@ def _route(callback: MicroBatch) -> str:
     return ", ".join(words)
 
 
-def _count(setup: Setup, recipe: Recipe) -> int:
+def samples_of(setup: Setup, recipe: Recipe) -> int:
     return setup.pick(recipe.count, recipe.count // 4)
 
 
-def _train(setup: Setup, recipe: Recipe, callback: MicroBatch | None) -> Training:
-    build = partial(_build, recipe, _count(setup, recipe))
+def train(setup: Setup, recipe: Recipe, callback: MicroBatch | None) -> Training:
+    build = partial(build_run, recipe, samples_of(setup, recipe))
     callbacks = [callback] if callback else []
     prepare(setup, partial(build, copy.deepcopy(callbacks)))
     run = seeded(partial(build, callbacks))
@@ -161,7 +161,7 @@ def _train(setup: Setup, recipe: Recipe, callback: MicroBatch | None) -> Trainin
     return Training(used.peak, used.held + observer.state + batch, observer.seconds, observer.gradients)
 
 
-def _build(recipe: Recipe, count: int, callbacks: list[Callback]) -> Run:
+def build_run(recipe: Recipe, count: int, callbacks: list[Callback]) -> Run:
     np.random.seed(0)  # timm's Mixup draws from NumPy
     module, batch = recipe.workload(count)
     return Run(module.train(), None, callbacks, loader=_Copies(batch))

@@ -87,6 +87,8 @@ class DataLimit(Callback):
 def rehearse(trainer, module):
     """Run one batch on a copy of the module: libraries load code, compile kernels and start threads on first use."""
     callbacks = [callback for callback in trainer.callbacks if from_slicewise(callback)]
+    if any(type(callback).__name__ == "DryRun" for callback in callbacks):
+        return  # nothing trains, so there is no peak to measure
     loaders = trainer.datamodule.train_dataloader(), trainer.datamodule.val_dataloader()
     logging.disable(logging.WARNING)
     try:

@@ -41,7 +41,7 @@ class Report(Callback):
             if isinstance(meter, PeakMemory):
                 peak = "not measured" if meter.peak is None else f"{meter.peak / 2**20:.1f} MiB"
                 lines.append(f"Peak memory: {peak}, budget: {self.budget or 'none'} ({meter.method}).")
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and trainer.global_step:  # a dry run makes no step
             print("", *lines, sep="\n")
 
 

@@ -1,6 +1,6 @@
 """Runs an example: `python examples/train.py fit --config configs/digits.yaml`.
 
-Add `--stock` to run the same config without slicewise.
+Add `--stock` to run the same config without slicewise, or `--trainer.callbacks+=slicewise.DryRun` for a dry run.
 """
 
 import sys

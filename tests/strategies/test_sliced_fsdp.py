@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
-from slicewise import MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
+from slicewise import DryRun, MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
 from tests.sharding import ranks
 from tests.strategies.test_ddp import free_port
 from tests.support import ROUNDING, Net, distance, fit, make_trainer, needs, points, serve
@@ -115,6 +115,7 @@ def ignore_a_weight(m):
 @pytest.mark.parametrize(
     ("build", "callbacks", "arguments", "words"),
     [
+        (Net, [DryRun()], {}, "DryRun does not support sharded weights"),
         (Net, [TruncatedBPTT(2)], {}, "`TruncatedBPTT`. Remove it"),
         (Net, [MicroBatch(recompute=True)], {}, "`recompute`. Leave it out"),
         (Net, [], {"data_parallel_size": 2}, "`data_parallel_size` is 2"),

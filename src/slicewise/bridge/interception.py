@@ -291,6 +291,7 @@ class Interception:
                 except CapTooLow as refusal:
                     if self._closure.batch:
                         self._closure.batch.close(refusal)
+                    self.engine.notices.info("the batch does not fit. Looking for the least `memory` that would do.")
                     complete = self.dry_fits(step).completed(refusal)
                 raise complete
         except StepFailed as failed:

@@ -34,7 +34,9 @@ from slicewise.step.step import Step
 from slicewise.stopwatch import Display
 from slicewise.updates.manager import Updates
 
-_PRECISION = 1.03  # between the least memory that is named and one that was refused
+PRECISION = 1.03
+"""The search ends at a cap that trains, and is at most this many times one that was refused."""
+_SAFETY = 1.01  # at the very edge, the outcome depends on the order in which plans were tried
 
 
 class DryFit:
@@ -178,7 +180,7 @@ class DryFits:
         Without a cap that is known to be `enough`, ever longer strides go up to one.
         """
         held = self.step.holdings(None)
-        low, stride = max(refused, held.weights, 1024), _PRECISION
+        low, stride = max(refused, held.weights, 1024), PRECISION
         while enough is None:
             cap = rounded_up(low * stride)
             if self.trains_in(cap):
@@ -187,9 +189,9 @@ class DryFits:
                 return None
             else:
                 low, stride = cap, min(stride**2, 4)
-        while enough > _PRECISION * low and (cap := rounded_up(math.sqrt(low * enough))) < enough:
+        while enough > PRECISION * low and (cap := rounded_up(math.sqrt(low * enough))) < enough:
             low, enough = (low, cap) if self.trains_in(cap) else (cap, enough)
-        return enough
+        return rounded_up(_SAFETY * enough)
 
     def completed(self, refusal: CapTooLow) -> DoesNotFit:
         """The refusal of the batch, with the least cap that would do."""

@@ -69,7 +69,8 @@ class DryRunResult:
         lines = [f"Stock Lightning needs {readable(self.stock)}:"]
         lines += [f"{readable(size):>12}  {name}" for size, name in largest_first]
         if self.largest_batch:
-            lines.append(f"A batch of about {self.largest_batch:,} would run whole in {readable(self.budget)}.")
+            about = self.largest_batch - self.largest_batch % 10 ** max(len(str(self.largest_batch)) - 2, 0)
+            lines.append(f"A batch of about {about:,} would run whole in {readable(self.budget)}.")
         elif self.largest_batch == 0:
             lines.append(f"Not one sample would run whole in {readable(self.budget)}.")
         return lines

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from slicewise.batch.one_piece import known_count
-from slicewise.dry.fits import DryFits
+from slicewise.dry.fits import PRECISION, DryFits
 from slicewise.dry.result import DryRunResult, Option
 from slicewise.dry.stock import Stock
 from slicewise.dry.undone import gradient_of, seconds_of
@@ -22,7 +22,7 @@ from slicewise.step.step import Step
 
 _ROWS = 5
 _APART = 1.15  # rows that are closer in memory tell nothing new
-_MARGIN = 1.05  # over a peak, for the cap under which the planner would choose the same
+_MARGIN = 1.07  # over a peak, for the cap under which the planner would choose the same
 
 
 def survey(fits: DryFits) -> DryRunResult:
@@ -39,11 +39,11 @@ def survey(fits: DryFits) -> DryRunResult:
         fits.capacity(),
         fits.own_cap,
     )
-    top = rounded_up(min(1.02 * (needed or math.inf), capacity))
+    top = rounded_up(min(_MARGIN * (needed or math.inf), capacity))
     first = _option(fits, check, top)
     least = fits.least(enough=first.memory) if first else fits.least(refused=top)
     options = [first] if first else []
-    for memory in _caps(top, least, cap) if least else ():
+    for memory in _caps(top, least, cap) if least and not (first and least >= first.memory) else ():
         if option := _option(fits, check, memory, tightens=memory not in (cap, least)):
             options.append(option)
     if not options:
@@ -73,17 +73,21 @@ def _caps(top: int, least: int, own: float | None) -> list[int]:
 
 def _option(fits: DryFits, check: "_Check", cap: int, tightens: bool = True) -> Option | None:
     """What runs under a cap, with seconds for its slowdown. If it `tightens`, under no more than that needs."""
-    lower = cap
+    option = None
     with fits.under(cap) as fit:
         report = fit.start()
-        if tightens and report.peak and _MARGIN**2 * report.peak < cap:
-            lower = rounded_up(_MARGIN * report.peak)
-        else:
-            seconds = seconds_of(fits.step, partial(fit.run, fits.step.batch))
-            return Option(cap, report.route, _how(report), seconds, check.error(fit.run))
-    if lower == cap:
-        return None
-    return _option(fits, check, lower, tightens=False) or _option(fits, check, cap, tightens=False)
+        seconds = seconds_of(fits.step, partial(fit.run, fits.step.batch))
+        option = Option(cap, report.route, _how(report), seconds, check.error(fit.run))
+    return _tightened(fits, option, report.peak) if option and tightens else option
+
+
+def _tightened(fits: DryFits, option: Option, peak: int | None) -> Option:
+    """The same under a cap just above its peak, if that is much lower and the batch runs in the same way there."""
+    if peak and PRECISION * (cap := rounded_up(_MARGIN * peak)) < option.memory:
+        with fits.under(cap) as fit:
+            if _how(fit.start()) == option.how:
+                return replace(option, memory=cap)
+    return option
 
 
 def _distinct(options: list[Option], own: float | None) -> list[Option]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from slicewise.state.collectives import Collectives
 from slicewise.state.compare import Sketch
 from slicewise.state.gradients import take
-from slicewise.state.patch import patched
+from slicewise.state.patch import overridden
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, trial
@@ -35,8 +35,8 @@ def undone(step: Step, purpose: Purpose) -> Iterator[None]:
         stack.enter_context(step.function.muted())
         if manual:
             stack.enter_context(manual.disabled())
-            for optimizer in manual.optimizers if purpose == "gradient" else ():
-                stack.enter_context(patched(optimizer, "zero_grad", lambda *_, **__: None))
+            for kind in set(map(type, manual.optimizers)) if purpose == "gradient" else ():
+                stack.enter_context(overridden(kind, "zero_grad", lambda *_, **__: None))  # Lightning's wrappers too
         batch, module = Snapshot(None, step.batch), step.snapshot()
         if purpose == "time":
             running = Trial(module, RandomState(device), Collectives())

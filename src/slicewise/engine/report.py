@@ -23,7 +23,7 @@ class Report(Execution):
         samples: The samples that were found in the batch; None if it cannot be cut.
         axes: The sample axis of each part of the batch that has one, by its dotted path.
         checkpointed: The blocks whose activations were recomputed in backward.
-        offloaded: The bytes of activations that were planned to leave the device.
+        offloaded: The most bytes of activations that were off the device at once.
         offloaded_state: The bytes of optimizer state that wait off the device.
         deferred: The output layers whose logits were deferred.
         budget: The bytes that training may hold; None while nothing needs measuring.
@@ -75,7 +75,7 @@ class Report(Execution):
             samples=samples,
             axes=MappingProxyType(situation.samples.axes if samples else {}),
             checkpointed=savings.checkpointed,
-            offloaded=savings.offloaded,
+            offloaded=situation.remedies.activations.offloaded if savings.offloads else 0,
             offloaded_state=step.optimization.updates.offloaded if step.optimization.updates else 0,
             deferred=tuple(heads.layers) if heads else (),
             budget=int(room.total) if memory else None,

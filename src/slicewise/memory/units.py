@@ -40,7 +40,7 @@ class Cap:
 
 def spelled(size: float) -> str:
     """A figure for `memory` that is no less than a number of bytes, and at most 1% more."""
-    power, unit = (3, "GiB") if size >= 1024**3 else (2, "MiB") if size >= 1024**2 else (1, "KiB")
+    power, unit = (3, "GiB") if size > 1000 * 1024**2 else (2, "MiB") if size > 1000 * 1024 else (1, "KiB")
     number = int(size) / 1024**power
     scale = 100 if number < 10 else 10 if number < 100 else 1
     return f"{math.ceil(number * scale) / scale:g}{unit}"

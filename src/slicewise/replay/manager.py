@@ -95,6 +95,11 @@ class Activations:
         if self._offloader is not None:
             self._offloader.drain()
 
+    @property
+    def offloaded(self) -> int:
+        """The most bytes that were off the device at once, in the last block that offloaded."""
+        return self._offloader.most_away if self._offloader else 0
+
     def offload_capacity(self) -> float:
         """The most bytes that the host or the disk could take now."""
         return self._open_offloader().store.capacity()
@@ -121,7 +126,7 @@ class Activations:
     @contextmanager
     def _offloading(self, savings: Savings) -> Iterator[Offloader]:
         offloader = self._open_offloader()
-        offloader.in_flight = savings.in_flight
+        offloader.in_flight, offloader.most_away = savings.in_flight, 0
         quota = math.inf if savings.offload_all else savings.offloaded
         with patched(offloader, "quota", quota), saved_tensors_hooks(offloader.pack, offloader.unpack):
             try:

@@ -42,6 +42,7 @@ class Offloader:
     Attributes:
         quota: Tensors stay on the device once this many bytes are away.
         in_flight: The most bytes that are still being sent, or that have been fetched before they are needed.
+        most_away: The most bytes that have been away at once.
     """
 
     only_moves = True  # so it need not be hidden from a replay: see `graph.own_saved_tensors`
@@ -49,7 +50,7 @@ class Offloader:
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store = store
         self.quota: float = math.inf
-        self.in_flight = 0
+        self.in_flight = self.most_away = 0
         self._device = device
         self._away = 0
         self._numbers = count()
@@ -107,6 +108,7 @@ class Offloader:
         place, sent = self.store.put(data)
         parcel = _Parcel(storage, version, next(self._numbers), place, sent)
         self._away += parcel.size
+        self.most_away = max(self.most_away, self._away)
         weakref.finalize(parcel, self._forget, parcel.size)
         self._stack.append(weakref.ref(parcel))
         self._leaving.append((data, sent))
