@@ -206,3 +206,12 @@ def test_a_replay_is_compared_without_the_rules_of_a_subclass():
         return Net(lambda m, batch: F.cross_entropy(m.body(batch[0].as_subclass(Tagged)), batch[1]))
 
     fit_both(make, points(12, 12), MicroBatch(4, recompute=True), route="recompute")
+
+
+def test_the_hooks_that_a_compiler_registers_while_it_traces_do_not_rule_out_slices():
+    def build():
+        torch.manual_seed(0)
+        return Net(None, torch.compile(nn.Sequential(nn.Linear(12, 12), nn.Tanh()), backend="aot_eager"))
+
+    torch.compiler.reset()
+    fit_both(build, points(20), MicroBatch(5), route="slices")

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-_NOT_THE_USERS = ("slicewise.", "torch.distributed.")
+# The last registers hooks on the graph that it traces, whenever torch.compile meets a new shape.
+_NOT_THE_USERS = ("slicewise.", "torch.distributed.", "torch._functorch._aot_autograd.")
 
 
 def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:
