@@ -45,6 +45,26 @@ def test_a_line_that_comes_to_mix_samples(name):
     like_stock(step, [SLICES, ONE_CALL], TWICE, 3, rows=12)
 
 
+class Filling(nn.Module):
+    """Puts a sample's first two features in place of those that are large."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.last(x.masked_scatter(x > 5, x[:, :2] * 1))
+
+
+@pytest.mark.parametrize("row", [0, 5], ids=["the first slice", "a later slice"])
+def test_a_rule_that_reads_values_is_asked_in_every_call(row):
+    batches = points(12, 12)
+    for x, _ in batches:
+        x[:, 2:] += 10
+    batches[1][0][row, 3] = 0
+    like_stock(lambda m, x, y: mean(m, m.filling(x), y), [SLICES, ONE_CALL], batches, 4, rows=12, filling=Filling())
+
+
 def test_a_line_that_comes_to_write_to_state():
     def step(m, x, y):
         (m.total if m.global_step else m.total.clone()).add_(1)

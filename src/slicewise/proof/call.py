@@ -59,15 +59,17 @@ class Call:
         args: Its positional arguments.
         tensors: Its inputs.
         out: Its first result.
+        is_by_value: The rule has looked at values, so its answer holds for this call alone.
     """
 
-    __slots__ = ("_kwargs", "_splits", "args", "operation", "out", "tensors")
+    __slots__ = ("_kwargs", "_splits", "args", "is_by_value", "operation", "out", "tensors")
 
     def __init__(
         self, operation: Operation, args: Any, kwargs: Any, tensors: list[Tensor], splits: dict[int, Split], out: Tensor
     ) -> None:
         self.operation, self.tensors, self.out = operation, tensors, out
         self.args, self._kwargs, self._splits = args, kwargs, splits
+        self.is_by_value = False
 
     def __getitem__(self, name: str | int) -> Any:
         """An argument by name or position; None if the operator has none of that name."""
@@ -82,6 +84,11 @@ class Call:
     def first_split(self) -> tuple[Tensor, Split]:
         """The first input that is split, and its role."""
         return next((tensor, role) for tensor in self.tensors if (role := self.split(tensor)))
+
+    def count(self, mask: Tensor) -> int:
+        """How many elements a mask selects. It is a host-device sync."""
+        self.is_by_value = True
+        return int(mask.count_nonzero())
 
     def only(self, *tensors: Tensor | None) -> None:
         """Require that no other input is split. One that is given twice, as in `conv1d(x, x)`, counts twice."""

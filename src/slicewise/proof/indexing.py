@@ -151,7 +151,7 @@ def _masked_scatter(call: Call) -> Answer:
     role, source = call.aligned([call[0], call["mask"]], call.out.shape), call.split(call["source"])
     if role[:2] != (0, 1) or source is None or source[:2] != (0, 1):
         raise Mixes("hands out values in the order of the batch")
-    if call["mask"].expand(call.out.shape).count_nonzero() != call["source"].numel():  # a host-device sync
+    if call.count(call["mask"].expand(call.out.shape)) != call["source"].numel():
         raise Mixes("leaves values over for later samples")
     return role
 
@@ -173,8 +173,8 @@ def _index_put(call: Call) -> Answer:
         same_for_all(values, dim)
         return rows
     dim, count = (0, 1) if dim < 0 else (dim, values.shape[role.dim])  # `x[index] = values` drops the axis of one row
-    if length is None and count == 1:  # it may have been broadcast. Finding out is a host-device sync
-        length = int(next(index for index in call["indices"] if index is not None).count_nonzero())
+    if length is None and count == 1:  # it may have been broadcast
+        length = call.count(next(index for index in call["indices"] if index is not None))
     if (role.dim, role.order) != (dim, written.order) or length not in (None, count):
         raise Mixes(COMPARES)
     return rows

@@ -78,7 +78,7 @@ class Prover:
             with closing(proof), watching():
                 try:
                     result = attempt(proof)
-                    proof.remember()
+                    proof.probes.remember()
                     self.memo.is_old = True
                     return result
                 except Again:
@@ -163,10 +163,6 @@ class Proof:
         """End this pass. `Prover.prove` undoes it and makes another, with what this one has found."""
         self.runs_again = True
         raise Again
-
-    def remember(self) -> None:
-        """The batch has held, so what its probes have shown holds for others like it."""
-        self.probes.remember()
 
     def share_of(self, run: Run) -> float:
         """How much of the batch a part is."""

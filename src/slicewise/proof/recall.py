@@ -75,7 +75,7 @@ def _describe(values: Iterable[Any], marks: Marks, parts: list[Any], storages: l
             except (RuntimeError, NotImplementedError):  # it is sparse or nested
                 return False
             role, is_own = marks.look_up(value, storage, layout)
-            if role is not None and type(role) is not Split:
+            if role is not None and (type(role) is not Split or role.selected):
                 return False
             parts += role, is_own, layout, value.dtype
         elif kind in _ATOMS:

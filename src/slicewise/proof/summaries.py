@@ -102,10 +102,9 @@ class Summaries:
         with torch._C.DisableTorchFunction():
             given = _described(trace, (*args, *kwargs, *kwargs.values()))
         key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
-        followed = (
-            partial(vouched, trace, type(layer).__name__, call, (args, kwargs)) if layer in self._vouched else call
-        )
-        return calls.make(layer, key, followed, call)
+        if layer in self._vouched:
+            return calls.make(layer, key, partial(vouched, trace, type(layer).__name__, call, (args, kwargs)), call)
+        return calls.make(layer, key, call, call)
 
 
 class _Recorder:
@@ -121,7 +120,8 @@ class _Recorder:
         # A rest has all that its call has had so far, so nothing in that may differ from slice to slice.
         has_rests = self._by_position and not (trace.columns or trace.has_graphs or trace.has_selections)
         if has_rests and outer and outer.events != trace.events and outer.has_gradients == torch.is_grad_enabled():
-            self._running[-1] = _Stretch(trace, ("rest", key), (layer, outer.layers[1]), outer.visit.parent)
+            owner = outer.layers[1]
+            self._running[-1] = _Stretch(trace, (id(owner), key), (layer, owner), outer.visit.parent)
         parent = marks.visit
         self._running.append(_Stretch(trace, key, (layer, layer), parent))
         try:
@@ -150,40 +150,35 @@ class _Recorder:
         return {key: summary for key, summary in found if key not in unclean}
 
 
+class _Call(ExitStack):
+    """A call that is running, and the stretch that is skipped until it ends."""
+
+    skipped: _Summary | None = None
+
+
 class _Skipper:
     """Makes the calls of a trace, and steps aside for the stretches that are `known`."""
 
     def __init__(self, trace: Trace, known: dict[Hashable, _Summary], may_step_aside: Any) -> None:
         self._trace, self._known, self._may_step_aside = trace, known, may_step_aside
-        self._running: list[tuple[nn.Module, ExitStack, list[_Summary]]] = []
+        self._running: list[tuple[nn.Module, _Call]] = []
 
     def make(self, layer: nn.Module, key: Hashable, followed: Callable[[], Any], plain: Callable[[], Any]) -> Any:
-        skipped: list[_Summary] = []
-        with ExitStack() as stack:
-            self._running.append((layer, stack, skipped))
-            stack.callback(self._running.pop)
-            is_aside = self._step_aside(("rest", key), self._running[-2:-1]) or self._step_aside(
-                key, self._running[-1:]
-            )
-            output = plain() if is_aside else followed()
-        for summary in skipped:
-            _apply(summary, self._trace, output)
+        if self._running and self._steps_aside((id(self._running[-1][0]), key), self._running[-1][1]):
+            return plain()
+        with _Call() as call:
+            self._running.append((layer, call))
+            call.callback(self._running.pop)
+            output = plain() if self._steps_aside(key, call) else followed()
+        if call.skipped:
+            _apply(call.skipped, self._trace, output)
         return output
 
-    def _step_aside(self, key: Hashable, calls: list[tuple[nn.Module, ExitStack, list[_Summary]]]) -> bool:
-        """Do so until the end of a call, if there is one, and if a stretch is known that ends with it."""
-        summary = self._known.get(key)
-        for layer, stack, skipped in calls:
-            if (
-                summary
-                and summary.layers[1] is layer
-                and self._may_step_aside()
-                and not _has_python_numbers(self._trace)
-            ):
-                stack.enter_context(self._trace.aside())
-                skipped.append(summary)
-                return True
-        return False
+    def _steps_aside(self, key: Hashable, until: _Call) -> bool:
+        if key in self._known and self._may_step_aside() and not _has_python_numbers(self._trace):
+            until.enter_context(self._trace.aside())
+            until.skipped = self._known[key]
+        return until.skipped is not None
 
 
 def _apply(summary: _Summary, trace: Trace, output: Any) -> None:

@@ -334,15 +334,15 @@ class Trace(Interceptor):
         call = Call(operation, args, kwargs, tensors, splits, results[0])
         if found is None and splits:
             found = self._by_rule(call, by)
+            self.events += call.is_by_value
         elif found is None and (name in _FACTORIES or name == "repeat"):
             found = self._made(call, by)
         if type(found) is Mixed and not self.strict and not results[0].ndim and is_reduction(call):
             is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
             self.run.compares_samples |= is_trained and found.reason in (COMPARES, _STATISTIC)
             found = REDUCES
-        if torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
-            self.one_offs += 1
-            found = replace(found, selected=True) if type(found) is Mixed else found
+        if type(found) is Mixed and torch.Tag.dynamic_output_shape in operation.tags and _is_selection(call):
+            found = replace(found, selected=True)
         if type(found) in (Reduced, list):
             pairs = zip(found if type(found) is list else [found], results, strict=False)
             found = [self._reduced(call, results, out, one, by) if type(one) is Reduced else one for one, out in pairs]

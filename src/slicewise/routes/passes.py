@@ -105,10 +105,11 @@ class Sweep:
 
         @contextmanager
         def probe(size: int) -> Iterator[Function]:
-            with self.step.trial(), self.step.norms.silent(size), self.room.limiting(self.step):
+            with self.step.trial(), self.step.norms.silent(size), limiting(self.step):
                 yield partial(self._call, other(size), True)
 
         proof = self.proof
+        limiting: Any = nullcontext if proof.probes.is_frugal else self.room.limiting
         run = proof.follow(partial(self._call, part, False), probe)
         self.step.transfer.copy_ahead()
         outputs = {path: leaf for path, leaf in run.leaves.items() if path[0] == "output" and path in run.roles}

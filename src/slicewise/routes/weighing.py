@@ -56,7 +56,7 @@ class Weighing:
                     self._summaries = None  # a submodule may have come to compute a part of the loss
                     return None
                 proof.certify(force=True)
-                proof.remember()
+                proof.probes.remember()
                 return ranks.denominators(proof)
 
         return results.pop(), denominators
