@@ -17,7 +17,7 @@ from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
 from slicewise.memory.optimizers import OptimizerNeeds
 from slicewise.memory.units import Cap
-from tests.capped import Peak, clips, pooled
+from tests.capped import Centre, Peak, clips, pooled
 from tests.support import ROUNDING, Net, classify, distance, fit, make_trainer, points, serve, weights
 
 CPU = torch.device("cpu")
@@ -89,6 +89,21 @@ def test_garbage_that_is_collected_during_a_batch_is_not_taken_for_its_peak():
     rooms = [report.memory["activations"] / 2**20 for report in run.reports]
     assert garbage.closed
     assert rooms[2:] == pytest.approx([rooms[1]] * 2, abs=8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be read")
+def test_what_compiling_takes_is_no_part_of_a_batchs_peak():
+    def backend(graph, _):
+        mmap.mmap(-1, 140 * 2**20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+        compiled.append(graph)
+        return graph
+
+    module, compiled = Net(None, Centre()), []
+    module.body[3].compile(backend=backend)
+    lower = LambdaCallback(on_train_batch_start=lambda *_: Path("/proc/self/clear_refs").write_text("5"))
+    run = fit(module, points(8, 8, 8), MicroBatch(memory="10MiB"), lower, route="whole", accelerator="cpu")
+    assert compiled
+    assert run.reports[2].memory["activations"] == pytest.approx(run.reports[0].memory["activations"], rel=0.01)
 
 
 def test_an_allocators_peak_above_the_cap_takes_room(monkeypatch):

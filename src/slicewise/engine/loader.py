@@ -151,6 +151,8 @@ class LoaderState:
         """Surrounds an attempt with the meter, if it needs one and could start again after being stopped."""
         if self._settings.slices is None:
             return nullcontext()
+        if self.room.cap and self._cap.is_new(extent):
+            self.room.note_new_shapes(self.planner.is_compiled(step))
         is_metered = not (self.unobservable or self.planner.cannot_meter(step)) and self._cap.must_meter(
             extent, as_stock
         )

@@ -36,7 +36,7 @@ class Budget:
         for_new_kernels: The least that is left to them, even by an attempt as stock.
         margin: The part of it that plans leave besides.
         peak: The real peak of the last batch that went over the cap.
-        new_shapes: The running batch has given the kernels shapes that they may not have met.
+        is_tuning: The running batch may compile code or try out kernels, so its peak says nothing of later ones.
     """
 
     def __init__(self, cap: Cap | None, device: torch.device) -> None:
@@ -45,7 +45,7 @@ class Budget:
         self.total = self.left = self.cap or math.inf
         self.reserve = self.for_new_kernels = self.margin = 0.0
         self.peak = self._batch = 0
-        self.new_shapes = False
+        self.is_tuning = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
         self._earlier_resident = 0
@@ -109,7 +109,7 @@ class Budget:
         earlier, self._earlier_peak = self._earlier_peak, None
         resident, self._earlier_resident = self._earlier_resident, 0
         peak = None if earlier is None else devices.peak(self.device)
-        tuned, self.new_shapes = self.new_shapes and devices.may_autotune(self.device), False
+        tuned, self.is_tuning = self.is_tuning, False
         if self.cap is None or earlier is None or peak is None or peak <= earlier or tuned:
             return
         tolerated = self.cap

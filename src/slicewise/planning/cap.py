@@ -88,15 +88,18 @@ class CapGuard:
             return as_stock and self._room.is_strict and not self.covers(extent)
         return not self.covers(extent, margin=_MOST_GROWTH if self._batches_vary and _is_due(self._batches) else 1)
 
+    def is_new(self, extent: AttemptSize) -> bool:
+        """Whether this is the first attempt of its size in a long while."""
+        if is_new := extent not in self._seen:
+            self._seen.append(extent)
+        return is_new
+
     @contextmanager
     def guarding(
         self, step: Step, extent: AttemptSize, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
     ) -> Iterator[None]:
         """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
         room, held, peak = self._room, 0, 0.0
-        if room.cap and extent not in self._seen:
-            self._seen.append(extent)
-            room.note_new_shapes()
         if metered:
             with ExitStack() as stack:
                 # The meter cannot see inside compiled code.

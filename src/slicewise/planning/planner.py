@@ -164,11 +164,15 @@ class Planner:
         """Whether running out of memory could not be made good, since the step updates weights or communicates."""
         return step.mode == "manual" or self.probes.communicates
 
-    def cannot_meter(self, step: Step) -> bool:
-        """Whether the meter must not stop a real attempt. It cannot see inside compiled code."""
+    def is_compiled(self, step: Step) -> bool:
+        """Whether the step, or any submodule, is compiled."""
         if self._is_compiled is None:
             self._is_compiled = step.function.is_compiled or any(map(is_compiled, step.module.modules()))
-        return self._is_compiled or step.sharded or self.cannot_retry(step)
+        return self._is_compiled
+
+    def cannot_meter(self, step: Step) -> bool:
+        """Whether the meter must not stop a real attempt. It cannot see inside compiled code."""
+        return self.is_compiled(step) or step.sharded or self.cannot_retry(step)
 
     def constraints(self, step: Step, samples: Samples) -> SliceConstraints:
         """What batch norm, `multiple_of`, the shortest of several loaders and the kernels allow."""

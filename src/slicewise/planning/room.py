@@ -104,9 +104,9 @@ class Room:
         updates = step.optimization.updates
         return updates is not None and updates.make_room(self.measured(step))
 
-    def note_new_shapes(self) -> None:
+    def note_new_shapes(self, is_compiled: bool) -> None:
         """The running batch gives the kernels shapes that they may not have met."""
-        self._budget.new_shapes = True
+        self._budget.is_tuning |= is_compiled or devices.may_autotune(self.device)
 
     def _count(self, step: Step) -> Holdings:
         held, updates = holdings(step), step.optimization.updates
