@@ -55,10 +55,10 @@ _COLUMNS = {
 def run(setup: Setup) -> Section:
     setup = replace(setup, threads=1)
     with tempfile.TemporaryDirectory() as folder:
-        results = {route: try_route(setup, route, folder) for route in CASES}
+        results = {route: try_route(setup, route, folder) for route in list(CASES)[:: setup.pick(1, 6)]}
     rows = [_worst(column, results) for column in _COLUMNS]
     done = [result for own in results.values() for result in own.values()]
-    error, runs = max(result.error for result in done), len(CASES) * len(_BATCHES)
+    error, runs = max(result.error for result in done), len(results) * len(_BATCHES)
     rows += [
         Row("runs that ended without an error", "", f"**{len(done)}** of {runs}", "all", len(done) == runs),
         Row("gradient error, worst", "stock", f"**{error:.0e}**", f"at most {_TOLERANCE:g}", error <= _TOLERANCE),
