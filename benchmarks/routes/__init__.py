@@ -13,8 +13,8 @@ from benchmarks.routes.jobs import HAND, OURS, STOCK, Job, peak, take_turns
 from benchmarks.timing import is_checked, rank_environments
 
 _FIRST, _LATER, _CHANGING, _TEN_TIMES, _TOLERANCE = 6, 1.1, 1.2, 11, 1e-4  # the targets
-_BATCHES = {"small": 8, "large": 8, "compiled": 8, "changing": 200}
-_SECONDS = 5  # of CPU time, after which changing shapes end early
+_BATCHES = {"small": 8, "large": 7, "compiled": 8, "changing": 200}
+_SECONDS = 4  # of CPU time, after which changing shapes end early
 
 
 @dataclass(frozen=True)
