@@ -15,8 +15,8 @@ from benchmarks.deep_models import Deep, checkpoint_by_hand, llama, torchvision_
 from benchmarks.harness import Build, Run, Setup, call, seeded
 from benchmarks.memory import Usage, measure, prepare
 from benchmarks.models import Supervised
-from benchmarks.page import Row, Section, mib, table
-from benchmarks.timing import Times, compare
+from benchmarks.page import Row, Section, duration, mib, table
+from benchmarks.timing import Times, compare, race
 from slicewise import ChunkedCrossEntropy, GhostBatchNorm, MicroBatch, SlicingError
 
 _STOCK, _HAND = "stock", "every block by hand"
@@ -83,6 +83,8 @@ def run(setup: Setup) -> Section:
             rows += [_row(model, budget, measured, times) for budget in budgets if budget.most]
             lines += [_line(model, name, measured, times) for name in measured.builds]
             results[model] = measured, times
+    few = count // 4
+    rows.append(_many_times_the_batch(setup, resnet18, few, setup.pick(10, 2)))
 
     columns = "model", "training", "activation memory", "peak / cap", "step time", "gradient error"
     tables = [table(columns, lines)]
@@ -93,7 +95,8 @@ def run(setup: Setup) -> Section:
         torchvision's ResNets train on {count} and {count // 2} images of {side}x{side}, and a Llama of 6 layers and
         width 256 on one sequence of {length:,} tokens. By hand, each block is checkpointed and the Llama's loss is
         chunked. In float32 a ResNet's gradient depends on rounding, so stock's own error is shown, with the samples
-        reversed. A target is met only within the cap, and within {_MARGIN} times that error or {_TOLERANCE:g}.
+        reversed. A target is met only within the cap, and within {_MARGIN} times that error or {_TOLERANCE:g}. The
+        larger batch starts from {few} images, and its time is that of its second step alone.
     """
     return Section(rows, method, tables)
 
@@ -117,6 +120,26 @@ def _line(model: str, name: str, measured: Measured, times: Times) -> list[str]:
         f"{times.ratio(name, _STOCK):.2f}x",
         "another result" if error is None else f"{error:.0e}" if error else "0",
     ]
+
+
+def _many_times_the_batch(setup: Setup, make: Callable[[int], Deep], count: int, times: int) -> Row:
+    benchmark = f"step time of ResNet-18 at {times} times the batch, in the activation memory of one"
+    large = partial(make, times * count)
+    one, memory = call(setup, _memory_of_one, setup, partial(make, count), times)
+    variants = {_STOCK: partial(_build, large), "ours": partial(_build, large, memory=memory)}
+    with race(setup, variants, every_step=True) as started:
+        started.run(1)
+        timed = started.run(1)
+    figure = f"**{timed.ratio('ours', _STOCK):.1f}x**: {duration(timed.median('ours'))}"
+    return Row(benchmark, timed.describe(_STOCK), f"{figure}, under a cap of {mib(one.activations)} for activations")
+
+
+def _memory_of_one(setup: Setup, make: Callable[[], Deep], times: int) -> tuple[Usage, int]:
+    """What stock takes for a batch, and the budget that leaves a larger batch as much for its activations."""
+    prepare(setup, partial(_build, make))
+    run = seeded(partial(_build, make))
+    used = measure(setup, run, steps=2)
+    return used, used.peak + (times - 1) * run.batch[0].nbytes
 
 
 def _plot(results: dict[str, tuple[Measured, Times]]) -> None:
