@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._python_dispatch import _get_current_dispatch_mode
-from torch.utils._python_dispatch import _pop_mode_temporarily as _without_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 from typing_extensions import override
 
 from slicewise.proof import signatures, views
@@ -206,14 +205,17 @@ class Trace(Interceptor):
         paused, self.paused = self.paused, True
         is_on_top = self.function_mode is not None and _get_current_function_mode() is self.function_mode
         is_alone = self.outer is None and _get_current_dispatch_mode() is self
+        function_mode = torch._C._pop_torch_function_stack() if is_on_top else None
+        if is_alone:
+            _pop_mode()
         try:
-            with (
-                _pop_mode_temporarily() if is_on_top else nullcontext(),
-                _without_mode() if is_alone else nullcontext(),
-            ):
-                yield
+            yield
         finally:
             self.paused = paused
+            if is_alone:
+                _push_mode(self)
+            if function_mode is not None:
+                torch._C._push_on_torch_function_stack(function_mode)
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from itertools import chain, compress, repeat
+from itertools import compress, repeat
 from pathlib import PurePath
 from typing import Any
 
@@ -241,14 +241,11 @@ class CopyGroup:
         views = [(one, *view) for one in self._containers if one.before for view in one.views()]
         self._owners: list[ShallowCopy] = [one for one, _, _ in views]
         self._views, self._members = [live for _, live, _ in views], [before for _, _, before in views]
-        self._all_members = list(chain.from_iterable(self._members))
 
     def touched(self) -> list[ShallowCopy]:
         """Those that have something to undo."""
         resized = compress(self._containers, map(operator.ne, map(len, self._live), self._lengths))
-        refilled: Iterable[ShallowCopy] = ()
-        if not all(map(operator.is_, chain.from_iterable(self._views), self._all_members)):
-            refilled = compress(self._owners, map(any, map(map, repeat(operator.is_not), self._views, self._members)))
+        refilled = compress(self._owners, map(any, map(map, repeat(operator.is_not), self._views, self._members)))
         return [one for one in dict.fromkeys((*resized, *refilled, *self._arrays)) if not one.untouched()]
 
 
