@@ -1,6 +1,7 @@
 """Holds back the step's calls of `self.log`, since the step may be called again for the same batch."""
 
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,30 +43,23 @@ class HeldLogs:
         self.logs.append(Log(name, float(copy) if isinstance(copy, bool) else copy, args, options))
 
 
-class _CallbackMetrics(MutableMapping[str, Any]):
+class _CallbackMetrics(UserDict[str, Any]):
     """Lightning's dictionary, as it would be had the held logs been passed on."""
 
     def __init__(self, stored: dict[str, Any], logs: list[Log]) -> None:
         self._stored, self._logs = stored, logs
 
-    def _held(self) -> dict[str, Log]:
-        held = {}
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        shown = dict(self._stored)
         for log in self._logs:
-            if log.options.get("on_step") is not False:
-                held[log.name] = log
+            value = log.value._forward_cache if isinstance(log.value, Metric) else log.value
+            if log.options.get("on_step") is not False and value is not None:  # None: a metric that was only updated
+                value = torch.as_tensor(value)
+                shown[log.name] = value if value.is_floating_point() else value.to(torch.get_default_dtype())
                 if log.options.get("on_epoch"):
-                    held[f"{log.name}_step"] = log
-        return held
-
-    def __getitem__(self, name: str) -> Any:
-        log = self._held().get(name)
-        if log is None:
-            return self._stored[name]
-        value = log.value._forward_cache if isinstance(log.value, Metric) else log.value
-        if value is None:  # a metric that was updated and not called
-            return self._stored.get(name)
-        value = torch.as_tensor(value)
-        return value if value.is_floating_point() else value.to(torch.get_default_dtype())
+                    shown[f"{log.name}_step"] = shown[log.name]
+        return shown
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._stored[name] = value
@@ -73,11 +67,5 @@ class _CallbackMetrics(MutableMapping[str, Any]):
     def __delitem__(self, name: str) -> None:
         del self._stored[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter({**self._stored, **self._held()})
-
-    def __len__(self) -> int:
-        return len(self._stored.keys() | self._held().keys())
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
+    def copy(self) -> Any:
+        return self.data

@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from slicewise.batch.prefetch import Prefetcher, link_to
+from slicewise.batch.prefetch import Prefetcher
 from slicewise.bridge import loop
 from slicewise.bridge.packages import Trainer
 from slicewise.memory.device import release_pinned
@@ -22,8 +22,8 @@ class HostTransfer(Transfer):
     def __init__(self, trainer: Trainer, prefetch: int, outputs_to_host: bool) -> None:
         super().__init__()
         self._trainer, self._outputs_to_host = trainer, outputs_to_host
-        own_transfer = loop.overrides_batch_hook(trainer, "transfer_batch_to_device")
-        self._prefetcher = Prefetcher(link_to(trainer.strategy.root_device, own_transfer), prefetch)
+        only_moves = not loop.overrides_batch_hook(trainer, "transfer_batch_to_device")
+        self._prefetcher = Prefetcher(trainer.strategy.root_device, prefetch, self.move, only_moves)
 
     def close(self) -> None:
         """Stop working ahead, and give back the pinned memory that it took."""
@@ -46,24 +46,20 @@ class HostTransfer(Transfer):
     @override
     @contextmanager
     def feed(self, parts: Sequence[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
-        self._prefetcher.begin(parts)
-        try:
-            yield timed("transfers")(lambda: self._prefetcher.next(self.move))
-        finally:
-            self._prefetcher.end()
-            self._prefetcher.link.drain()
+        with self._prefetcher.feed(parts) as next_part:
+            yield timed("transfers")(next_part)
 
     @override
     def copy_ahead(self) -> None:
-        self._prefetcher.copy_ahead(self.move)
+        self._prefetcher.copy_ahead()
 
     @override
     def retrieve(self, output: Any, wait: bool = False) -> Any:
         if not self._outputs_to_host:
             return output
-        output = self._prefetcher.link.to_host(output)
+        output = self._prefetcher.to_host(output)
         if wait:
-            self._prefetcher.link.drain()
+            self._prefetcher.wait_for_outputs()
         return output
 
     def _hook(self, name: str, *args: Any) -> Any:

@@ -73,6 +73,7 @@ class MicroBatch(EngineCallback):
         offload_dir: str | Path | None = None,
     ) -> None:
         forced, names = _recompute(recompute)
+        is_untrimmed = arguments.word(trim_padding) in (None, "none")
         self._settings = SliceSettings(
             size=None if arguments.word(size) == "auto" else arguments.integer("size", size, 1, ' or "auto"'),
             cap=None if arguments.word(memory) in (None, "none", "auto") else Cap.parse(memory),
@@ -80,9 +81,7 @@ class MicroBatch(EngineCallback):
             recompute=forced,
             submodules=names,
             batch_dim=arguments.axes("batch_dim", batch_dim),
-            mask=None
-            if arguments.word(trim_padding) in (None, "none")
-            else arguments.path("trim_padding", trim_padding),
+            mask=None if is_untrimmed else arguments.path("trim_padding", trim_padding),
             multiple_of=arguments.integer("multiple_of", multiple_of, 1),
             independent=_independent(independent),
             activations=ActivationSettings(

@@ -14,7 +14,7 @@ from slicewise.batch import tree
 from slicewise.memory.failures import users_code
 from slicewise.memory.meter import Meter
 from slicewise.state import gradients
-from slicewise.state.compare import Sketch, adds_up, close
+from slicewise.state.compare import Sketch, close
 from slicewise.state.trial import Trial, no_autocast
 from slicewise.step.result import StepResult, is_differentiable
 from slicewise.step.step import Step
@@ -39,10 +39,6 @@ class Observation:
     values: dict[str, Any]
     gradient: Tensor
 
-    def same_gradient(self, other: "Observation", bound: float) -> bool:
-        """Whether two calls gave the same gradient. One that is not finite shows nothing."""
-        return not self.gradient.isfinite().all() or adds_up(self.gradient, [other.gradient], bound)
-
     def difference(
         self, other: "Observation", bound: float, but: Container[str] = (), near: float | None = None
     ) -> str | None:
@@ -53,7 +49,8 @@ class Observation:
                 self.values.get(name), other.values.get(name), near if name == "the loss" else max(near, 1e-5)
             ):
                 return name
-        return None if self.same_gradient(other, bound) else "the gradient"
+        is_close = (self.gradient - other.gradient).norm() <= bound * other.gradient.norm()
+        return None if is_close or not self.gradient.isfinite().all() else "the gradient"  # NaN shows nothing
 
 
 def observe(step: Step, running: Trial, call: Callable[[], StepResult], backward: bool = True) -> Observation:

@@ -1,10 +1,9 @@
 """Tells a real difference between two runs from rounding."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
-from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -51,12 +50,6 @@ def _on_host(value: Array | float) -> Tensor:
     return tensor.as_subclass(Tensor) if is_plain(tensor) and type(tensor) is not Tensor else tensor
 
 
-def adds_up(whole: Tensor, parts: Sequence[Tensor], bound: float) -> bool:
-    """Whether the sketch of a gradient is the sum of some others, up to a relative `bound`. NaN adds up to nothing."""
-    stacked = torch.stack(list(parts))
-    return bool((whole - stacked.sum(0)).norm() <= bound * stacked.norm(dim=1).sum())
-
-
 def tolerance(module: nn.Module, device: torch.device) -> float:
     """The relative difference that rounding can explain between two runs. A float64 model may use float32 too."""
     own = {parameter.dtype for parameter in module.parameters()}
@@ -68,7 +61,7 @@ def tolerance(module: nn.Module, device: torch.device) -> float:
 class Sketch:
     """A few fixed projections of each gradient. They add up as gradients do, in no memory to speak of."""
 
-    _WIDTH, PROJECTIONS = 4096, 4
+    PROJECTIONS = 4
 
     def __init__(self) -> None:
         self._rows: dict[int, Tensor] = {}  # by position
@@ -77,14 +70,11 @@ class Sketch:
         """Add the gradient of the tensor at some position."""
         with _plain_arithmetic():
             dense = gradient.to_dense() if gradient.is_sparse else gradient
-            flat = (torch.view_as_real(dense) if dense.is_complex() else dense).flatten()
-            flat = flat if flat.dtype == torch.float64 else flat.float()
-            blocks = len(flat) // self._WIDTH
-            table = _table(max(blocks, self._WIDTH), self.PROJECTIONS, flat.device, flat.dtype)
-            body, rest = flat[: blocks * self._WIDTH], flat[blocks * self._WIDTH :]
-            row = rest @ table[: len(rest)]
-            if blocks:
-                row += (body.view(blocks, self._WIDTH) @ table[: self._WIDTH] * table[:blocks]).sum(0)
+            matrix = torch.atleast_2d(torch.view_as_real(dense) if dense.is_complex() else dense).flatten(1)
+            matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+            chance = torch.Generator().manual_seed(position)
+            left, right = (torch.randn(self.PROJECTIONS, n, generator=chance, device="cpu") for n in matrix.shape)
+            row = (left.to(matrix) @ matrix * right.to(matrix)).sum(1)
             self._rows[position] = row + self._rows.get(position, 0)
 
     def take(self, positions: int) -> Tensor:
@@ -95,14 +85,6 @@ class Sketch:
                 position, row = self._rows.popitem()
                 vector[position] = row.cpu()
             return vector.flatten()
-
-
-@lru_cache(maxsize=16)
-def _table(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Numbers in (-1, 1) without a pattern, from a hash: a generator would be neutralised or disturbed."""
-    index = torch.arange(1, rows * columns + 1)
-    hashed = (index * index % 1_000_003 * 48_271 + index * 69_621) % 65_521
-    return (hashed / 32_760.5 - 1).view(rows, columns).to(device, dtype)
 
 
 @contextmanager
