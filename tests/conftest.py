@@ -11,14 +11,18 @@ from tests.simulated_gpu import build
 
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
+gc.freeze()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the imported libraries would make every full collection take half a second
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """All that has been imported or compiled so far would make every full collection take half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

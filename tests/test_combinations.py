@@ -74,7 +74,8 @@ def test_any_combination_gives_the_update_of_the_whole_batch(
 ):
     parts -= {"windows"} if loss == "coupled" else set()  # refused, as tests/routes/test_windows.py shows
     dtype = torch.float64 if precision == "64" else torch.float32
-    data = [{"x": x, "y": y, "mask": y >= 0, "static": x[:, 0] * 2} for x, y in sequences(13, 14, 12, 7, dtype=dtype)]
+    batches = sequences(13, 14, 12, 7, length=5, dtype=dtype)
+    data = [{"x": x, "y": y, "mask": y >= 0, "static": x[:, 0] * 2} for x, y in batches]
 
     def run(by_hand, *callbacks, **options):
         plugins = [] if precision == "64" else [mixed(precision, 256.0)]

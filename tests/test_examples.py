@@ -1,6 +1,7 @@
 """Runs every config for a few steps, with the arguments that a user would type."""
 
 import codecs
+import gc
 import io
 import logging
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import Setup, call
+from tests.processes import launch
 from tests.support import needs
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +55,7 @@ def fit(config, *overrides, folder):
 def train(args, folder):
     from examples.train import main
 
+    gc.freeze()
     os.chdir(folder)
     sys.argv[1:] = []
     with redirect_stdout(io.StringIO()) as output:
@@ -157,7 +160,8 @@ def test_a_language_model_trains_on_two_ranks_with_sharded_weights(tmp_path):
     smaller = tmp_path / "smaller.yaml"
     smaller.write_text(re.sub(r"memory: \S+", "memory: 2MiB", (ROOT / "configs" / "sharded.yaml").read_text()))
     overrides = f"--model.name={tmp_path}", f"--data.tokenizer={tmp_path}", "--data.texts=48"
-    output = fit_from_the_shell(smaller, *overrides, folder=tmp_path)
+    code, output = launch(ROOT / "examples" / "train.py", *arguments(smaller, overrides), folder=tmp_path)
+    assert code == 0, output
     assert_sliced(output)
     assert numbers(r"val_loss: ([\d.]+)", output)[0] > 0
 

@@ -8,15 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from examples.memory import settle, status
 from slicewise import MicroBatch
 from tests.support import Net, fit
 
 MIB = 2**20
-
-
-def status(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
 class Wide(Net):
@@ -42,6 +38,7 @@ def batches(*lengths, count=160):
 
 def main(file, *scenarios):
     torch.set_num_threads(1)
+    settle()
     found = {}
     for coupled in (False, True):  # loads the code that the runs use
         fit(Wide(coupled), batches(64, count=16), MicroBatch(size=4, memory="1GiB"), accelerator="cpu")

@@ -1,11 +1,8 @@
 """Slice sizes under caps, real limits and injected failures."""
 
 import itertools
-import os
-import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -27,6 +24,7 @@ from slicewise.memory.units import Cap
 from slicewise.planning.curves import Curve
 from tests.capped import Peak, clips, deep
 from tests.memory.limited import Wide, batches
+from tests.processes import launch
 from tests.support import ACCELERATOR, ROUNDING, SIMULATED, Gate, Net, classify, distance, fit, out_of_memory, points
 
 CPU = torch.device("cpu")
@@ -35,12 +33,8 @@ SCENARIOS = ["cap:mean:60", "cap:coupled:60", "limit:mean:120", "failing:mean:90
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_real_memory(tmp_path):
-    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that the resident set follows live tensors
-    command = [sys.executable, "-m", "tests.memory.limited", tmp_path / "runs", "stock:mean:0", "stock:coupled:0"]
-    done = subprocess.run(
-        [*command, *SCENARIOS], env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    code, text = launch("tests.memory.limited", tmp_path / "runs", "stock:mean:0", "stock:coupled:0", *SCENARIOS)
+    assert code == 0, text[-3000:]
     runs = torch.load(tmp_path / "runs")
     for scenario in SCENARIOS:
         kind, loss, mib = scenario.split(":")

@@ -1,9 +1,6 @@
 """The rules, on inputs that torch's own tests have chosen and on the forms that a GPU runs."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,16 +10,16 @@ from torch.utils._pytree import tree_map
 from slicewise.proof import views
 from slicewise.proof.call import RULES
 from slicewise.proof.roles import Mixed, Split
+from tests.processes import launch
 from tests.proof.parts import tensors_of, traced
 
 aten = torch.ops.aten
 
 
 def swept(samples, choices, every):
-    command = [sys.executable, "-m", "tests.proof.operators", str(samples), str(choices), str(every)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
-    found = json.loads(done.stdout.splitlines()[-1])
+    code, text = launch("tests.proof.operators", samples, choices, every, seconds=1700)
+    assert code == 0, text[-2000:]
+    found = json.loads(text.splitlines()[-1])
     assert not found["faults"], "\n".join(f"{name}: {what}" for name, what in found["faults"].items())
     return {form: len(names) for form, names in found["followed"].items()}
 

@@ -52,11 +52,11 @@ def note_input(layer, args):
 
 
 class Recurrent(L.LightningModule):
-    def __init__(self, step, gate=None, **layers):
+    def __init__(self, step, gate=None, depth=1, **layers):
         super().__init__()
         torch.manual_seed(0)
         self.gate, self.step = gate or Gate(), step
-        self.rnn, self.head = nn.LSTM(3, 6, 2, batch_first=True), nn.Linear(6, 2)
+        self.rnn, self.head = nn.LSTM(3, 6, depth, batch_first=True), nn.Linear(6, 2)
         self.cell, self.gru, self.start = nn.GRUCell(3, 6), nn.GRU(6, 6), nn.Parameter(torch.randn(6))
         self.rnn.register_forward_pre_hook(note_input)
         self.error = MeanAbsoluteError()
@@ -175,7 +175,7 @@ def test_the_full_gradient_is_that_of_stock(name, size):
     lengths = []
 
     def build():
-        module = Recurrent(STEPS_OF[name])
+        module = Recurrent(STEPS_OF[name], depth=2 if name in ("every", "last of packed") else 1)
         module.head.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel() // 6))
         return module
 
@@ -305,8 +305,8 @@ class Explicit(Recurrent):
         return {"loss": F.mse_loss(self.head(out), batch["y"]), "hiddens": Memory(hidden, 1)}
 
 
-def written_out(batches, each_updates=False, carry=False, epochs=1, most_updates=None):
-    module = Recurrent(None)
+def written_out(batches, each_updates=False, carry=False, epochs=1, most_updates=None, depth=1):
+    module = Recurrent(None, depth=depth)
     before, ([optimizer], [config]) = weights(module), module.configure_optimizers()
     for _ in range(epochs):
         state = None
@@ -334,11 +334,11 @@ def written_out(batches, each_updates=False, carry=False, epochs=1, most_updates
 )
 def test_carried_state_with_batches_of_other_sizes_and_retries(kind, update, phase):
     data, callbacks = series(2, 6, 6, 2), [TruncatedBPTT(STEPS, carry=True, update=update)]
-    module = kind(every)
+    module = kind(every, depth=2)
     if phase:
         module.head.register_forward_pre_hook(lambda _, args, gate=Gate(4, phase): gate(args[0]))  # noqa: B008
     got = fit(module, data, *callbacks, *[MicroBatch()] * bool(phase), max_epochs=2, route="windows")
-    assert distance(got.moved, written_out(data, update == "window", carry=True, epochs=2)) < ROUNDING
+    assert distance(got.moved, written_out(data, update == "window", carry=True, epochs=2, depth=2)) < ROUNDING
     assert not phase or got.sizes[1] <= 4
 
 
@@ -671,7 +671,7 @@ def test_a_mask_for_each_sequence_is_the_same_in_its_windows_and_another_in_each
 @pytest.mark.parametrize("last", [False, True])
 def test_a_draw_for_the_first_or_the_last_window_alone_may_stand_beside_dropout(last):
     def step(m, b):
-        start = torch.randn(2, 2, len(b["x"]), 6, dtype=torch.float64, device=m.device)
+        start = torch.randn(2, 1, len(b["x"]), 6, dtype=torch.float64, device=m.device)
         out = m.rnn(F.dropout(b["x"]), tuple(start))[0]
         return F.mse_loss(m.head(F.dropout(out[:, -1])), b["end"]) if last else F.mse_loss(m.head(out), b["y"])
 
@@ -738,7 +738,7 @@ def test_evaluation_does_not_count_the_overlap():
 
 def test_a_step_that_keeps_the_state_on_the_module():
     def step(m, b):
-        m.hidden = tuple(b["x"].new_zeros(2, len(b["x"]), 6) for _ in range(2))
+        m.hidden = tuple(b["x"].new_zeros(1, len(b["x"]), 6) for _ in range(2))
         out, m.hidden = m.rnn(b["x"], m.hidden)
         return F.mse_loss(m.head(out), b["y"])
 

@@ -5,9 +5,9 @@ import torch
 from filelock import FileLock
 
 from slicewise import GhostBatchNorm
+from tests.processes import launch, torchrun
 from tests.sharding import ranks
 from tests.sharding.ranks import CASES
-from tests.strategies.test_ddp import launch, torchrun
 from tests.support import ROUNDING, distance, fit, needs
 
 MODULE = "tests.sharding.ranks"
@@ -29,8 +29,8 @@ def two(tmp_path_factory, worker_id):
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             folder.mkdir()
-            codes, text = launch(["-m", MODULE, folder, 2], seconds=480)
-            assert codes == [0], text[-3000:]
+            code, text = launch(MODULE, folder, 2, seconds=480)
+            assert code == 0, text[-3000:]
     return lambda name: load(folder, name, 2)
 
 
@@ -217,8 +217,8 @@ def test_a_rank_that_cannot_go_on_ends_the_job_with_its_reason_on_all(two, name,
 @pytest.mark.slow
 def test_three_ranks(tmp_path):
     names = ["slices", "branches"]
-    codes, text = launch(["-m", MODULE, tmp_path, 3, *names])
-    assert codes == [0], text[-3000:]
+    code, text = launch(MODULE, tmp_path, 3, *names)
+    assert code == 0, text[-3000:]
     for name in names:
         assert_update(load(tmp_path, name, 3), one_process(name))
     assert_routes(load(tmp_path, "slices", 3), "whole", "slices", "slices")
@@ -226,6 +226,6 @@ def test_three_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_two_torchrun_nodes(tmp_path):
-    codes, text = torchrun(["-m", MODULE, tmp_path, 2, "backward"])
+    codes, text = torchrun(MODULE, tmp_path, 2, "backward")
     assert codes == [0, 0], text[-3000:]
     assert_update(load(tmp_path, "backward", 2), one_process("backward"))

@@ -1,51 +1,15 @@
 """Two real processes over gloo on loopback."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 
 from slicewise import GhostBatchNorm, MicroBatch, SlicedDDPStrategy, SlicingError, TruncatedBPTT
+from tests.processes import launch, torchrun
 from tests.strategies import ranks
 from tests.support import ROUNDING, distance, fit, make_trainer
 
 MODULE = "tests.strategies.ranks"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def launch(*commands, seconds=240):
-    """Run commands side by side, and return their exit codes and all that they wrote."""
-    root = str(Path(__file__).parents[2])
-    env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [root, env.get("PYTHONPATH")]))
-    env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    options = {"env": env, "cwd": root, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    started = [subprocess.Popen([sys.executable, *map(str, c)], start_new_session=True, **options) for c in commands]
-    try:
-        text = "".join(process.communicate(timeout=seconds)[0] for process in started)
-    except subprocess.TimeoutExpired:
-        for process in started:
-            os.killpg(process.pid, signal.SIGKILL)
-        pytest.fail("the ranks hang")
-    return [process.returncode for process in started], text
-
-
-def torchrun(command):
-    """`launch` a command on two nodes of one rank each."""
-    node = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
-    node.append(f"--master-port={free_port()}")
-    return launch(*([*node, f"--node-rank={rank}", *command] for rank in range(2)))
 
 
 def results(folder, scenario):
@@ -67,8 +31,8 @@ def test_the_callbacks_under_stock_ddp_give_its_weights_until_a_rank_that_cannot
         "windows": ["backward"],
     }
     scenarios = [f"{name}:{phase}" for name, phases in cases.items() for phase in ["stock", *phases]]
-    codes, text = launch(["-m", MODULE, tmp_path, "ddp", *scenarios, "tokens:fatal"])
-    assert codes != [0]
+    code, text = launch(MODULE, tmp_path, "ddp", *scenarios, "tokens:fatal")
+    assert code != 0
     assert "One sample does not fit" in text, text[-3000:]
     for name, phases in cases.items():
         want = results(tmp_path, f"{name}:stock")[0]
@@ -95,21 +59,21 @@ def assert_sums_are_averaged(folder):
 
 @pytest.mark.slow
 def test_spawned_ranks(tmp_path):
-    codes, text = launch(["-m", MODULE, tmp_path, "ddp_spawn", "sum:backward"])
-    assert codes == [0], text[-3000:]
+    code, text = launch(MODULE, tmp_path, "ddp_spawn", "sum:backward")
+    assert code == 0, text[-3000:]
     assert_sums_are_averaged(tmp_path)
 
 
 def test_forked_ranks_train_and_then_end_the_job_if_their_windows_differ(tmp_path):
-    codes, text = launch(["-m", MODULE, tmp_path, "ddp_fork", "sum:backward", "windows, uneven:auto"])
-    assert codes != [0]
+    code, text = launch(MODULE, tmp_path, "ddp_fork", "sum:backward", "windows, uneven:auto")
+    assert code != 0
     assert "[3, 1] windows" in text, text[-3000:]
     assert_sums_are_averaged(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("start", "strategy", "success"),
-    [(launch, "sliced_ddp_fork", [0]), pytest.param(torchrun, "sliced_ddp", [0, 0], marks=pytest.mark.slow)],
+    [(launch, "sliced_ddp_fork", 0), pytest.param(torchrun, "sliced_ddp", [0, 0], marks=pytest.mark.slow)],
     ids=["fork", "torchrun"],
 )
 def test_the_strategy_makes_the_update_of_one_process(tmp_path, start, strategy, success):
@@ -120,7 +84,7 @@ def test_the_strategy_makes_the_update_of_one_process(tmp_path, start, strategy,
         "one rank scores nothing:backward",
         "single samples:auto",
     ]
-    codes, text = start(["-m", MODULE, tmp_path, strategy, *exact, "sum:fixed"])
+    codes, text = start(MODULE, tmp_path, strategy, *exact, "sum:fixed")
     assert codes == success, text[-3000:]
     for scenario in exact:
         name = scenario.split(":")[0]

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from slicewise import DryRun, MicroBatch, SlicedFSDPStrategy, SlicingError, TruncatedBPTT
+from tests.processes import free_port
 from tests.sharding import ranks
-from tests.strategies.test_ddp import free_port
 from tests.support import ROUNDING, Net, distance, fit, make_trainer, needs, points, serve
 
 pytestmark = needs("2.13")
