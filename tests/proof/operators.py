@@ -7,6 +7,7 @@ It takes up to SAMPLES inputs of every EVERY-th operator, and up to CHOICES ways
 It is a program, since importing the database changes torch's global settings for good.
 """
 
+import inspect
 import json
 import random
 import sys
@@ -125,6 +126,7 @@ def sweep(op, most_samples, most_choices, followed, faults):
 def main(most_samples, most_choices, every, *names):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    inspect.stack = list  # torch's samples look there for a test case, which takes ten times as long as all the rest
     followed, faults = defaultdict(set), {}
     for op in op_db[:: int(every)]:
         if op.name in names if names else op.name not in UNCHECKED:

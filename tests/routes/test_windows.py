@@ -505,7 +505,7 @@ def test_an_untrained_model_is_not_taken_for_one_that_scores_the_end():
 
     def validate(*callbacks):
         return make_trainer(*callbacks).validate(
-            Recurrent(flat).float(), serve([{"x": b["x"].float()} for b in series()]), verbose=False
+            Recurrent(flat, depth=2).float(), serve([{"x": b["x"].float()} for b in series()]), verbose=False
         )
 
     torch.testing.assert_close(validate(TruncatedBPTT(STEPS)), validate(), rtol=5e-7, atol=0)
