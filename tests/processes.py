@@ -48,9 +48,12 @@ def launch(program, *arguments, folder=ROOT, seconds=240):
     with tempfile.NamedTemporaryFile() as log:
         process = FORKS.Process(target=_run, args=(program, arguments, folder, environment(), log.name))
         process.start()
-        process.join(seconds)
-        if process.is_alive():
-            os.killpg(process.pid, signal.SIGKILL)  # with the other ranks
+        try:
+            process.join(seconds)
+        finally:  # an interrupt does not reach its session
+            if hangs := process.is_alive():
+                os.killpg(process.pid, signal.SIGKILL)  # with the other ranks
+        if hangs:
             pytest.fail(f"{program} hangs")
         return process.exitcode, log.read().decode(errors="replace")
 

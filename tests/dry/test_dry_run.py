@@ -12,7 +12,7 @@ from torch import nn
 
 from slicewise import DryRun, GhostBatchNorm, MicroBatch, SlicingError, TruncatedBPTT
 from slicewise.dry import fits, survey, undone
-from tests.strategies.test_ddp import launch
+from tests.processes import launch
 from tests.support import ROUNDING, Net, fit, make_trainer, sequences, serve
 
 DATA = sequences(4, 4, 4, length=64)
@@ -196,8 +196,8 @@ for strategy, gathers in (("ddp", True), ("sliced_ddp", False)):
 @pytest.mark.slow
 def test_ranks_examine_their_batches_alone_and_one_prints(tmp_path):
     (script := tmp_path / "ranks.py").write_text(RANKS)
-    codes, text = launch([script])
-    assert (codes, text.count("a dry run of")) == ([0], 2), text
+    code, text = launch(script)
+    assert (code, text.count("a dry run of")) == (0, 2), text
 
 
 def test_bad_input_is_refused_before_the_first_batch(monkeypatch):
