@@ -78,7 +78,8 @@ def test_only_the_stem_runs_in_slices_unless_the_model_looks_at_its_inner_result
     assert got.reports[-1].submodules == (sliced,)
 
 
-def test_the_tokens_of_one_sequence_are_sliced_inside_checkpointed_blocks():
+@pytest.mark.parametrize(("samples", "share"), [(1, 0.12), (3, 0.08)])
+def test_the_tokens_of_a_sequence_are_sliced_inside_checkpointed_blocks(samples, share):
     class Layer(nn.Module):
         def __init__(self):
             super().__init__()
@@ -91,7 +92,9 @@ def test_the_tokens_of_one_sequence_are_sliced_inside_checkpointed_blocks():
         torch.manual_seed(0)
         return Net(pooled, *(Layer() for _ in range(5)))
 
-    got, _ = fit_capped(build, clips(1, 2048), 0.12, route="recompute", rows=1, checkpoint_activations=True)
+    got, _ = fit_capped(
+        build, clips(samples, 2048), share, route="recompute", rows=samples, checkpoint_activations=True
+    )
     assert got.reports[-1].checkpointed
     assert "body.3.mlp" in got.reports[-1].submodules
 

@@ -180,17 +180,28 @@ def test_a_run_of_sibling_calls_is_sliced_as_one():
     assert max(pair.model.gate.seen()) == 4
 
 
+@pytest.mark.parametrize("function", [F.gelu, lambda x: F.leaky_relu(x.tanh(), 0.3)])
+def test_a_function_between_sibling_calls_is_a_part_of_their_run(function):
+    def step(m):
+        early = m.gate(m.relu(m.norm(function(m.linear(rows(12))))))
+        late = m.gate(function(m.relu(m.norm(m.linear(rows(12))))))
+        return coupled(early) * coupled(late)
+
+    assert siblings().exact(step, 12, 4, norm_passes=True, blocks=[STEM]).rows == {"linear to gate": [4] * 6}
+
+
 @pytest.mark.parametrize(
     "between",
     [
         lambda m, x, inner: inner.shape[1],
         lambda m, x, inner: torch.cat([x, inner]),
         lambda m, x, inner: inner,
+        lambda m, x, inner: F.relu(inner, inplace=True),
         lambda m, x, inner: m.relu(x),
         lambda m, x, inner: x.mul_(2),
         lambda m, x, inner: m.norm.eval(),
     ],
-    ids=["shape", "operation", "kept", "other call", "edited input", "changed layer"],
+    ids=["shape", "operation", "kept", "in place", "other call", "edited input", "changed layer"],
 )
 def test_anything_else_inside_a_run_breaks_it(between):
     pair = siblings()

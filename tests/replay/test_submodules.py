@@ -19,7 +19,7 @@ from slicewise.memory.meter import Meter
 from slicewise.rejection import Restart
 from slicewise.replay.slicing import Slicing
 from slicewise.replay.submodules import Submodules
-from tests.support import Gate, distance, in_trial, out_of_memory
+from tests.support import Gate, distance, in_trial, out_of_memory, saves_nothing
 
 
 class Apply(nn.Module):
@@ -96,7 +96,7 @@ def body(m):
 def test_each_call_is_cut_by_its_own_rows(samples, size, count, expected):
     pair = Pair(body=block)
     slicing = pair.exact(lambda m: coupled(m.body(rows(count))), samples, size)
-    assert (slicing.rows, slicing.most_rows) == ({"body": expected}, count)
+    assert slicing.rows == {"body": expected}
     assert pair.model.body[0].seen()[-len(expected) :] == expected
 
 
@@ -110,6 +110,62 @@ def test_the_positions_of_one_sequence_are_sliced_where_nothing_mixes_them(shape
     pair = Pair(body=lambda: nn.Sequential(block(), Apply(lambda x: x.cumsum(-2)), block()))
     slicing = pair.exact(lambda m: coupled(m.body(rows(*shape)).view(12, 4)), 1, 0.25)
     assert slicing.rows == {"body.0": [3] * 4, "body.2": [3] * 4}
+
+
+def tokens_mixed(*middle):
+    return nn.Sequential(block(*middle), Apply(lambda x: x.cumsum(1)), block())
+
+
+def test_below_one_sample_a_layer_that_mixes_nothing_is_sliced_by_tokens():
+    slicing = Pair(body=block).exact(lambda m: coupled(m.body(rows(3, 24))), 3, 0.5)
+    assert slicing.rows == {"body": [4] * 6}
+
+
+def test_points_that_follow_their_channels_are_sliced():
+    pair = Pair(body=lambda: nn.Sequential(nn.Conv1d(4, 8, 1), nn.BatchNorm1d(8), nn.Conv1d(8, 4, 1)))
+    slicing = pair.exact(lambda m: coupled(m.body(rows(1, 12).mT)[0]), 1, 0.25, norm_passes=True)
+    assert slicing.rows == {"body": [3] * 4}
+
+
+def test_below_one_sample_each_runs_alone_with_its_tokens_in_slices():
+    slicing = Pair(body=tokens_mixed).exact(lambda m: coupled(m.body(rows(3, 12))), 3, 0.25)
+    assert slicing.rows["body"] == [1] * 3
+    assert set(slicing.rows["body.0"]) == set(slicing.rows["body.2"]) == {3}
+
+
+def test_a_layer_that_is_sliced_by_tokens_cannot_hide_that_it_mixes_samples():
+    pair = Pair(body=partial(tokens_mixed, Apply(lambda x: x * x.sum(0))))
+    slicing = pair.exact(lambda m: coupled(m.body(rows(3, 12))), 3, 0.25)
+    assert "body" not in slicing.rows
+    assert slicing.rows["body.0"][-12:] == [1] * 12
+
+
+def test_the_slices_inside_a_slice_replay_their_dropout():
+    pair = Pair(body=partial(tokens_mixed, nn.Dropout(0.5)))
+    weight, losses = pair.model.body[0][1].weight, []
+
+    def step(m):
+        torch.manual_seed(0)
+        losses.append(coupled(m.body(rows(3, 12))))
+        return losses[-1]
+
+    assert "body.0" in pair.sliced(step, 3, 0.25).rows
+    slope = weight.grad[0, 0].item()
+    weight.data[0, 0] += 1e-7
+    assert "body" in pair.sliced(step, 3, 0.25).rows
+    assert (losses[1] - losses[0]).item() / 1e-7 == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("long", [lambda x: x.sin(), lambda x: 3 * x, lambda x: 2 * x], ids=["call", "number", "none"])
+def test_a_branch_on_the_number_of_tokens_is_found_where_no_probe_of_them_all_fits(long):
+    def by_length(x):
+        if x.shape[1] > 20 and saves_nothing() and type(x) is torch.Tensor:
+            out_of_memory()
+        return (long(x) if x.shape[1] > 20 else 2 * x).view(1, x.shape[1], -1)
+
+    pair = Pair(body=partial(block, Apply(by_length)))
+    slicing = pair.exact(lambda m: coupled(m.body(rows(1, 24))[0]), 1, 0.25)
+    assert ("body" in slicing.rows) == (long(torch.ones(())) == 2)
 
 
 def test_a_short_list_of_images_is_not_cut_along_their_channels():

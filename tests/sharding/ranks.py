@@ -138,6 +138,10 @@ def contrastive(m, words, labels):
     return F.cross_entropy(z[:, 0] @ z[:, 1].T / 50, torch.arange(len(z), device=z.device))
 
 
+def two_blocks(m, words, labels):
+    return m.net.blocks[1](m.net.blocks[0](m.net.embed(words))).mean()
+
+
 def gathered(m, words, labels):
     z = m(words)
     others = m.all_gather(z[:, 1], sync_grads=True).view(-1, WORDS)
@@ -258,6 +262,8 @@ CASES = {
     "checkpointed around units": Case(micro={"checkpoint_activations": True}, kind=ShardsLayers, shortage="backward"),
     "offloaded": Case(micro={"size": 3, "offload_activations": True}),
     "contrastive, capped": Case(contrastive, {"memory": "380KiB"}, length=40),
+    "tokens": Case(two_blocks, {"memory": "600KiB"}, split=(1, 2), length=640),
+    "batch norm": Case(contrastive, {"size": 3}, normed=True),
     "gathered": Case(gathered, split=(6, 6)),
     "resumed": Case(micro=BY_3, action="resume"),
     "resumed from one file": Case(micro=BY_3, action="resume", strategy={"save_distributed_checkpoint": False}),
@@ -267,7 +273,7 @@ CASES = {
     "over a square": Case(over_a_square, BY_3),
     "own error": Case(failing),
     "no room": Case(shortage="backward", most=0),
-    "contrastive, above size": Case(contrastive, {"size": 5}),
+    "contrastive, above size": Case(contrastive, BY_3),
     "reaching inside": Case(reaching_inside),
     "editing": Case(editing),
     "own backward": Case(with_own_backward),
@@ -280,8 +286,8 @@ def joined(case):
     """The batches of all ranks together."""
     chance, batches = torch.Generator().manual_seed(0), []
     for index in range(2):
-        words, labels = torch.randint(1, WORDS, (2, 12, case.length), generator=chance)
-        labels[torch.arange(case.length) >= torch.randint(1, 6, (12, 1), generator=chance)] = -100
+        words, labels = torch.randint(1, WORDS, (2, sum(case.split), case.length), generator=chance)
+        labels[torch.arange(case.length) >= torch.randint(1, 6, (sum(case.split), 1), generator=chance)] = -100
         if case.empty and index == 0:
             labels[: case.split[0]] = -100
         if case.rare:

@@ -38,7 +38,7 @@ def one_process(name, step=None):
     case = CASES[name]
     module = ranks.Module(case)
     module.step = step or case.step
-    ghost = [GhostBatchNorm(4)] if case.normed else []
+    ghost = [GhostBatchNorm(4)] if name == "ghost" else []
     return fit(module, ranks.joined(case), *ghost, **case.trainer)
 
 
@@ -160,9 +160,16 @@ def test_a_loss_that_compares_samples_runs_whole_and_is_checkpointed_where_it_mu
     assert last["checkpointed"]
 
 
-def test_such_a_loss_runs_whole_even_above_size(two):
-    assert_averaged(two("contrastive, above size"), "contrastive, above size", "no submodule could run")
-    assert two("contrastive, above size")[1]["batches"][-1]["rows"][-1] == 7
+@pytest.mark.parametrize("name", ["contrastive, above size", "batch norm"])
+def test_above_size_its_blocks_run_in_slices(two, name):
+    assert_averaged(two(name), name, *["Batch norm runs in slices"] * 2 * CASES[name].normed)
+    last = two(name)[1]["batches"][-1]
+    assert (last["route"], max(last["rows"])) == ("recompute", 3)
+
+
+def test_the_tokens_of_one_sequence_or_several_are_sliced(two):
+    assert_update(two("tokens"), one_process("tokens"))
+    assert [rank["batches"][-1]["route"] for rank in two("tokens")] == ["recompute"] * 2
 
 
 @pytest.mark.parametrize("name", ["checkpointed", "checkpointed around units"])

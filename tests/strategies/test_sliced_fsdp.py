@@ -117,7 +117,6 @@ def ignore_a_weight(m):
     [
         (Net, [DryRun()], {}, "DryRun does not support sharded weights"),
         (Net, [TruncatedBPTT(2)], {}, "`TruncatedBPTT`. Remove it"),
-        (Net, [MicroBatch(recompute=True)], {}, "`recompute`. Leave it out"),
         (Net, [], {"data_parallel_size": 2}, "`data_parallel_size` is 2"),
         (lambda: Net(automatic_optimization=False), [], {}, "manual optimization"),
         (lambda: Net(temperature=nn.Parameter(torch.ones(()))), [], {}, "`temperature` is a scalar"),

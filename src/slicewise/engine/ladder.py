@@ -136,9 +136,7 @@ def _slices(now: Situation) -> bool:
 
 
 def _recompute(now: Situation) -> bool:
-    """On sharded weights it slices nothing. Still it is the one exact route for a batch that is above `size`."""
-    useful = now.step.recomputes or (now.step.trains and now.asked.size is not None)
-    return now.sized and now.asked.recompute is not False and useful
+    return now.sized and now.asked.recompute is not False
 
 
 def _recompute_checkpointed(now: Situation) -> bool:
@@ -152,9 +150,7 @@ def _recompute_offloaded(now: Situation) -> bool:
 def _norm_passes(now: Situation) -> bool:
     """Unless the arguments ask for them, in which case the plain rungs of recompute make them already."""
     has_plain_norms = not now.step.norms.ghost and now.step.norms.any_active()
-    return (
-        has_plain_norms and _recompute(now) and now.step.recomputes and not asks_for_norm_passes(now.asked, now.samples)
-    )
+    return has_plain_norms and _recompute(now) and not asks_for_norm_passes(now.asked, now.samples)
 
 
 def _blocks(now: Situation) -> bool:

@@ -159,7 +159,7 @@ def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable
     needed = 0 if need is None else need.checkpointed if activations.can_checkpoint else need.plain
     if updates and room < needed < room + held.optimizer + held.optimizer_to_come:
         cures += [cure for cure in updates.cures() if not any("`offload_dir`" in given for given in cures)]
-    if room <= 0 and step.trains and step.recomputes and holdings(step).batch < budget.total / 4:
+    if room <= 0 and step.trains and not step.sharded and holdings(step).batch < budget.total / 4:
         cures.append("shard weights and optimizer state over several devices with `SlicedFSDPStrategy()`")
     if step.norms.ghost and step.norms.any_active() and sliceable:
         cures.append("lower `GhostBatchNorm(size=...)`")

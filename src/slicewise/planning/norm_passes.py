@@ -19,7 +19,7 @@ from slicewise.settings import SliceSettings
 from slicewise.step.cut import Cut
 from slicewise.step.step import Step
 
-_PROFILED = 4  # samples
+_PROFILED = 4, 2  # samples, if they fit
 _LARGEST_SLICE = 1 / 4  # of the batch; fewer slices would save next to no time
 _SLOW = 2  # times a plain step
 _HEADROOM = 1.5  # over a prediction, for the memory that is advised
@@ -43,24 +43,27 @@ class NormPlanner:
         """Look at the step, if it trains plain batch norm and has not been seen to train these layers."""
         planner, room, norms = self._planner, self._planner.room, step.norms.active()
         trained = norms, [leaf.requires_grad for leaf in step.gradients.leaves]
-        if trained == self._trained or not (norms and step.trains and step.recomputes) or step.norms.ghost:
+        if trained == self._trained or not (norms and step.trains) or step.norms.ghost:
             return
-        few = max(cut.constraints.least, min(planner.size or _PROFILED, _PROFILED))
-        count = min(cut.samples.count, replace(cut.constraints, least=few).smallest)
         limit = math.inf if room.bytes is None else room.bytes + room.before_gradients(step)
-        self._blocks, self._trained, self._work = None, trained, work(cut.samples, count)
-        recorder = Recorder(step.module, step.device)
-        with suppress(Exception), planner.remedies.activations.applied(Savings()):  # a real fault shows again
-            planner.probes.measure(step, cut.samples, recorder.recording(), limit, count)
-            self._blocks = SlicedBlocks(step.module, recorder.profile)
-        release(step.device)
+        self._blocks, self._trained = None, trained
+        for few in _PROFILED:
+            least = max(cut.constraints.least, min(planner.size or few, few))
+            count = min(cut.samples.count, replace(cut.constraints, least=least).smallest)
+            recorder = Recorder(step.module, step.device)
+            with suppress(Exception), planner.remedies.activations.applied(Savings()):  # a real fault shows again
+                planner.probes.measure(step, cut.samples, recorder.recording(), limit, count)
+                self._blocks, self._work = SlicedBlocks(step.module, recorder.profile), work(cut.samples, count)
+            release(step.device)
+            if self._blocks:
+                return
 
-    def fits(self, step: Step, whole: Fit, offload: bool) -> Iterator[tuple[Fit, int]]:
+    def fits(self, step: Step, whole: Fit, offload: bool) -> Iterator[tuple[Fit, float]]:
         """The plans within the room and the ceiling of `whole`, the quickest first, each with the size of a slice."""
         planner, samples, room = self._planner, whole.cut.samples, self._planner.room.measured(step)
         self.profile(step, whole.cut)
         most, scale = planner.remedies.most(step, offload), self._scale(samples)
-        plans = self._blocks.plans(most.offloads, frozenset(self._chains.broken))[1:] if self._blocks else []
+        plans = self._blocks.plans(most.offloads, frozenset(self._chains.broken)) if self._blocks else []
         backoff, lowest = whole.backoff or Backoff(), scale * min((plan.peak for plan in plans), default=0)
         # A ceiling rises again only from a plan that has run, so it must not fall below them all.
         ceiling = min(room, backoff.ceiling if backoff.rules_out(lowest) else max(backoff.ceiling, lowest))
@@ -71,7 +74,7 @@ class NormPlanner:
                 share = min((room / scale - plan.held) / max(2 * plan.width, 1), _LARGEST_SLICE)
                 yield (
                     replace(whole, savings=savings, time=plan.time, size=scale * plan.peak),
-                    int(share * samples.count),
+                    int(share * samples.count) or (1 if samples.count > 1 else _LARGEST_SLICE),
                 )
 
     def advice(self, fit: Fit, size: float, norm_calls: Mapping[str, int]) -> str | None:

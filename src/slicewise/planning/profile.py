@@ -71,7 +71,7 @@ class ModuleCall:
     first_save: int
     inputs: list[Storage]
     after: "ModuleCall | None"  # the call just before it, if it takes that one's output
-    is_prompt: bool = False  # the step has run no operation since the last call ended
+    continues: bool  # it takes nothing but the output of the call that ended last, or a function of that alone
     end: int = 0
     next_save: int = 0
     next_call: int = 0
@@ -105,7 +105,7 @@ class Recorder(Interceptor):
         self.running: list[str] = []
         self._module, self._device = module, device
         self._work = 0.0
-        self._idle_until = -1  # the time since a call ended, as far as only the recorder has run operations
+        self._node: Any = None  # that of the last call's output
         self._collectives = Collectives()
         self._live: dict[int, tuple[Storage, weakref.ref[Any]]] = {}
         self._stand_ins: weakref.WeakValueDictionary[int, _StandIn] = weakref.WeakValueDictionary()
@@ -118,6 +118,7 @@ class Recorder(Interceptor):
         with CallPatches(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
             with saved_tensors_hooks(self._pack, SavedActivation.get), self:
                 yield
+        self._node = None
         for call, inputs in self._inputs:
             call.keeps_inputs = not any(saved.edited for saved in inputs)
 
@@ -176,9 +177,7 @@ class Recorder(Interceptor):
     def _call(self, name: str, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not is_ours_to_save(self._pack):
             return forward(*args, **kwargs)
-        is_prompt = self._now() == self._idle_until
         call, plain = self._begin(name, (args, kwargs))
-        call.is_prompt, self._idle_until = is_prompt, self._now() if is_prompt else -1
         collectives = self._collectives.count
         self.running.append(name)
         output = forward(*args, **kwargs)
@@ -187,12 +186,14 @@ class Recorder(Interceptor):
         call.end, call.next_save, call.next_call = self._now(), len(self.profile.saves), len(self.profile.calls)
         call.outputs = [storage for tensor in outputs if (storage := self._storage(tensor))]
         call.repeatable = plain and collectives == self._collectives.count and not any(map(is_wrapper, outputs))
-        self._last, self._idle_until = (call, LastOutput(output)), call.end
+        self._last = call, LastOutput(output)
+        self._node = output.grad_fn if isinstance(output, Tensor) else None
         return output
 
     def _begin(self, name: str, given: Any) -> tuple[ModuleCall, bool]:
         tensors = list({id(tensor): tensor for tensor in tree.tensors(given, objects=True)}.values())
         after = None if self._last[1].among(tensors) is None else self._last[0]
+        continues = len(tensors) == 1 and (after is not None or _derives(tensors[0].grad_fn, self._node))
         self._last = None, LastOutput()
         inputs, watched = [], []
         for tensor in tensors:
@@ -201,10 +202,17 @@ class Recorder(Interceptor):
                 watched.append(saved := SavedActivation(tensor))
                 saved.release(SavedActivation.get)  # only its version is of use
         number, saves = len(self.profile.calls), len(self.profile.saves)
-        call = ModuleCall(name, number, self._now(), self._level(), self._work, saves, inputs, after)
+        call = ModuleCall(name, number, self._now(), self._level(), self._work, saves, inputs, after, continues)
         self.profile.calls.append(call)
         self._inputs.append((call, watched))
         return call, not any(map(is_wrapper, tensors))
+
+
+def _derives(node: Any, source: Any) -> bool:
+    """Whether a node of the graph leads to another through operations that each have one input."""
+    while node is not None and node is not source and len(node.next_functions) == 1:
+        node = node.next_functions[0][0]
+    return node is not None and node is source
 
 
 class _StandIn:

@@ -1,11 +1,12 @@
 """Chooses the blocks of a model with batch norm that run in slices, where checkpointing them is not enough.
 
 The time of a sliced block grows with the square of its norms. So blocks are sliced one by one, the widest first, and
-two are merged only when the tensor between them does not fit. The sizes come from a profile of a few samples, and err
-on the low side: an attempt that fails costs little, and a block that is sliced in vain costs on every batch.
+two are merged only when the tensor between them does not fit. With offloading such tensors cost no room, so a wide
+block may instead be opened into parts with one norm each. The sizes come from a profile of a few samples, and err on
+the low side: an attempt that fails costs little, and a block that is sliced in vain costs on every batch.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -31,7 +32,9 @@ class _Block:
         output: The bytes that it returns.
         work: The time of its forward pass.
         norms: Its calls of batch norm layers.
-        follows: It takes the output of the block before it, and nothing else happens in between.
+        follows: It takes the output of the block before it, or a function of that alone.
+        parts: What it can be opened into.
+        outer: For such a part, the bytes of the whole's input, which a skip connection holds or gives a gradient.
     """
 
     names: BlockNames
@@ -41,12 +44,21 @@ class _Block:
     work: float
     norms: int
     follows: bool
+    parts: tuple["_Block", ...] = ()
+    outer: int | None = None
     is_sliced: bool = False
 
     def then(self, other: "_Block") -> "_Block":
         """This and the next as one block."""
-        names, made, norms = self.names + other.names, self.made | other.made, self.norms + other.norms
-        return replace(self, names=names, made=made, output=other.output, work=self.work + other.work, norms=norms)
+        return replace(
+            self,
+            names=self.names + other.names,
+            made=self.made | other.made | other.inputs - self.inputs,
+            output=other.output,
+            work=self.work + other.work,
+            norms=self.norms + other.norms,
+            parts=(),
+        )
 
     @property
     def width(self) -> int:
@@ -56,7 +68,9 @@ class _Block:
     @property
     def need(self) -> float:
         """The bytes that it needs beside its inputs."""
-        return self.output + _bytes(self.inputs) + _THINNEST * self.width if self.is_sliced else self.width
+        if self.is_sliced:
+            return self.output + _bytes(self.inputs) + (self.outer or 0) + _THINNEST * self.width
+        return self.width if self.outer is None else self.width + _bytes(self.inputs) + self.outer
 
 
 @dataclass(frozen=True)
@@ -87,22 +101,25 @@ class SlicedBlocks:
 
     def __init__(self, module: nn.Module, profile: Profile) -> None:
         self._module, self._profile = module, profile
+        self._repeated = repeated_blocks(module)
         self._work = max(profile.saves[-1].work if profile.saves else 0, 1)
         self._plans: dict[tuple[bool, frozenset[str]], list[BlockPlan]] = {}
         saved = frozenset(save.storage for save in profile.saves if save.storage)
         self.plain = _bytes(saved) + 2 * _largest(saved)
 
     def plans(self, offloads: bool, broken: frozenset[str]) -> list[BlockPlan]:
-        """From the quickest, which slices nothing, to the slowest. No run goes on after a name that is `broken`."""
+        """Those that slice something, the quickest first. No run goes on after a name that is `broken`."""
         if (offloads, broken) not in self._plans:
-            self._plans[offloads, broken] = list(self._sweep(self._blocks(broken), offloads))
+            blocks = self._blocks(self._profile.calls, broken)
+            plans = [plan for opens in {False, offloads} for plan in self._sweep(list(blocks), offloads, opens)]
+            self._plans[offloads, broken] = sorted((plan for plan in plans if plan.sliced), key=lambda plan: plan.time)
         return self._plans[offloads, broken]
 
     def share(self, name: str) -> float:
         """How much of the forward pass a submodule takes. One that was not seen is the step's own `forward`."""
         return sum(self._work_of(call) for call in self._profile.calls if call.name == name) / self._work or 1
 
-    def _sweep(self, blocks: list[_Block], offloads: bool) -> Iterator[BlockPlan]:
+    def _sweep(self, blocks: list[_Block], offloads: bool, opens: bool) -> Iterator[BlockPlan]:
         while blocks:
             kept, held = frozenset[Storage](), []
             for block in blocks:
@@ -110,11 +127,14 @@ class SlicedBlocks:
                 held.append(_bytes(kept))
             yield self._plan(blocks, held, offloads)
             top = max(range(len(blocks)), key=lambda at: held[at] + blocks[at].need)
+            if opens and len(blocks[top].parts) > 1:
+                blocks[top : top + 1] = blocks[top].parts
+                continue
             if not blocks[top].is_sliced and blocks[top].width > held[top] / 2:
                 blocks[top] = replace(blocks[top], is_sliced=True)
                 continue
             joints = [at for at in range(top if offloads else 1, min(top + 2, len(blocks))) if blocks[at].follows]
-            if not joints:
+            if opens or not joints:
                 return
             at = max(joints, key=lambda at: _bytes(blocks[at].inputs) / (1 + blocks[at - 1].norms + blocks[at].norms))
             blocks[at - 1 : at + 1] = [replace(blocks[at - 1].then(blocks[at]), is_sliced=True)]
@@ -125,10 +145,11 @@ class SlicedBlocks:
         while end > 1 and not offloads and held[end - 1] + spared + blocks[end - 1].width <= peak:
             end, spared = end - 1, spared + _bytes(blocks[end - 1].made)
         sliced = [(before, block) for before, block in zip(held, blocks, strict=True) if block.is_sliced]
-        checkpointed = [block for block in blocks[:end] if not block.is_sliced]
+        checkpointed = [block for block in blocks[:end] if not block.is_sliced and block.outer is None]
         work = sum(block.work for block in checkpointed)
         work += sum(block.work * extra_passes(block.norms) for _, block in sliced)
-        work += offloads * OFFLOAD_WORK * sum(_bytes(block.inputs) for block in blocks)
+        saved = (block.made for block in blocks if block.outer is not None and not block.is_sliced)
+        work += offloads * OFFLOAD_WORK * _bytes(frozenset[Storage]().union(*saved, *(one.inputs for one in blocks)))
         return BlockPlan(
             tuple(dict.fromkeys(block.names for _, block in sliced)),
             tuple(dict.fromkeys(block.names for block in checkpointed)),
@@ -138,19 +159,19 @@ class SlicedBlocks:
             time=1 + FORWARD * work / self._work,
         )
 
-    def _blocks(self, broken: Container[str]) -> list[_Block]:
+    def _blocks(self, calls: Sequence[ModuleCall], broken: Container[str], outer: int | None = None) -> list[_Block]:
         """The repeated blocks, and the calls between them. A norm, or a layer without weights, joins the one before."""
-        profile, repeated = self._profile, repeated_blocks(self._module)
+        profile, repeated = self._profile, self._repeated
         blocks: list[_Block] = []
         previous: ModuleCall | None = None
         batch = frozenset(profile.calls[0].inputs if profile.calls else ())
-        for call in profile.calls:
+        for call in calls:
             if previous is not None and call.number < previous.next_call:
                 continue
             layer, inner = self._module.get_submodule(call.name), profile.calls[call.number : call.next_call]
             layers = [self._module.get_submodule(one.name) for one in inner]
             has_blocks = any(one.name in repeated for one in inner) or any(map(_is_stack, layers))
-            if has_blocks and call.name not in repeated and len(inner) > 1:
+            if len(inner) > 1 and (outer is not None or (has_blocks and call.name not in repeated)):
                 continue
             saved = [save.storage for save in profile.saves[call.first_save : call.next_save] if save.storage]
             block = _Block(
@@ -160,7 +181,9 @@ class SlicedBlocks:
                 _bytes(frozenset(call.outputs)),
                 self._work_of(call),
                 sum(isinstance(one, _BatchNorm) and is_active(one) for one in layers),
-                previous is not None and previous.name not in broken and _takes_only(call, previous),
+                previous is not None and previous.name not in broken and call.continues,
+                tuple(self._blocks(inner[1:], broken, _bytes(frozenset(call.inputs)))),
+                outer,
             )
             is_light = isinstance(layer, _BatchNorm) or next(layer.parameters(), None) is None
             if block.follows and is_light and blocks[-1].names[0] not in repeated:
@@ -178,10 +201,6 @@ class SlicedBlocks:
 def extra_passes(norms: int) -> float:
     """The forward passes' worth of time that slices add to a block with so many calls of batch norm."""
     return 1.4 + 2.1 * norms if norms else 1
-
-
-def _takes_only(call: ModuleCall, previous: ModuleCall) -> bool:
-    return len(call.inputs) == 1 and call.inputs == previous.outputs and call.is_prompt
 
 
 def _is_stack(layer: nn.Module) -> bool:

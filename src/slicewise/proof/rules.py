@@ -188,8 +188,11 @@ for _count, _names in _LAST_AXES.items():
 
 @rule("convolution _convolution native_group_norm channel_shuffle")
 def _first_axis(call: Call) -> Answer:
-    """The first input has the samples on its first axis. The others are weights."""
+    """The first input has its rows on the first axis, or on one that no kernel spans. The others are weights."""
     call.only(call[0])
+    dim = call.first_split()[1].dim
+    if dim > 1 and call["stride"] and call[1].shape[dim] == max(call["stride"]) == 1 and not any(call["padding"]):
+        return call.agreed([(call[0], 0 if call["transposed"] else dim)])
     return call.agreed([(call[0], 0)])
 
 

@@ -2,7 +2,8 @@
 
     x = self.conv(x)    gives a placeholder
     x = self.norm(x)    takes it, and gives another
-    x = self.pool(x)    runs `Sequential(conv, norm, pool)`
+    x = F.relu(x)       so does a function of it alone
+    x = self.pool(x)    runs them all as one module
 
 If the step does anything else with a placeholder, it starts again, and the run is broken there for good.
 """
@@ -10,12 +11,14 @@ If the step does anything else with a placeholder, it starts again, and the run 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
 
 from slicewise.proof.probes import survive
 from slicewise.rejection import Restart
@@ -24,18 +27,40 @@ from slicewise.replay.saved import top_pack_hook, version_of
 from slicewise.replay.savings import BlockNames
 from slicewise.state.snapshot import Snapshot
 
+_Function = Callable[[Tensor], Tensor]
+_OTHER_FUNCTIONS = frozenset({"relu", "relu_", "tanh", "sigmoid"})  # beside those of `torch.nn.functional`
+
 
 class _Placeholder(Tensor):
     """The output of a call that has been put off. Even a look at its shape is an error."""
 
-    error: Callable[[], Restart]
+    apply: Callable[["_Placeholder", _Function | None], Tensor]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        raise next(leaf for leaf in leaves if isinstance(leaf, cls)).error()
+        tensors, name = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)], func.__name__
+        own = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        is_layer = name in _OTHER_FUNCTIONS or (name in vars(nn.functional) and "indices" not in name)
+        if not (is_layer and len(tensors) == 1 and args and args[0] is own):
+            return own.apply(own, None)
+        others = args[1:]
+        return own.apply(own, lambda x: func(x, *others, **(kwargs or {})))
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+class _Stack(nn.Sequential):
+    """The layers of a run, and the `functions` that the step has applied after each."""
+
+    functions: tuple[tuple[_Function, ...], ...]
+
+    @override
+    def forward(self, input: Tensor) -> Any:
+        for layer, functions in zip(self, self.functions, strict=True):
+            input = layer(input)
+            for function in functions:
+                input = function(input)
+        return input
 
 
 @dataclass
@@ -45,13 +70,15 @@ class _OpenRun:
     Attributes:
         setting: What its calls depend on besides their layers, as the first one found it.
         states: That of each layer at its call.
+        functions: Those that the step has applied after each.
         output: The placeholder that the next call must take.
     """
 
     names: BlockNames
     input: Tensor
     setting: tuple[object, ...]
-    states: list[Snapshot]
+    states: list[Snapshot] = field(default_factory=list)
+    functions: list[list[_Function]] = field(default_factory=list)
     output: _Placeholder | None = None
 
 
@@ -73,7 +100,7 @@ class Chains:
     def module(self, names: BlockNames) -> nn.Module:
         """What is called for a block: its one submodule, or a stack of them that is no part of the model."""
         layers = tuple(map(self._root.get_submodule, names))
-        return layers[0] if len(layers) == 1 else self._modules.setdefault(layers, nn.Sequential(*layers))
+        return layers[0] if len(layers) == 1 else self._modules.setdefault(layers, _Stack(*layers))
 
     @contextmanager
     def joined(self, blocks: Sequence[BlockNames], is_wanted: Callable[[], bool]) -> Iterator[None]:
@@ -109,7 +136,7 @@ class Chains:
     ) -> Any:
         given, run = args[0] if len(args) == 1 and not kwargs else None, self._open
         if run is None and layer in runs and type(given) is Tensor and is_wanted():
-            run = self._open = _OpenRun(runs[layer], given, _setting(given), [])
+            run = self._open = _OpenRun(runs[layer], given, _setting(given))
         elif run is None:
             return method(*args, **kwargs)
         elif not (
@@ -122,13 +149,25 @@ class Chains:
         name = run.names[len(run.states)]
         if len(run.states) == len(run.names) - 1:
             self._open, stack = None, self.module(run.names)
+            vars(stack)["functions"] = *map(tuple, run.functions), ()
             with self._interception.lifted(stack.modules()):
                 return stack(run.input)
         run.states.append(Snapshot(layer, for_replay=True))
+        run.functions.append([])
+        return self._hand_out(run, name)
+
+    def _hand_out(self, run: _OpenRun, name: str) -> Tensor:
         run.output = output = Tensor._make_wrapper_subclass(_Placeholder, (0,))
-        output.error = partial(self._break, name)
+        output.apply = partial(self._put_off, name)
         self._handed_out.append((name, weakref.ref(output)))
         return output
+
+    def _put_off(self, name: str, given: _Placeholder, function: _Function | None) -> Tensor:
+        run = self._open
+        if function is None or run is None or given is not run.output or _setting(run.input) != run.setting:
+            raise self._break(name)
+        run.functions[-1].append(function)
+        return self._hand_out(run, name)
 
     def _break(self, name: str) -> Restart:
         self.broken.add(name)

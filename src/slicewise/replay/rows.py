@@ -15,6 +15,29 @@ from slicewise.replay.saved import View, storage_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+MOST_VIEWS = 4
+"""More rows than this for each sample are its tokens or tiles, and no longer a few views of it."""
+
+
+def sample_axes(arguments: Arguments, samples: int) -> list[tuple[int, Samples]]:
+    """The leading axes that may hold the samples of a call, each with its rows. The likelier comes first."""
+    ways = [(0, first)] if (first := find_rows(arguments, 0, samples)) else []
+    if (second := find_rows(arguments, 1, samples)) and second.count == samples:
+        ways.append((1, second))
+    return sorted(ways, key=lambda way: way[1].count != samples)
+
+
+def token_axes(arguments: Arguments, first: int, shortest: int) -> list[tuple[int, Samples]]:
+    """The axes from the `first` on that may hold tokens, rays, points or tiles: the earliest, and the longest.
+
+    The last is taken for features unless it is the longest, as it is for points that follow their channels.
+    """
+    shape = next((tensor.shape for tensor in tree.tensors(arguments) if not tensor.is_nested), ())
+    axes = [axis for axis in range(first, len(shape)) if shape[axis] >= shortest and len(shape) > 2]
+    earliest = [axis for axis in axes[:1] if axis < len(shape) - 1]
+    longest = sorted(axes, key=lambda axis: -shape[axis])[:1]
+    return [(axis, rows) for axis in dict.fromkeys(earliest + longest) if (rows := find_rows(arguments, axis, 1))]
+
 
 def find_rows(arguments: Arguments, axis: int, samples: int) -> Samples | None:
     """Take one axis of the first tensor for the rows, and cut whatever else has as many."""
@@ -81,9 +104,9 @@ def split(rows: Samples, slices: Sequence[range]) -> list[Arguments]:
 
 
 def activations(rows: Samples) -> dict[Path, Tensor]:
-    """The tensors that are cut and that the step has computed, so that nothing else may keep them until backward."""
+    """The tensors that are cut and get gradients, so that nothing else may keep them until backward."""
     plain = {c.path: c.value for c in rows.columns if type(c.value) is Tensor and storage_of(c.value)[1]}
-    return {path: tensor for path, tensor in plain.items() if tensor.grad_fn is not None and torch.is_grad_enabled()}
+    return {path: tensor for path, tensor in plain.items() if tensor.requires_grad and torch.is_grad_enabled()}
 
 
 def with_tensors(rows: Samples, tensors: dict[Path, Tensor]) -> Samples:

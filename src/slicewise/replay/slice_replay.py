@@ -20,7 +20,6 @@ from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.whole import Gathered, WholeBatchNorms
 from slicewise.memory.oom import retry_smaller
-from slicewise.proof.declared import following
 from slicewise.replay.excerpts import differ, excerpt_of
 from slicewise.replay.recorded import RecordedCall
 from slicewise.replay.saved import is_dense
@@ -108,8 +107,7 @@ class SliceReplay:
             self._parts = [tree.map_tensors(part, self._stand_ins.leaf) for part in self._parts]
         outputs = [self._output(index, copy) for index in range(len(self._parts))]
         if self._function.norms and self._function.norms.calls:
-            with trace.pausing() if (trace := following()) else nullcontext():  # one around the step sees no pass
-                self._normalise(self._function.norms, outputs)
+            self._normalise(self._function.norms, outputs)
         flat = [tensor for output in outputs for tensor in _differentiable(output)]
         if not flat or not self._first_runs:
             return outputs

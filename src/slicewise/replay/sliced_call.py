@@ -20,20 +20,23 @@ from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.layers.batchnorm.whole import WholeBatchNorms
 from slicewise.layers.logits.deferred import DeferredLogits
 from slicewise.memory.failures import is_users, summary, users_code
+from slicewise.memory.meter import Meter
+from slicewise.memory.oom import is_out_of_memory
 from slicewise.proof.arguments import give
 from slicewise.proof.probes import survive
 from slicewise.proof.proof import Proof, Prover
-from slicewise.proof.roles import Split
+from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Extent, Run
 from slicewise.proof.trace import Trace
 from slicewise.proof.tracer import Function
 from slicewise.rejection import Cause, Rejected
+from slicewise.replay.branches import branches_on_rows
 from slicewise.replay.joined import InPlaceJoiner
 from slicewise.replay.recorded import RecordedCall
 from slicewise.replay.rows import Arguments, activations, apart, find_rows, laid_out, split, taken, with_tensors
 from slicewise.replay.saved import SavedActivation, saved_by_autograd
 from slicewise.replay.slice_replay import ReachesOutside, SliceFunction, SliceReplay
-from slicewise.replay.slicing import Slicing
+from slicewise.replay.slicing import Shortage, Slicing
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives, is_distributed
@@ -41,6 +44,8 @@ from slicewise.state.gradients import backward_into
 from slicewise.state.randomness import RandomState
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import trial
+
+_NOT_ROWS = Mixed("a submodule in slices takes or returns something other than the rows of samples")
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Callee:
         failure: Takes why no replay can serve a backward pass, and gives what to raise.
         norms: The batch norm layers of the whole model.
         active_norms: The names of those inside that normalise by the statistics of their input.
-        is_checkpointed: The step has put the call in a checkpoint, which will make it again.
+        is_checkpointed: The call is in a checkpoint of the step, or in a slice, which will make it again.
     """
 
     name: str
@@ -90,13 +95,22 @@ class RowCut:
         limit: The most rows in a slice.
         constraints: What no cut of the rows may break.
         per_sample: The rows of each sample, if ghost groups are made of samples.
+        can_nest: Below one row, the submodules inside can be sliced by tokens.
+        is_outer: They are. No probe may then take more than a few rows, which they would take for tokens.
     """
 
     rows: Samples
     axis: int
     limit: int
     constraints: SliceConstraints
-    per_sample: int | None
+    per_sample: int | None = None
+    can_nest: bool = False
+    is_outer: bool = False
+
+    @property
+    def can_be_thinner(self) -> bool:
+        """Whether a smaller `size` would make a slice need less."""
+        return (self.can_nest and not self.is_outer) or self.halved() is not None
 
     def halved(self) -> "RowCut | None":
         """A cut into slices of half the size; None if there are no smaller ones."""
@@ -110,6 +124,7 @@ class SlicedCall:
     Attributes:
         slices: The rows of each slice.
         norms: Its batch norm, if that is the whole batch's.
+        held: The most bytes that the forward pass of the first slice has held, if they were wanted.
     """
 
     def __init__(self, callee: Callee, cut: RowCut, prover: Prover, slicing: Slicing) -> None:
@@ -121,10 +136,15 @@ class SlicedCall:
         self._before, self._given = self._call.snapshot, Snapshot(None, cut.rows.batch, strict=True)
         self._logged, self._generators = len(slicing.logs), RandomState(slicing.device)
         self._made: list[weakref.ref[Any]] = []  # the memory of the first slice's tensors
+        self._has_tokens = not slicing.are_samples(cut.rows.count)
+        self._begun: list[Run] = []  # the traces of the slices in this pass
         self._untraced: set[int] = set()  # the slices in which the proof stepped aside for the whole call
         self._axes: list[int | None] = []  # where each output of the latest slice has its rows
         self._changes_state = self._closes_over = False
+        self._is_uneventful = False  # Python has got no value of the first slice, so it cannot branch on another's
+        self._shortages: dict[int, tuple[Exception, Shortage]] = {}  # by the rows of each probe that met one
         self.norms: WholeBatchNorms | None = None
+        self.held = 0
 
     def run(self, is_replay: bool = False) -> Any:
         """The joined output. State changes once, as in a single call.
@@ -148,6 +168,30 @@ class SlicedCall:
         if inputs:
             self._release(replay, inputs, saved or saved_by_autograd(list(inputs.values())))
         return output
+
+    def show(self, trace: Trace, rows: Samples, output: Any) -> None:
+        """After a `run` on some rows: give its output roles in a trace around the call, which has paused for it.
+
+        The proof here has shown that the call treats all its slices alike, so that trace need follow only one.
+        """
+        tensors, count = tree.tensors(output, objects=True), len(self.slices[0])
+        found: list[Any] = [_NOT_ROWS] * len(tensors)
+        if all(isinstance(column.value, Tensor) for column in rows.columns):
+            with trace.pausing():
+                after, generators = Snapshot(self._callee.module), RandomState(self._slicing.device)
+                self._generators.restore()
+                args, kwargs = part = taken(rows, count)
+                for column in rows.columns:
+                    trace.assign(tree.at(part, column.path), _as_rows(trace.role(column.value)))
+            norms = self.norms.repeating() if self.norms else self._scope(self._callee.norms.silent, count)
+            with self._callee.alone(), norms, graph.nothing_saved():
+                found = list(map(trace.role, tree.tensors(self._method(*args, **kwargs), objects=True)))
+            with trace.pausing():
+                after.restore()
+                generators.restore()
+        trace.draws.lose_track()
+        for tensor, role in zip(tensors, found, strict=True):
+            trace.assign(tensor, _as_rows(role))
 
     def _release(self, replay: SliceReplay, inputs: dict[Path, Tensor], saved: Callable[[], Sequence[Tensor]]) -> None:
         """Hold the inputs through autograd alone, where checkpointing and offloading reach them."""
@@ -180,7 +224,7 @@ class SlicedCall:
             self.norms = WholeBatchNorms(self._callee.norms, self._callee.failure)
         extents = [Extent(len(piece)) for piece in self.slices]
         self._proof = Proof(self._prover, self._slicing.device, extents, self._cut.constraints, strict=True)
-        self._proof.may_probe_all = len(extents) > 1 and not self._slicing.is_measured
+        self._proof.may_probe_all = len(extents) > 1 and not (self._slicing.is_measured or self._cut.is_outer)
         return self._proof
 
     def _forward(self, proof: Proof) -> tuple[Any, SliceReplay]:
@@ -211,8 +255,8 @@ class SlicedCall:
             self._closes_over = True
             proof.run_again()
         finally:
-            for run in proof.runs:
-                run.without_tensors().leaves.clear()
+            while self._begun:  # a checkpointed block in its graph refers to the trace, which no collector sees
+                self._begun.pop().without_tensors().leaves.clear()
 
     @contextmanager
     def _starting(self, index: int) -> Iterator[None]:
@@ -228,10 +272,24 @@ class SlicedCall:
         """After the first slice, and before another can take the place of what a hook has kept of it."""
         if self.has_leaked():
             raise Rejected(Cause.CHANGES_STATE, "a hook or a global keeps a tensor of it")
-        self._proof.certify(force=True)
+        try:
+            self._proof.certify(force=True)
+        except Rejected:
+            if self._cut.is_outer and 2 in self._shortages:  # two rows may fit with thinner slices inside
+                error, self._slicing.shortage = self._shortages.pop(2)
+                raise error from None
+            raise
+        callee, rows = self._callee, self._rows
+        # A size of batch is seldom branched on, but a length often. What the user vouches for may read any memory.
+        if self._has_tokens and rows.count in self._shortages and not self._prover.independent:
+            with self._undone(rows.count):
+                if branches_on_rows(callee.module, callee.method, rows, len(self.slices[0])):
+                    raise Rejected(Cause.OUTPUTS_DIFFER, "it does other things with all its rows than with a slice")
 
     def _first(self, index: int, part: Arguments) -> Any:
-        """Run a slice under the proof."""
+        """Run a slice under the proof, unless it must do what the first has done. The last shows what has changed."""
+        if 0 < index < len(self.slices) - 1 and self._is_uneventful and not self._changes_state:
+            return self._like_the_first(index, laid_out(self._rows, part))
         hooks, outputs = graph.hooks_registered(), list[Any]()
         # Storages of its own show whether anything keeps a tensor of the first slice.
         arguments = laid_out(self._rows, apart(self._rows, part) if index == 0 else part)
@@ -241,7 +299,11 @@ class SlicedCall:
             self._made += [weakref.ref(new.untyped_storage()) for new, old in pairs if new is not old]
         function = partial(self._traced, index, arguments, outputs)
         probe = partial(SlicedCall._probe, weakref.proxy(self))  # the proof keeps it, and a cycle would keep the batch
-        with inputs_checked(self._slicing.device, Trust(len(self.slices[index]), ())), self._unsaving():
+        with (
+            Meter(self._slicing.device) if index == 0 and self._slicing.wants_widest else nullcontext() as meter,
+            inputs_checked(self._slicing.device, Trust(len(self.slices[index]), ())),
+            self._unsaving(),
+        ):
             run = self._proof.follow(function, probe, self._made if index == 0 else None)
         self._changes_state |= run.has_written or bool(run.report["state"]) or graph.hooks_registered() != hooks
         self._check(run, outputs[0])
@@ -252,7 +314,19 @@ class SlicedCall:
         run.without_graph()
         run.leaves.update({path: None for path, leaf in run.leaves.items() if isinstance(leaf, Tensor)})
         run.report = {"state": tree.map_tensors(run.report["state"], lambda _: None, objects=True)}
+        if index == 0:
+            self._is_uneventful &= all(_plain_axis(role) is not None for role in run.roles.values())
+            self.held = meter.peak if meter else 0
         return outputs.pop()
+
+    def _like_the_first(self, index: int, arguments: Arguments) -> Any:
+        first, (args, kwargs) = self._proof.runs[0], arguments
+        run = replace(first, extent=Extent(len(self.slices[index])), leaves=dict(first.leaves), stepped_aside=True)
+        self._proof.runs.append(run)
+        self._begun.append(run)
+        self._untraced.add(index)
+        with self.norms.proving(index) if self.norms else nullcontext(), self._unsaving(), users_code():
+            return self._method(*args, **kwargs)
 
     def _traced(self, index: int | None, arguments: Arguments, outputs: list[Any], trace: Trace) -> dict[str, Any]:
         """The function that is proved. It leaves its output, with the graph, in `outputs`."""
@@ -263,6 +337,8 @@ class SlicedCall:
             return self._method(*args, **kwargs)
 
         args, kwargs = arguments
+        if index is not None:
+            self._begun.append(trace.run)
         give(trace, arguments, self._rows, writable=False)
         trace.may_write = self._before.can_restore
         torch.clear_autocast_cache()  # each trace must show the same casts
@@ -272,6 +348,8 @@ class SlicedCall:
             Collectives().watched(_refuse_collective) if is_distributed() else nullcontext(),
         ):
             outputs.append(trace.call_of(self._callee.module, call, *args, **kwargs))
+        if index == 0:
+            self._is_uneventful = not trace.events and all(isinstance(c.value, Tensor) for c in self._rows.columns)
         if self.norms and (trace.run.pulls or trace.has_selections):  # the proof has had other values than the whole
             raise Rejected(Cause.BATCH_NORM, "it has batch norm, and a sum or a selection that Python may branch on")
         with trace.pausing():
@@ -281,8 +359,11 @@ class SlicedCall:
             return {"output": outputs[-1], "state": state}
 
     def _method(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._slicing.inside():
+        with self._inside():
             return self._callee.method(*args, **kwargs)
+
+    def _inside(self) -> AbstractContextManager[None]:
+        return self._slicing.inside(self._cut.can_be_thinner)
 
     def _uncompiled(self) -> AbstractContextManager[Any]:
         """The passes for batch norm end at a layer, and count its calls, which a compiled graph cannot do."""
@@ -308,7 +389,7 @@ class SlicedCall:
         if len(self._slicing.logs) != self._logged or self._before.appended():
             raise Rejected(Cause.CHANGES_STATE, "it logs, or appends to a list")
         if run.has_hooks:
-            with self._slicing.inside():  # if memory runs out, smaller slices are the better answer
+            with self._inside():  # if memory runs out, smaller slices are the better answer
                 _try_backward(output)
             raise Rejected(Cause.HOOK, "it registers a hook, which would see the gradient of one slice")
         if self._changes_state and self._callee.is_checkpointed:
@@ -317,20 +398,30 @@ class SlicedCall:
     @contextmanager
     def _probe(self, count: int) -> Iterator[Function]:
         """A block that is undone, with the call on so many rows."""
-        slicing, rows = self._slicing, self._rows
+        slicing, earlier = self._slicing, self._slicing.shortage
+        try:
+            with self._undone(count), slicing.limiting() if count > self._cut.limit else nullcontext():
+                yield partial(self._traced, None, taken(self._rows, count), [])
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._shortages[count] = type(error)(*error.args), slicing.shortage  # without the traceback
+            raise
+        finally:
+            slicing.shortage = earlier
+
+    @contextmanager
+    def _undone(self, count: int) -> Iterator[None]:
+        slicing = self._slicing
         with ExitStack() as stack:
-            stack.callback(setattr, slicing, "failed_inside", slicing.failed_inside)
             stack.callback(slicing.logs.__delitem__, slice(self._logged, None))
             stack.callback(self._given.restore)
             stack.enter_context(trial(Snapshot(self._callee.module), slicing.device))
             stack.enter_context(self._scope(self._callee.norms.silent, count))
             stack.enter_context(graph.own_saved_tensors())
             stack.enter_context(graph.one_thread())
-            if count > self._cut.limit:
-                stack.enter_context(slicing.limiting())
             if self._changes_state:
                 self._before.restore()
-            yield partial(self._traced, None, taken(rows, count), [])
+            yield
 
     def _joined(self, outputs: list[Any], joiner: Joiner) -> Any:
         proof, last = self._proof, self._proof.runs[-1]
@@ -385,7 +476,8 @@ class SlicedCall:
 
     def _shrink(self) -> bool:
         has_pulls = any(run.pulls for run in self._proof.runs)  # finer slices would have other totals
-        if not self._slicing.may_shrink() or has_pulls or self.norms or (finer := self._cut.halved()) is None:
+        self._slicing.ran_short(self._cut.can_be_thinner)
+        if self._slicing.can_restart() or has_pulls or self.norms or (finer := self._cut.halved()) is None:
             return False
         self._cut = finer
         return True
@@ -401,6 +493,13 @@ class SlicedCall:
 def _plain_axis(role: object) -> int | None:
     """The axis on which the whole has the rows of one slice after those of another, if it is that simple."""
     return role.dim if isinstance(role, Split) and role.order == 1 and not role.selected else None
+
+
+def _as_rows(role: object) -> Split | Mixed | None:
+    """A role that holds for a tensor of any length."""
+    if role is None or isinstance(role, Mixed) or (isinstance(role, Split) and role == Split(role.dim)):
+        return role
+    return _NOT_ROWS
 
 
 def _has_graph(value: Any) -> bool:

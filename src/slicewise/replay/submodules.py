@@ -1,11 +1,12 @@
 """Makes the submodules of a model run slice by slice while a step sees the whole batch.
 
 The outermost submodule that the proof accepts is sliced; for one that it does not, its own submodules get their turn.
-Each call is cut by its own rows, which need not be the samples of the batch.
+Each call is cut by its own rows, which need not be the samples of the batch. Where a slice is to hold less than one
+row, the call is cut by tokens instead; or else row by row, while the submodules inside it are cut by tokens.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import Context, copy_context
 from dataclasses import replace
 from functools import partial
@@ -24,12 +25,13 @@ from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.holdings import size_of
 from slicewise.memory.oom import retry_smaller
+from slicewise.proof.declared import following
 from slicewise.proof.proof import Prover
 from slicewise.rejection import Cause, Rejected, Rejection, Restart
 from slicewise.replay.blocks import sliceable_layers
 from slicewise.replay.chains import Chains
 from slicewise.replay.interception import CallPatches, outside_compiler
-from slicewise.replay.rows import Arguments, find_rows, signature
+from slicewise.replay.rows import MOST_VIEWS, Arguments, sample_axes, signature, token_axes
 from slicewise.replay.saved import top_pack_hook
 from slicewise.replay.savings import name_of
 from slicewise.replay.sliced_call import Callee, RowCut, SlicedCall
@@ -109,11 +111,12 @@ class Submodules:
             failure=partial(self._failure, slicing, name, inside),
             norms=norms,
             active_norms=[norm for norm in norms.among(inside) if norms.is_active(norms.layers[norm])],
-            is_checkpointed=getattr(top_pack_hook(), "__module__", None) == _CHECKPOINT,
+            is_checkpointed=slicing.is_nested or getattr(top_pack_hook(), "__module__", None) == _CHECKPOINT,
         )
         objection = self._plain_objection(callee, slicing.norm_passes)
         for axis, rows in [] if objection else _ways_to_cut((args, kwargs), slicing, callee.has_groups):
-            kind = name, id(layer), layer.training, torch.is_grad_enabled(), callee.is_checkpointed, signature(rows)
+            manner = layer.training, torch.is_grad_enabled(), callee.is_checkpointed, slicing.size < 1
+            kind = name, id(layer), manner, signature(rows)
             cut = self._objections.get(kind) or self._cut(slicing, callee, axis, rows)
             outcome = cut if isinstance(cut, Rejection) else self._try(slicing, callee, cut, kind)
             if not isinstance(outcome, Rejection):
@@ -134,12 +137,25 @@ class Submodules:
         with self._interception.lifted(inside), patched(self, "_slicing", None):
             yield
 
+    @contextmanager
+    def _nested(self, slicing: Slicing, module: nn.Module, share: float) -> Iterator[None]:
+        """Surrounds all that runs a module row by row. The submodules inside get this `share` of a row at a time."""
+        with (
+            self._interception.lifted([module]),
+            patched(slicing, "samples", 1),
+            patched(slicing, "size", share),
+            patched(slicing, "is_nested", True),
+        ):
+            yield
+
     def _cut(self, slicing: Slicing, callee: Callee, axis: int, rows: Samples) -> RowCut | Rejection:
-        limit = slicing.in_rows(slicing.size, rows.count)
+        wanted = slicing.rows_in_slice(rows.count)
+        limit = max(1, int(wanted))
         if callee.needs_passes and limit >= rows.count:
             return Rejection(Cause.BATCH_NORM, "it has batch norm, and its rows make up one slice")
         if not callee.has_groups:
-            return RowCut(rows, axis, limit, SliceConstraints(), None)
+            can_nest = slicing.by_tokens and not (slicing.is_nested or callee.active_norms or self._names)
+            return RowCut(rows, axis, limit, SliceConstraints(), can_nest=can_nest and not slicing.blocks)
         samples = self._norms.samples  # there are none if the batch cannot be cut, and groups are then made of rows
         if samples and rows.count % samples:
             return Rejection(Cause.BATCH_NORM, "it has batch norm, and not the same number of rows for each sample")
@@ -149,12 +165,14 @@ class Submodules:
 
     def _try(self, slicing: Slicing, callee: Callee, cut: RowCut, kind: Hashable) -> Any:
         """The output of a call in slices, or the `Rejection` that holds for its kind from here on."""
-        slicing.most_rows = max(slicing.most_rows, cut.rows.count)
+        if cut.can_nest and (share := slicing.rows_in_slice(cut.rows.count)) < 1:
+            callee = replace(callee, alone=partial(self._nested, slicing, callee.module, share))
+            cut = replace(cut, is_outer=True)
         if kind not in self._provers:
             independent = [layer for layer in self._independent if layer in callee.inside]
             self._provers[kind] = Prover(callee.module, independent, closes_over=True)
-        call = SlicedCall(callee, cut, self._provers[kind], slicing)
-        is_replay = kind in self._sliced and torch._C._current_graph_task_id() != -1
+        trace, is_replay = following(), kind in self._sliced and torch._C._current_graph_task_id() != -1
+        call: SlicedCall
 
         def shrink(_: Exception) -> bool:
             nonlocal call, cut
@@ -165,12 +183,16 @@ class Submodules:
             return True
 
         try:
-            output = retry_smaller(lambda: call.run(is_replay), shrink, slicing.device)
+            with trace.pausing() if trace else nullcontext():
+                call = SlicedCall(callee, cut, self._provers[kind], slicing)
+                output = retry_smaller(lambda: call.run(is_replay), shrink, slicing.device)
         except Rejected as rejected:
             self._objections[kind] = replace(rejected.rejection, error=None)
         else:
             self._sliced.add(kind)
-            slicing.note(callee.name, call.slices, size_of(tree.tensors(output, True), slicing.device))
+            if trace:
+                call.show(trace, cut.rows, output)
+            slicing.note(callee.name, call.slices, size_of(tree.tensors(output, True), slicing.device), call.held)
             if call.norms:
                 slicing.norm_calls[callee.name] = len(call.norms.calls)
             return output
@@ -188,6 +210,8 @@ class Submodules:
         """What speaks against slicing a submodule, and needs no trace."""
         if reason := self._unrepeatable.get(tuple(map(type, callee.inside))):
             return Rejection(Cause.UNREADABLE_LOSS, f"it {reason}")
+        if any(hasattr(type(layer), "_get_fsdp_state") for layer in callee.inside[1:]):
+            return Rejection(Cause.COLLECTIVE, "it has blocks inside whose weights FSDP gathers")
         for name in callee.active_norms:
             if isinstance(self._norms.layers[name], nn.SyncBatchNorm):
                 return Rejection(
@@ -224,15 +248,13 @@ def _checkpoint_is_selective() -> bool:
 
 def _ways_to_cut(arguments: Arguments, slicing: Slicing, has_groups: bool) -> list[tuple[int, Samples]]:
     """The axes that may hold the rows of a call, the likelier first. Ghost groups have them on the first."""
-    samples = slicing.samples
-    ways = [(0, first)] if (first := find_rows(arguments, 0, samples)) else []
+    if slicing.is_nested:  # the axis of the samples is longer than 1 in a probe
+        return token_axes(arguments, 0, MOST_VIEWS + 1)
+    ways = sample_axes(arguments, slicing.samples)
     if has_groups:
+        return [(axis, rows) for axis, rows in ways if axis == 0]
+    is_image = next((tensor.ndim for tensor in tree.tensors(arguments)), 0) > 3
+    if not ((slicing.samples == 1 or slicing.size < 1) and (slicing.by_tokens or is_image)):
         return ways
-    if (second := find_rows(arguments, 1, samples)) and second.count == samples:
-        ways.append((1, second))
-    elif samples == 1:  # its tokens, points or tiles may lie on any axis before that of the features
-        shape = next((tensor.shape for tensor in tree.tensors(arguments) if not tensor.is_nested), ())
-        axis = next((axis for axis in range(1, len(shape) - 1) if shape[axis] > 1), None)
-        if axis and (slicing.by_tokens or len(shape) > 3) and (inner := find_rows(arguments, axis, samples)):
-            ways.append((axis, inner))
-    return sorted(ways, key=lambda way: way[1].count != samples)
+    tokens = [way for way in token_axes(arguments, 1, 2) if way[0] not in dict(ways)]
+    return tokens + ways if ways and slicing.rows_in_slice(ways[0][1].count) < 1 else ways + tokens

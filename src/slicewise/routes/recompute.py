@@ -14,11 +14,10 @@ from slicewise.planning.planner import Fit, Planner, work
 from slicewise.planning.profiles import FORWARD
 from slicewise.rejection import Cause, Rejection
 from slicewise.replay.savings import Savings
-from slicewise.replay.slicing import Slicing
+from slicewise.replay.slicing import Shortage, Slicing
 from slicewise.replay.submodules import Submodules
 from slicewise.routes.base import Outcome, Plan, Route, Variant
 from slicewise.routes.whole import WholeRoute
-from slicewise.step.cut import Cut
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
@@ -26,21 +25,23 @@ TIMES = {Variant.PLAIN: 1 + FORWARD, Variant.CHECKPOINTED: 1 + 2 * FORWARD, Vari
 """The time of each variant, where a plain step takes 1."""
 
 _SHARE_OF_A_SLICE = 0.8  # of the samples that fit in a slice of the step, since the outputs of all are held too
+_SHARE_OF_A_SAMPLE = 1 / 4  # in a batch of one
+_GRADIENTS = 1.3  # what backward needs, over what forward has left
 _THINNEST = 1 / 8  # of the size that should fit; if that fails under a cap, what lies outside takes nearly all
 
 
 class RecomputeRoute(Route):
     """Also known as a gradient cache: exact for any loss, since only submodules that the proof accepts are sliced.
 
-    Its time hardly depends on the size of its slices, so that is guessed. If memory runs out inside a slice, the next
-    are half as large. If it runs out elsewhere, the batch does not fit this way.
+    The size of its slices is guessed, and corrected by what they have held. If memory runs out inside a slice, the next
+    are half as large. If it runs out elsewhere, or in the thinnest slice, the batch does not fit this way.
     """
 
     def __init__(self, planner: Planner, whole: WholeRoute, submodules: Submodules) -> None:
         self._planner, self._whole, self._submodules = planner, whole, submodules
         self._last: Slicing | None = None
         self._shortages: dict[Variant, Rejection] = {}  # why each has failed last
-        self._rows_each: float = 1  # the most rows that a submodule has got for each sample
+        self._measured: tuple[float, float] | None = None  # the bytes outside and inside slices, by unit of work
         self._norms = NormPlanner(planner, submodules.chains)
 
     def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection:
@@ -54,10 +55,10 @@ class RecomputeRoute(Route):
             found = self._norms.fits(step, whole, offload=variant is Variant.OFFLOADED_BLOCKS)
             fits = ((fit, size, size) for fit, size in found)
         elif not outside.rules_out(whole.size):
-            fits = [(self._outermost(step, whole, variant), *self._guess(step, samples))]
+            fits = [(self._outermost(step, whole, variant), *self._guess(step, samples, variant))]
         for fit, guess, should_fit in fits:
             inside = planner.backoff(("inside", variant, _savings(fit).sliced), first_cut=0.5)
-            least = max(self._least(fit.cut), _THINNEST * min(should_fit, guess) if planner.room.cap else 0)
+            least = _THINNEST * min(should_fit, guess) if planner.room.cap else 0
             if not inside.rules_out(work(samples, least)):
                 size = max(least, min(guess, inside.ceiling / work(samples, 1)))
                 overhead = (
@@ -90,13 +91,14 @@ class RecomputeRoute(Route):
 
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         assert self._last is not None
-        samples = plan.cut.samples
-        self._rows_each = max(self._rows_each, self._last.most_rows / samples.count)
         if failure is not None:
             self._shortages[plan.variant] = _too_large(self._last)
-        if failure is None or self._last.failed_inside:
+        elif self._last.widest:
+            each = work(plan.cut.samples, 1)
+            self._measured = sum(self._last.outputs.values()) / plan.cut.samples.count / each, self._last.widest / each
+        if failure is None or self._last.shortage is Shortage.THICK_SLICE:
             plan.fit.learn(failure)
-        if plan.outside and (failure is None or not self._last.failed_inside):
+        if plan.outside and (failure is None or self._last.shortage is not Shortage.THICK_SLICE):
             plan.outside.learn(failure)
 
     def advice(self, plan: Plan) -> str | None:
@@ -123,23 +125,22 @@ class RecomputeRoute(Route):
             by_tokens=bool(activations.can_checkpoint or activations.forced.blocks or self._planner.settings.recompute),
             norm_passes=savings.norm_passes,
             blocks=savings.sliced,
+            wants_widest=self._measured is None and plan.variant is Variant.PLAIN and plan.size >= 1,
         )
         return self._submodules.sliced(self._last)
 
-    def _least(self, cut: Cut) -> float:
-        """The size below which slices get no smaller: one row, or what batch norm needs."""
-        if cut.constraints.unit > cut.constraints.multiple_of:  # ghost groups
-            return min(cut.constraints.smallest, cut.samples.count)
-        return 1 / self._rows_each
-
-    def _guess(self, step: Step, samples: Samples) -> tuple[float, int]:
+    def _guess(self, step: Step, samples: Samples, variant: Variant) -> tuple[float, int]:
         """The samples' worth of rows in a slice before any failure, and how many samples are known to fit."""
         planner = self._planner
-        most = planner.size or (math.ceil(samples.count / 2) if samples.count > 1 else 0.5)
+        most = planner.size or (math.ceil(samples.count / 2) if samples.count > 1 else _SHARE_OF_A_SAMPLE)
         if (planner.room.bytes is None and planner.size) or samples.shared:  # each slice of the step would repeat those
             return most, 0
         fits = planner.limit(step, samples)
-        return min(most, math.ceil(_SHARE_OF_A_SLICE * fits) or 0.5) if fits < most else most, fits
+        guess = max(math.ceil(_SHARE_OF_A_SLICE * fits), 1) if fits < most else most
+        if self._measured and variant is Variant.PLAIN and planner.room.bytes:  # a submodule needs less than the step
+            outside, inside = (work(samples, size) for size in self._measured)
+            guess = max(guess, int((planner.room.bytes - _GRADIENTS * outside * samples.count) / (_GRADIENTS * inside)))
+        return min(most, guess), fits
 
 
 def _savings(fit: Fit) -> Savings:
@@ -159,7 +160,7 @@ def _sizes(slicing: Slicing, samples: int | None) -> tuple[int, ...]:
 
 
 def _too_large(slicing: Slicing) -> Rejection:
-    if slicing.failed_inside:
+    if slicing.shortage is not Shortage.OUTSIDE:
         detail = "the smallest slice of a submodule does not fit"
     elif slicing.outputs:
         name = max(slicing.outputs, key=lambda key: slicing.outputs[key])

@@ -34,12 +34,6 @@ class ShardedStep(Step):
 
     @property
     @override
-    def recomputes(self) -> bool:
-        """A replay's gradients would go past the hooks at which FSDP gathers and reduces."""
-        return False
-
-    @property
-    @override
     def irreversible(self) -> bool:
         """Collectives can be repeated, since all ranks start again together."""
         return False

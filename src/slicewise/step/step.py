@@ -151,11 +151,6 @@ class Step:
         return self.learns and self.gradients.in_closure and not self.sharded
 
     @property
-    def recomputes(self) -> bool:
-        """Whether submodules can run slice by slice within one call of the step."""
-        return True
-
-    @property
     def irreversible(self) -> bool:
         """Whether an optimizer has stepped or a collective has run, which can be neither undone nor repeated."""
         manual = self.optimization.manual

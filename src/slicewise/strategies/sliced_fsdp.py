@@ -164,8 +164,6 @@ def _refuse_unsupported(trainer: Trainer, settings: Settings) -> None:
     module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
     if settings.windows:
         what, cure = "`TruncatedBPTT`", "Remove it"
-    elif settings.slices and settings.slices.recompute:
-        what, cure = "`recompute`", "Leave it out, and the batch runs whole with checkpointing where it must"
     elif fitting and not module.automatic_optimization:
         what, cure = "manual optimization", "Return the loss from `training_step`"
     elif fitting and (needs_graph := why_one_call(trainer.optimizers, module.modules())):
