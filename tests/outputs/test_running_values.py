@@ -65,6 +65,7 @@ def test_the_running_mean_of_the_loss_is_logged_from_slices():
 
 def test_outputs_and_gradients_survive_a_graph_that_reuses_its_buffers(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", sys)
+    monkeypatch.setattr("slicewise.memory.cuda_graphs._DEVICE_TYPE", "cpu")
     buffers = {}
 
     def reused(name, tensor):  # as a replayed CUDA graph gives a new tensor over the same memory

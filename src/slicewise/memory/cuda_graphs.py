@@ -4,6 +4,8 @@ import sys
 
 from torch import Tensor, nn
 
+_DEVICE_TYPE = "cuda"
+
 
 def in_use() -> bool:
     """Whether torch has loaded the module that replays CUDA graphs, which it does when it first needs it."""
@@ -12,5 +14,5 @@ def in_use() -> bool:
 
 def keep(tensor: Tensor) -> Tensor:
     """A tensor without its graph, and out of reach of the next call. A weight is no call's output."""
-    is_exposed = in_use() and tensor.is_cuda and not isinstance(tensor, nn.Parameter)
+    is_exposed = in_use() and tensor.device.type == _DEVICE_TYPE and not isinstance(tensor, nn.Parameter)
     return tensor.detach().clone() if is_exposed else tensor.detach()
