@@ -338,3 +338,15 @@ def test_slices_that_are_mostly_overhead_give_way_to_checkpointing(length, route
     monkeypatch.setattr("slicewise.planning.speeds._NOTICEABLE", 0)  # so that a shallow network will do
     got, _ = fit_capped(deep(depth=16), clips(32 if route == "whole" else 8, length, 1), 0.3, route=route)
     assert bool(got.reports[0].checkpointed) == (route == "whole")
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_refusal_does_not_take_the_gradients_of_a_tied_table_for_activations(samples):
+    def step(m, batch):
+        return F.linear(m.drop(m.table(batch[0])), m.table.weight).square().mean()
+
+    def build():
+        return Net(step, table=nn.Embedding(512, 64), drop=nn.Dropout())
+
+    text = refusal(build, [(torch.randint(512, (samples, 16)),)], memory="900KiB")
+    assert "the largest part in gradients of `table.weight`" in text

@@ -59,7 +59,8 @@ class DryRunResult:
             error = "-" if option.error is None else f"{option.error:.0e}" if option.error else "0"
             lines.append(f"{spelled(option.memory):>9}{option.slowdown:>9.1f}x{error:>7}  {option.how}")
         least = spelled(self.options[-1].memory)
-        return "\n".join([*lines, "", self.verdict, f'The least that trains is `MicroBatch(memory="{least}")`.'])
+        advice = f'The least that trains is `MicroBatch(memory="{least}")`. Batches with longer samples need more.'
+        return "\n".join([*lines, "", self.verdict, advice])
 
     def _of_stock(self) -> list[str]:
         if self.stock is None:

@@ -27,6 +27,7 @@ from slicewise.state.trial import no_autocast
 from slicewise.step.step import Step
 
 _STRIDE = 4  # times as many samples as have fitted
+_MOST_FILLED = 0.9  # of the device, so that what has fitted once will fit again
 _MOST_SAMPLES = 2**30
 
 
@@ -50,7 +51,7 @@ class Stock:
         MemoryProbes().look_first(step, self.samples, first, room.measured(self._step))  # lazy layers take shape
         room.recount()
         room.update(self._step, measure=True)
-        held, self._limit = room.held, room.limit
+        held, self._limit = room.held, _MOST_FILLED * room.limit
         assert held is not None
         self.held = {
             "weights": held.weights,

@@ -71,7 +71,7 @@ def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str
         f"To make room, {'; or '.join(_cures(situation, planner, need, sliceable))}.",
         f"{'Weights, gradients and optimizer state' if step.trains else 'Weights'} take {readable(fixed)} and the "
         f"batch {readable(held.batch)} of the {readable(planner.room.total)} budget, which leaves "
-        f"{readable(max(room, 0))} for activations.",
+        f"{readable(max(room, 0))} for the step.",
     ]
     if report.offloaded_state:
         sentences.append(f"That is without the {readable(report.offloaded_state)} of state that is offloaded.")
@@ -133,12 +133,14 @@ def _needs(situation: Situation, samples: Samples, planner: Planner) -> Needs | 
 
 
 def _what_is_needed(situation: Situation, need: Needs, room: float) -> str:
-    where = ", the largest part in " + (f"`{need.largest}`" if need.largest else "the step's own code")
+    part = f"`{need.largest}`" if need.largest else "the step's own code"
+    is_weight = need.largest in dict(situation.step.module.named_parameters())
+    where = f", the largest part in {'gradients of ' * is_weight}{part}"
     if need.plain <= room:
-        return f"They need {readable(need.plain)}, yet memory ran out: something else may be using the device."
+        return f"It needs {readable(need.plain)}, yet memory ran out: something else may be using the device."
     if situation.remedies.activations.can_checkpoint and need.checkpointed < 0.95 * need.plain:
-        return f"With all that can be checkpointed, they still need {readable(need.checkpointed)}{where}."
-    return f"They need {readable(need.plain)}{where}."
+        return f"With all that can be checkpointed, it still needs {readable(need.checkpointed)}{where}."
+    return f"It needs {readable(need.plain)}{where}."
 
 
 def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable: bool) -> list[str]:

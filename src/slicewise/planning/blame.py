@@ -1,31 +1,60 @@
 """Finds the part of a model that takes the most memory, for messages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
 
 from slicewise.planning.forecast import Forecast, Span
-from slicewise.planning.profile import Profile
+from slicewise.planning.profile import NEVER, Profile, Recorder
 from slicewise.replay.savings import name_of
+from slicewise.state.operations import Operation, is_plain
 
 
-def largest_part(forecast: Forecast, spans: Sequence[Span]) -> str | None:
-    """The submodule or block that needs most with these spans checkpointed; None for the step's own code.
+class Blame(Recorder):
+    """A recorder that also notes when backward makes a gradient of a weight, which is no submodule's activation."""
 
-    That can be by one operation, by what it saves and cannot drop, or by its replay.
-    """
-    profile, owners = forecast.profile, _owners(forecast.profile)
-    needs: Counter[str | None] = Counter()
-    uncounted = forecast.kept(spans)
-    for save, owner in zip(profile.saves, owners, strict=True):
-        if save.storage and uncounted[save.storage.number]:
-            uncounted[save.storage.number] = False
-            needs[owner] += save.storage.size
-    for span in spans:
-        needs[name_of(span.block)] = max(needs[name_of(span.block)], int(forecast.transient(span)))
-    top = int(forecast.floor.argmax())
-    operation = _running(profile, owners, top)
-    needs[operation] = max(needs[operation], int(forecast.floor[top]))
-    return needs.most_common(1)[0][0]
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__(module, device)
+        self._by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+        for name, weight in module.named_parameters():
+            if weight.requires_grad and not nn.parameter.is_lazy(weight):
+                self._by_shape[weight.shape].append(name)
+        self._gradients: dict[int, list[str]] = {}  # by time, the weights that it could be of
+
+    @override
+    def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        result = super().intercept(operation, args, kwargs)
+        is_dense = isinstance(result, Tensor) and is_plain(result) and not result.is_nested
+        if is_dense and not operation.is_view and torch._C._current_graph_task_id() != -1:
+            self._gradients[self._now() - 1] = self._by_shape.get(result.shape, [])
+        return result
+
+    def largest_part(self, forecast: Forecast, spans: Sequence[Span], gradients: int) -> str | None:
+        """The submodule, block or weight that needs most with these spans checkpointed; None for the step's own code.
+
+        That can be by one operation, by what it saves and cannot drop, or by its replay. The bytes of `gradients` that
+        backward leaves are counted elsewhere.
+        """
+        profile, owners = forecast.profile, _owners(forecast.profile)
+        needs: Counter[str | None] = Counter()
+        uncounted = forecast.kept(spans)
+        for save, owner in zip(profile.saves, owners, strict=True):
+            if save.storage and uncounted[save.storage.number]:
+                uncounted[save.storage.number] = False
+                needs[owner] += save.storage.size
+        for span in spans:
+            needs[name_of(span.block)] = max(needs[name_of(span.block)], int(forecast.transient(span)))
+        top = int(forecast.floor.argmax())
+        part, weights = _running(profile, owners, top), self._gradients.get(top)
+        if weights:
+            part = next((name for name in weights if name.startswith(f"{part}.")), weights[0])
+        in_backward = top >= min(self._gradients, default=NEVER)
+        needs[part] = max(needs[part], int(forecast.floor[top]) - in_backward * gradients)
+        return needs.most_common(1)[0][0]
 
 
 def _running(profile: Profile, owners: list[str | None], time: int) -> str | None:

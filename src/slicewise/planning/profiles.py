@@ -9,7 +9,7 @@ from typing import Any
 from slicewise.errors import SlicingError
 from slicewise.memory.meter import Meter, OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
-from slicewise.planning.blame import largest_part
+from slicewise.planning.blame import Blame
 from slicewise.planning.choice import OFFLOAD_WORK, Chooser
 from slicewise.planning.curves import Shape, growth
 from slicewise.planning.forecast import Forecast
@@ -44,7 +44,8 @@ class Choice:
 class Needs:
     """The peak bytes of activations: as they are, with the best checkpointing, and with offloading too.
 
-    `largest` names the submodule that needs most; None stands for the step's own code.
+    `largest` names the submodule that needs most, or the weight whose gradient does; None stands for the step's
+    own code.
     """
 
     plain: float
@@ -93,12 +94,14 @@ class Profiles:
 
     def needs(self, probe: Probe, limit: float, gradients: int = 0) -> Needs:
         """What a step would need under each remedy, beyond the bytes of `gradients` that the probe counts too."""
-        forecast = self._forecast(Recorder(self._activations.module, self._activations.device), probe, limit)
+        blame = Blame(self._activations.module, self._activations.device)
+        forecast = self._forecast(blame, probe, limit)
         chooser = Chooser(forecast, None, self._activations.refusals.allows)
         savings, checkpointed = chooser.lowest(0)
         peaks = chooser.plain.peak, checkpointed, chooser.lowest(math.inf)[1]
         plain, checkpointed, offloaded = (max(peak - gradients, 0) for peak in peaks)
-        return Needs(plain, checkpointed, offloaded, largest_part(forecast, forecast.spans(savings.blocks)))
+        largest = blame.largest_part(forecast, forecast.spans(savings.blocks), gradients)
+        return Needs(plain, checkpointed, offloaded, largest)
 
     def _heed_refusals(self) -> None:
         """Drop the choices that may hold a block which has since proved unrepeatable."""
@@ -165,7 +168,7 @@ class Profiles:
         lowest = profiled.lowest
         if lowest.peak <= _CLOSE * room:
             return lowest
-        return Shortfall(lowest.peak, largest_part(forecast, forecast.spans(lowest.savings.blocks)))
+        return Shortfall(lowest.peak)
 
     def _timed(self, forecast: Forecast, savings: Savings, peak: float) -> Choice:
         saves = forecast.profile.saves
