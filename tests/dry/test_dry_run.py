@@ -71,6 +71,13 @@ def test_the_largest_batch_runs_whole_and_a_larger_one_does_not(coarse, tmp_path
         fit(Wide(), sequences(count, count, length=64), MicroBatch(memory="4MiB"), route=route, accelerator="cpu")
 
 
+def test_a_hasty_search_that_was_wrong_is_made_good(coarse, monkeypatch):
+    monkeypatch.setattr(fits, "_PROMISING_CALLS", 0)
+    with pytest.raises(SlicingError) as refusal:
+        fit(Wide(), DATA, MicroBatch(memory="64KiB"), accelerator="cpu")
+    fit(Wide(), DATA, MicroBatch(memory=re.search(r'`memory` to "(.*?)"', str(refusal.value))[1]), accelerator="cpu")
+
+
 def test_nothing_is_changed_or_written(coarse, tmp_path):
     def step(module, batch):
         module.seen.append(batch[0].mul_(0.5).mean().item())

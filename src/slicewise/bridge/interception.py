@@ -281,7 +281,7 @@ class Interception:
     def dry_fits(self, step: Step) -> DryFits:
         """Fits of a step's batch that are undone."""
         accumulates, updates_of = self._trainer.accumulate_grad_batches > 1, partial(updates.manager, self._trainer)
-        return DryFits(step, self.engine.settings, accumulates, updates_of, self.display)
+        return DryFits(step, self.engine.settings, self.engine.budget, accumulates, updates_of, self.display)
 
     def _call(self, step: Step, run: Callable[[], StepResult]) -> StepResult:
         try:

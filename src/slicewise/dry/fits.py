@@ -6,9 +6,11 @@ found stays true however they change. Only the update is not made, but planned.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
 
 from typing_extensions import override
 
@@ -37,6 +39,13 @@ from slicewise.updates.manager import Updates
 PRECISION = 1.03
 """The search ends at a cap that trains, and is at most this many times one that was refused."""
 _SAFETY = 1.01  # at the very edge, the outcome depends on the order in which plans were tried
+_PROMISING_CALLS = 64  # of the step: more than planning and failed attempts take, so slices are under way
+
+T = TypeVar("T")
+
+
+class _Promising(BaseException):
+    """Ends a fit that is likely to pass, and would take long to."""
 
 
 class DryFit:
@@ -128,6 +137,7 @@ class DryFits:
     Attributes:
         step: The step, whose batch is not running.
         settings: What the callbacks ask.
+        budget: That of the real fit, if it has one.
         accumulates: The loop adds the gradients of several batches.
         updates_of: Makes the manager of an engine's updates.
         display: Tells a user who waits what is being done.
@@ -136,6 +146,7 @@ class DryFits:
 
     step: Step
     settings: Settings
+    budget: Budget | None
     accumulates: bool
     updates_of: Callable[[Engine], Updates]
     display: Display
@@ -147,7 +158,7 @@ class DryFits:
         return Budget((self.settings.slices or SliceSettings()).cap, self.step.device).cap
 
     @contextmanager
-    def under(self, cap: int) -> Iterator[DryFit]:
+    def under(self, cap: int, is_hasty: bool = False) -> Iterator[DryFit]:
         """A fit under a cap. A refusal ends the block, and is kept."""
         step, asked = self.step, replace(self.settings.slices or SliceSettings(), cap=Cap(cap))
         self.display.show(f"trying whether {spelled(cap)} is enough")
@@ -155,59 +166,81 @@ class DryFits:
         engine.settings = replace(self.settings, slices=asked, is_dry=True)
         try:
             with ExitStack() as stack:
-                engine.budget = _BudgetWithout(cap, step, stack.enter_context(_as_at_first(step)))
+                engine.budget = _DryBudget(cap, step, stack.enter_context(_as_at_first(step)), self.budget)
                 stack.callback(engine.close)
                 if step.optimization.optimizers:
                     engine.updates = self.updates_of(engine)
                     engine.updates.follow(step.optimization.optimizers)
-                yield DryFit(step, engine, self.accumulates)
+                yield DryFit(_cut_short(step) if is_hasty else step, engine, self.accumulates)
         except Exception as error:
             if not (isinstance(error, SlicingError) or is_out_of_memory(error)):
                 raise
             self.refusal = str(error)
         release(step.device)
 
-    def trains_in(self, cap: int) -> bool:
-        """Whether the batch, later ones like it and their updates fit under a cap."""
-        with self.under(cap) as fit:
-            fit.start()
+    def trains_in(self, cap: int, is_hasty: bool = False) -> bool:
+        """Whether the batch, later ones like it and their updates fit under a cap; if it `is_hasty`, seem to."""
+        with self.under(cap, is_hasty) as fit:
+            with suppress(_Promising):
+                fit.start()
             return True
         return False
 
-    def least(self, refused: float = 0, enough: int | None = None) -> int | None:
-        """The least cap that trains, above one that was `refused`; None if the device is too small.
+    def least(self, run: Callable[[int], T | None], refused: float = 0, enough: int | None = None) -> T | None:
+        """What `run` gives for the least cap that trains, above one that was `refused`; None if there is no such cap.
 
-        Without a cap that is known to be `enough`, ever longer strides go up to one.
+        Thin slices take long, and seldom fail late. So the search is hasty, unless `run` then gives None.
         """
-        held = self.step.holdings(None)
-        low, stride = max(refused, held.weights, 1024), PRECISION
+        for is_hasty in (True, False):
+            cap = self._search(partial(self.trains_in, is_hasty=is_hasty), refused, enough)
+            if cap is None:
+                break
+            if found := run(cap):
+                return found
+            refused, enough = cap, None
+        return None
+
+    def _search(self, trains_in: Callable[[int], bool], refused: float, enough: int | None) -> int | None:
+        """Without a cap that is known to be `enough`, ever longer strides go up to one. Then the gap is halved."""
+        low, stride = max(refused, self.step.holdings(None).weights, 1024), PRECISION
         while enough is None:
             cap = rounded_up(low * stride)
-            if self.trains_in(cap):
+            if trains_in(cap):
                 enough = cap
             elif cap > self.capacity():
                 return None
             else:
                 low, stride = cap, min(stride**2, 4)
         while enough > PRECISION * low and (cap := rounded_up(math.sqrt(low * enough))) < enough:
-            low, enough = (low, cap) if self.trains_in(cap) else (cap, enough)
+            low, enough = (low, cap) if trains_in(cap) else (cap, enough)
         return rounded_up(_SAFETY * enough)
 
     def completed(self, refusal: CapTooLow) -> DoesNotFit:
         """The refusal of the batch, with the least cap that would do."""
         try:
-            least = self.least(refused=self.own_cap or 0)
+            least = self.least(lambda cap: spelled(cap) if self.trains_in(cap) else None, refused=self.own_cap or 0)
         except Exception as error:  # such as the step's own, which must not take the place of the refusal
             return DoesNotFit(f"{refusal} The search for the least `memory` has failed ({summary(error)}).")
         finally:
             self.display.hide()
-        return refusal.with_figure(spelled(least) if least else None, self.step.source.stage)
+        return refusal.with_figure(least, self.step.source.stage)
 
     def capacity(self) -> float:
         """All that training could hold on the device."""
         budget = Budget(None, self.step.device)
         budget.room(self.step.holdings(None))
         return budget.total
+
+
+def _cut_short(step: Step) -> Step:
+    calls = count()
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        if next(calls) >= _PROMISING_CALLS:
+            raise _Promising
+        return step.function.plain(*args, **kwargs)
+
+    return replace(step, function=step.function._replace(plain=plain))
 
 
 @contextmanager
@@ -224,12 +257,15 @@ def _as_at_first(step: Step) -> Iterator[int]:
         yield hidden
 
 
-class _BudgetWithout(Budget):
-    """A budget that does not count some `hidden` bytes, which the real fit holds and a dry one counts anew."""
+class _DryBudget(Budget):
+    """Does not count some `hidden` bytes, which the real fit holds and a dry one counts anew.
 
-    def __init__(self, cap: int, step: Step, hidden: int) -> None:
+    What the `real` fit's batches have taken beyond their measurements, the user's next run would find again.
+    """
+
+    def __init__(self, cap: int, step: Step, hidden: int, real: Budget | None) -> None:
         super().__init__(Cap(cap), step.device)
-        self._hidden = hidden
+        self._hidden, self._unseen = hidden, real._unseen if real else 0
 
     @override
     def room(self, holdings: Holdings, spare: int = 0) -> float:

@@ -21,6 +21,7 @@ from slicewise.state.compare import tolerance
 from slicewise.step.step import Step
 
 _ROWS = 5
+_VERY_SLOW = 8  # a slowdown that one timing shows well enough
 _APART = 1.15  # rows that are closer in memory tell nothing new
 _MARGIN = 1.07  # over a peak, for the cap under which the planner would choose the same
 
@@ -33,22 +34,21 @@ def survey(fits: DryFits) -> DryRunResult:
     """
     fits.display.show("measuring stock Lightning")
     stock = Stock(fits.step, fits.settings, fits.accumulates)
-    check, needed, capacity, cap = (
-        _Check(fits.step, fits.settings, stock),
-        stock.memory(),
-        fits.capacity(),
-        fits.own_cap,
-    )
+    check = _Check(fits.step, fits.settings, stock)
+    needed, capacity, cap = stock.memory(), fits.capacity(), fits.own_cap
     top = rounded_up(min(_MARGIN * (needed or math.inf), capacity))
-    first = _option(fits, check, top)
-    least = fits.least(enough=first.memory) if first else fits.least(refused=top)
-    options = [first] if first else []
-    for memory in _caps(top, least, cap) if least and not (first and least >= first.memory) else ():
-        if option := _option(fits, check, memory, tightens=memory not in (cap, least)):
-            options.append(option)
+    seconds = stock.seconds() if stock.fitted else math.inf
+    option_at = partial(_option, fits, check, _VERY_SLOW * seconds)
+    first = option_at(top)
+    at_least = partial(option_at, tightens=False)
+    last = fits.least(at_least, enough=first.memory) if first else fits.least(at_least, refused=top)
+    between = (
+        [option_at(memory, tightens=memory != int(cap or 0)) for memory in _caps(top, last.memory, cap)] if last else []
+    )
+    options = [option for option in (first, *between, last) if option]
     if not options:
         raise DoesNotFit(f"The batch does not train on this device. {fits.refusal}")
-    seconds = stock.seconds() if stock.fitted else min(option.slowdown for option in options)
+    seconds = seconds if stock.fitted else min(option.slowdown for option in options)
     options = [replace(option, slowdown=option.slowdown / seconds) for option in _distinct(options, cap)]
     budget = min(cap or math.inf, capacity)
     return DryRunResult(
@@ -63,20 +63,20 @@ def survey(fits: DryFits) -> DryRunResult:
 
 
 def _caps(top: int, least: int, own: float | None) -> list[int]:
-    """Below the top: even steps down to the least, one of which is the user's `own`."""
+    """Even steps between the top and the least, one of which is the user's `own`."""
     steps = max(1, min(_ROWS - 1, int(math.log(top / least, _APART))))
     caps = [rounded_up(cap) for cap in np.geomspace(top, least, steps + 1)[1:-1]]
     if own and least < own < top:
         caps = [*(cap for cap in caps if abs(math.log(cap / own, _APART)) > 1), int(own)]
-    return [*caps, least]
+    return caps
 
 
-def _option(fits: DryFits, check: "_Check", cap: int, tightens: bool = True) -> Option | None:
+def _option(fits: DryFits, check: "_Check", too_long: float, cap: int, tightens: bool = True) -> Option | None:
     """What runs under a cap, with seconds for its slowdown. If it `tightens`, under no more than that needs."""
     option = None
     with fits.under(cap) as fit:
         report = fit.start()
-        seconds = seconds_of(fits.step, partial(fit.run, fits.step.batch))
+        seconds = seconds_of(fits.step, partial(fit.run, fits.step.batch), too_long)
         option = Option(cap, report.route, _how(report), seconds, check.error(fit.run))
     return _tightened(fits, option, report.peak) if option and tightens else option
 
@@ -94,7 +94,7 @@ def _distinct(options: list[Option], own: float | None) -> list[Option]:
     """From the most memory to the least. Of rows that run alike only the lowest stays, and the user's `own`."""
     rows = sorted({option.memory: option for option in options}.values(), key=lambda option: -option.memory)
     lowest = {option.how: option for option in rows}
-    return [option for option in rows if lowest[option.how] is option or option.memory == own]
+    return [option for option in rows if lowest[option.how] is option or option.memory == int(own or 0)]
 
 
 def _how(report: Report) -> str:

@@ -1,5 +1,6 @@
 """Real runs of a step that leave no trace, and what can be learnt from one: its time, and its gradient."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
@@ -51,10 +52,13 @@ def undone(step: Step, purpose: Purpose) -> Iterator[None]:
         yield
 
 
-def seconds_of(step: Step, run: Callable[[], object]) -> float:
-    """The time of the quickest of a few runs."""
+def seconds_of(step: Step, run: Callable[[], object], too_long: float = math.inf) -> float:
+    """The time of the quickest of a few runs, or of one that takes `too_long`.
+
+    The first may still try a route that the next gives a rest.
+    """
     times: list[float] = []
-    while len(times) < _MOST_TIMINGS and sum(times) < _ENOUGH_SECONDS:
+    while len(times) < _MOST_TIMINGS and sum(times) < (too_long if len(times) < 2 else _ENOUGH_SECONDS):
         with undone(step, "time"):
             start = _now(step.device)
             run()
