@@ -78,6 +78,13 @@ def test_only_the_stem_runs_in_slices_unless_the_model_looks_at_its_inner_result
     assert got.reports[-1].submodules == (sliced,)
 
 
+def test_a_stem_in_slices_goes_with_offloaded_optimizer_state(tmp_path):
+    arguments = {"offload_optimizer": True, "offload_dir": tmp_path, "offload_activations": False}
+    got, _ = fit_capped(stemmed, clips(32, 32), 0.5, route="recompute", rows=32, **arguments)
+    assert got.reports[-1].submodules == ("body.3.conv to body.3.pool",)
+    assert got.reports[-1].offloaded_state
+
+
 @pytest.mark.parametrize(("samples", "share"), [(1, 0.12), (3, 0.08)])
 def test_the_tokens_of_a_sequence_are_sliced_inside_checkpointed_blocks(samples, share):
     class Layer(nn.Module):

@@ -306,7 +306,7 @@ def test_a_compiled_model(where):
     for _ in range(2):
         assert_same(outcome(model, loss, activations.applied(activations.forced)), outcome(stock, squares(X)))
     assert len(replays) == 8
-    assert graphs or where != "blocks"
+    assert graphs or where == "function"
     assert_same(outcome(model, loss), outcome(stock, squares(X)))
     assert graphs
 

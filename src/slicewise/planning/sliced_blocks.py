@@ -169,7 +169,7 @@ class SlicedBlocks:
             if previous is not None and call.number < previous.next_call:
                 continue
             layer, inner = self._module.get_submodule(call.name), profile.calls[call.number : call.next_call]
-            layers = [self._module.get_submodule(one.name) for one in inner]
+            layers = [self._module.get_submodule(one.name) for one in inner] if inner[1:] else list(layer.modules())
             has_blocks = any(one.name in repeated for one in inner) or any(map(_is_stack, layers))
             if len(inner) > 1 and (outer is not None or (has_blocks and call.name not in repeated)):
                 continue

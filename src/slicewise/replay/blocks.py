@@ -77,8 +77,11 @@ def matching(module: nn.Module, argument: str, wanted: Sequence[str | type]) -> 
 
 
 def possible_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """The submodules that a block may consist of. Blocks that were compiled one by one are taken whole."""
-    compiled = tuple(f"{name}." for name, block in repeated_blocks(module).items() if is_compiled(block))
+    """The submodules that a block may consist of. Compiled blocks are taken whole."""
+    blocks = repeated_blocks(module).items()
+    compiled = tuple(
+        f"{name}." for name, block in blocks if is_compiled(block) or compiled_above(module, name) is not None
+    )
     return {
         name: layer
         for name, layer in module.named_modules()
@@ -102,6 +105,15 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile` traces the calls of this very module."""
     is_wrapper = "_orig_mod" in module._modules
     return is_wrapper or module._compiled_call_impl is not None or bool(vars(module).get("_compiler_ctx"))
+
+
+def compiled_above(module: nn.Module, name: str) -> nn.Module | None:
+    """The module around a submodule, if any, from which `torch.compile` would trace into it."""
+    for key in name.split("."):
+        if is_compiled(module):
+            return module
+        module = module.get_submodule(key)
+    return None
 
 
 def _repeated(module: nn.Module, prefix: str, counts: Counter[type]) -> Iterator[tuple[str, nn.Module]]:

@@ -11,9 +11,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.scopes import BatchNorms
-from slicewise.replay.blocks import all_blocks, is_compiled, named_blocks
+from slicewise.replay.blocks import all_blocks, named_blocks
 from slicewise.replay.checkpointer import Checkpointer
-from slicewise.replay.interception import CallPatches
+from slicewise.replay.compiled import calls_sent_to
 from slicewise.replay.offload import Offloader
 from slicewise.replay.refusals import Refusals
 from slicewise.replay.savings import BlockNames, Savings
@@ -115,10 +115,8 @@ class Activations:
         layers = {name: self.module.get_submodule(name) for block in blocks for name in block}
         checkpointer = Checkpointer(self.module, blocks, self.device, self._norms, self.refusals, offloader)
         with ExitStack() as stack:
-            if any(self._is_compiled_from_above(name) for name in layers):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patched(self, "_checkpointer", checkpointer))
-            stack.enter_context(CallPatches(layers, checkpointer.call))
+            stack.enter_context(calls_sent_to(checkpointer.call, self.module, layers))
             stack.callback(setattr, checkpointer, "active", False)  # a reference to a patch may outlive it
             yield
             checkpointer.finish()
@@ -141,12 +139,3 @@ class Activations:
             store = PinnedStore(self.device) if self._directory is None else FileStore(self._directory)
             self._offloader = Offloader(store, self.device)
         return self._offloader
-
-    def _is_compiled_from_above(self, name: str) -> bool:
-        """Whether `torch.compile` would trace into a submodule, and so break its graph at our patch."""
-        layer = self.module
-        for key in name.split("."):
-            if is_compiled(layer):
-                return True
-            layer = layer.get_submodule(key)
-        return False
