@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from slicewise import MicroBatch, SlicingError
-from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, reason, table, train, with_column
+from tests.proof.steps import ONE_CALL, SLICES, each, like_stock, mean, reason, table, with_column
 from tests.support import Net, Witness, classify, fit, fit_both, out_of_memory, points
 
 
@@ -213,14 +213,10 @@ def test_half_precision_runs_in_slices(precision):
     fit_both(lambda: Net(step, dtype=torch.float32), batches, MicroBatch(5), route=SLICES, bound=0.1, **options)
 
 
-def test_under_size_alone_no_probe_grows_with_the_batch():
+@pytest.mark.filterwarnings("ignore:slicewise.*saves no memory")
+def test_a_branch_on_the_size_of_a_large_batch_is_seen():
     def step(m, x, y):
-        rows.append(len(x))
-        return F.cross_entropy(m.body(x.repeat(1, 2**13)[:, :4]), y)  # a quarter of a MiB for each sample
+        wide = x.repeat(1, 2**13)  # a quarter of a MiB for each sample
+        return F.cross_entropy(m.body(wide[:, :4] * (2 if len(x) > 64 else 1)), y)
 
-    largest = []
-    for samples in (32, 96):
-        rows = []
-        assert train(step, points(samples), MicroBatch(8)).routes == [SLICES]
-        largest.append(max(rows))
-    assert largest == [16, 16]
+    like_stock(step, ONE_CALL, points(96), 8)

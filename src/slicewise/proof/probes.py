@@ -51,12 +51,12 @@ class Probes:
 
     Attributes:
         probe: Makes one, on samples like those of the latest part.
-        is_frugal: None may take more memory than a slice does, since the user has bounded that by its size.
+        are_small: Even one of the whole batch would take next to no memory.
     """
 
     def __init__(self, shown: Shown, tracer: Tracer, extents: Sequence[Extent], constraints: SliceConstraints) -> None:
         self.probe: Probe | None = None
-        self.is_frugal = False
+        self.are_small = False
         self._shown, self._news, self._tracer = shown, Shown(), tracer
         self._extents, self._constraints = extents, constraints
         self._too_large: set[int] = set()
@@ -80,8 +80,8 @@ class Probes:
         if key in self._shown.witnesses and not (takes_all or is_ambiguous):
             return self._shown.witnesses[key] if alike else None
         tensors: list[Any] = []
-        large = self._largest(run, total) if takes_all else []
-        witness = self._first_that_runs(run, large + self._other_sizes(size), tensors=tensors)
+        self.are_small = _AT_ONCE * max(run.nbytes, default=0) * total / size < _NEGLIGIBLE
+        witness = self._first_that_runs(run, [total] * takes_all + self._other_sizes(size), tensors=tensors)
         if strict:
             _require_the_same(run, witness, tensors)
         if takes_all:
@@ -135,13 +135,6 @@ class Probes:
                     return run
             release(tracer.device)
         return None
-
-    def _largest(self, run: Run, total: int) -> list[int]:
-        """The size of the whole batch, or the nearest that may be tried, if that is more than a slice has."""
-        size, peak = run.extent.size, _AT_ONCE * max(run.nbytes, default=0)
-        most = size * max(sum(run.nbytes), _NEGLIGIBLE) // peak if self.is_frugal and peak else total
-        largest = total if most >= total else most - most % self._constraints.unit
-        return [largest] * (largest > size or largest == total)
 
     def _other_sizes(self, size: int) -> list[int]:
         """Small numbers of samples to try beside this one. A step may need an even number, or groups of four."""

@@ -105,11 +105,12 @@ class Sweep:
 
         @contextmanager
         def probe(size: int) -> Iterator[Function]:
+            needs_no_meter = proof.probes.are_small and self.room.bytes is None
+            limiting: Any = nullcontext if needs_no_meter else self.room.limiting
             with self.step.trial(), self.step.norms.silent(size), limiting(self.step):
                 yield partial(self._call, other(size), True)
 
         proof = self.proof
-        limiting: Any = nullcontext if proof.probes.is_frugal else self.room.limiting
         run = proof.follow(partial(self._call, part, False), probe)
         self.step.transfer.copy_ahead()
         outputs = {path: leaf for path, leaf in run.leaves.items() if path[0] == "output" and path in run.roles}
@@ -230,7 +231,6 @@ class Passes:
             proof = Proof(self.prover, step.device, extents, parts.constraints, strict=sliced and not self.declared)
             proof.informs = not self.declared
             proof.may_probe_all = not ragged and not step.transfer.streams and not step.sharded
-            proof.probes.is_frugal = self._room.bytes is None  # `size` alone bounds the memory
             return proof
 
         def attempt(proof: Proof) -> T:
