@@ -243,6 +243,8 @@ class Updates:
 
     def plan(self, optimizer: optim.Optimizer) -> Chunks | None:
         """The gradients are there. Plan the update, unless it fits as it is."""
+        if not self.away and all(self._fitted.issuperset(map(id, group["params"])) for group in optimizer.param_groups):
+            return None  # without a look at each gradient
         due = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if not due or (not self.away and self._fitted.issuperset(id(parameter) for _, parameter in due)):
             return None
