@@ -42,6 +42,18 @@ def own_seed():
 
 
 @pytest.fixture
+def close_figures():
+    """For a test that needs the least memory as closely as users get it."""
+
+
+@pytest.fixture(autouse=True)
+def coarse_figures(request, monkeypatch):
+    """Every refusal under a cap searches for the least memory, which takes many fits."""
+    if "close_figures" not in request.fixturenames:
+        monkeypatch.setattr("slicewise.dry.fits.PRECISION", 4)
+
+
+@pytest.fixture
 def card():
     """The simulated GPU: empty, of 1 GiB, and with no kernel that has failed an assertion by the end of the test."""
     card = sys.modules["tests.simulated_gpu.device"].card

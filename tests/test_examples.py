@@ -104,6 +104,13 @@ def test_every_config_has_a_test():
     assert sorted([*tested, "distributed", "dpo", "series", "sharded", "densenet_exact", "long_text"]) == CONFIGS
 
 
+def test_the_demos_dry_run_prints_its_table_and_trains_nothing(tmp_path):
+    arguments = "--trainer.callbacks+=slicewise.DryRun", "--data.batch_size=2", "--model.width=4"
+    output = fit("digits", *arguments, folder=tmp_path)
+    assert "The least that trains" in output
+    assert "Trained for" not in output
+
+
 @linux
 def test_the_demo_keeps_a_budget_that_stock_exceeds_five_times(tmp_path):
     output = fit_from_the_shell("digits", folder=tmp_path)

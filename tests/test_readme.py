@@ -154,6 +154,15 @@ def test_the_guides_job_prints_what_the_guide_shows(run, caplog):
         make_trainer(MicroBatch(memory="4.5MiB"), accelerator="cpu").fit(names["Classifier"](), names["loader"])
 
 
+def test_the_dry_run_prints_what_the_readme_shows(run, capsys):
+    def phrases(text):
+        return {re.sub(r"[\d.,]+( ?[KMG]?i?B)?", "N", line).strip() for line in text.splitlines() if line[:1].isalpha()}
+
+    run(block_with("README.md", "DryRun("))["trainer"].fit(Net(), serve(points(4)))
+    (shown,) = (text for text in blocks("README.md", "text") if "slowdown" in text)
+    assert phrases(shown) <= phrases(capsys.readouterr().out)
+
+
 def test_the_guide_explains_every_cause():
     assert [cause.value for cause in Cause if f"`{cause.value}`" not in PAGES["guide.md"]] == []
 
@@ -255,6 +264,7 @@ def example_of(public):
 
 # Their examples make no Trainer for one device. Each has a test of its own.
 OWN_EXAMPLE_TEST = ("SlicedDDPStrategy", "SlicedFSDPStrategy", "SlicingError", "LeakWarning", "register_splitter")
+OWN_EXAMPLE_TEST += ("DryRun",)
 
 
 @pytest.mark.parametrize("name", sorted({*slicewise.__all__} - {*OWN_EXAMPLE_TEST, "functional"}))

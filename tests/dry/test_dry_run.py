@@ -26,7 +26,6 @@ def one_timing(monkeypatch):
 @pytest.fixture
 def coarse(monkeypatch):
     """For tests that need no close figure."""
-    monkeypatch.setattr(fits, "PRECISION", 3)
     monkeypatch.setattr(survey, "PRECISION", 3)
     monkeypatch.setattr(survey, "_ROWS", 2)
 
@@ -50,7 +49,7 @@ def dry_run(module, *callbacks, data=DATA, ckpt_path=None, plot=None, **options)
     return callback.result
 
 
-def test_each_option_trains_and_little_less_than_the_last_does_not(capsys):
+def test_each_option_trains_and_little_less_than_the_last_does_not(capsys, close_figures):
     options = {"accumulate_grad_batches": 2, "accelerator": "cpu"}
     result = dry_run(Wide(), **options)
     assert [option.route for option in result.options[:2]] == ["whole", "slices"]
@@ -185,6 +184,19 @@ def test_on_a_gpu_the_least_memory_trains_and_is_kept():
     torch.cuda.reset_peak_memory_stats()
     fit(Wide(nn.Dropout(), step=step), DATA, MicroBatch(memory=least.memory), accelerator="cuda")
     assert torch.cuda.max_memory_allocated() <= least.memory
+
+
+@pytest.mark.simulated
+def test_a_card_that_stock_overflows_is_enough_also_for_a_resumed_run(card, coarse, tmp_path):
+    data, options = sequences(16, 16, length=1024), {"accelerator": "cuda", "max_epochs": 2}
+    fit(Wide(), DATA[:1], accelerator="cpu").module.trainer.save_checkpoint(path := tmp_path / "start.ckpt")
+    whole = dry_run(Wide(), data=data, accelerator="cuda")
+    torch.cuda.empty_cache()
+    card.resize(torch.cuda.memory_reserved() + whole.stock // 2)
+    result = dry_run(Wide(), data=data, ckpt_path=path, **options)
+    assert result.stock == pytest.approx(whole.stock, rel=0.1)
+    assert result.error < ROUNDING
+    fit(Wide(), data, MicroBatch(memory=result.options[-1].memory), ckpt_path=path, **options)
 
 
 RANKS = """

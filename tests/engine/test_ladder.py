@@ -252,7 +252,7 @@ def refusal(build, batches, **arguments):
 
 
 @pytest.mark.parametrize("checkpoint", ["auto", False])
-def test_a_refusal_names_a_budget_that_will_do(checkpoint):
+def test_a_refusal_names_a_budget_that_will_do(checkpoint, close_figures):
     data = clips(1, 4096)
     text = refusal(deep(), data, memory="2MiB", checkpoint_activations=checkpoint)
     assert text.startswith("One sample does not fit. To make room")
