@@ -55,7 +55,8 @@ def test_each_option_trains_and_little_less_than_the_last_does_not(capsys, close
     assert [option.route for option in result.options[:2]] == ["whole", "slices"]
     assert result.error < ROUNDING
     for option in result.options:
-        report = fit(Wide(), DATA, MicroBatch(memory=option.memory), route=option.route, **options).reports[-1]
+        report = fit(Wide(), DATA, MicroBatch(memory=option.memory), **options).reports[1]  # it holds the first's too
+        assert report.route == option.route
         assert report.peak <= option.memory
     with pytest.raises(SlicingError) as refusal:
         fit(Wide(), DATA, MicroBatch(memory=int(0.95 * option.memory)), **options)
@@ -217,6 +218,11 @@ def test_ranks_examine_their_batches_alone_and_one_prints(tmp_path):
     (script := tmp_path / "ranks.py").write_text(RANKS)
     code, text = launch(script)
     assert (code, text.count("a dry run of")) == (0, 2), text
+
+
+def test_a_fit_without_a_batch_says_so():
+    with pytest.warns(UserWarning, match="examined nothing"):
+        assert dry_run(Net(), limit_train_batches=0) is None
 
 
 def test_bad_input_is_refused_before_the_first_batch(monkeypatch):

@@ -15,7 +15,7 @@ from slicewise.callbacks import arguments
 from slicewise.callbacks.base import EngineCallback
 from slicewise.dry.result import DryRunResult
 from slicewise.dry.survey import survey
-from slicewise.errors import SlicingError
+from slicewise.errors import Notices, SlicingError
 from slicewise.monitor.plot import check_drawable, draw_options
 from slicewise.state.patch import patched
 from slicewise.state.randomness import RandomState
@@ -73,6 +73,8 @@ class DryRun(EngineCallback):
             run()
         except _Examined:
             generators.restore()
+        else:
+            Notices().warn("`DryRun` has examined nothing, since the fit had no training batch to run.")
 
     def _examine(self, trainer: Trainer, interception: Interception, step: Step) -> NoReturn:
         try:

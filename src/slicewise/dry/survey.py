@@ -22,7 +22,7 @@ from slicewise.step.step import Step
 
 _ROWS = 5
 _VERY_SLOW = 8  # a slowdown that one timing shows well enough
-_APART = 1.15  # rows that are closer in memory tell nothing new
+_APART = 1.15  # rows that are closer in memory, or in time, tell nothing new
 _MARGIN = 1.07  # over a peak, for the cap under which the planner would choose the same
 
 
@@ -91,10 +91,15 @@ def _tightened(fits: DryFits, option: Option, peak: int | None) -> Option:
 
 
 def _distinct(options: list[Option], own: float | None) -> list[Option]:
-    """From the most memory to the least. Of rows that run alike only the lowest stays, and the user's `own`."""
+    """From the most memory to the least. Of rows that run alike and as fast the lowest stays, and the user's `own`."""
     rows = sorted({option.memory: option for option in options}.values(), key=lambda option: -option.memory)
     lowest = {option.how: option for option in rows}
-    return [option for option in rows if lowest[option.how] is option or option.memory == int(own or 0)]
+    return [
+        option
+        for option in rows
+        if option.memory in (lowest[option.how].memory, int(own or 0))
+        or _APART * option.slowdown < lowest[option.how].slowdown
+    ]
 
 
 def _how(report: Report) -> str:
@@ -120,10 +125,10 @@ class _Check:
     """Compares gradients with stock's, on the samples that fit in stock Lightning."""
 
     def __init__(self, step: Step, settings: Settings, stock: Stock) -> None:
-        samples, self._settings, self._count = stock.samples, settings, stock.fitted
-        self._step = (
-            step if stock.fitted in (0, samples.count) else replace(step, batch=samples.take(range(self._count)))
-        )
+        self._step, self._settings, self._scope = step, settings, "the whole batch"
+        if 0 < stock.fitted < stock.samples.count:
+            self._step = replace(step, batch=stock.samples.take(range(stock.fitted)))
+            self._scope = f"{stock.fitted} of the samples"
         self._rounding, self._chance = tolerance(step.module, step.device), 0.0
         self._stock: Tensor | None = None
         self._why_not = "stock Lightning runs out of memory on the fewest samples"
@@ -147,7 +152,7 @@ class _Check:
         """What the errors say."""
         errors = [option.error for option in options if option.error is not None]
         asked, windows = self._settings.slices, self._settings.windows
-        scope = f"On {self._count} {'sample' if self._count == 1 else 'samples'}, with randomness off, the gradient"
+        scope = f"On {self._scope}, with randomness off, the gradient"
         if max(errors, default=0) <= self._rounding:
             if len(errors) < len(options):
                 return f"The gradient could not be checked{' in every row' * bool(errors)}, because {self._why_not}."

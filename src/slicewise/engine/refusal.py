@@ -60,7 +60,7 @@ def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str
         sliceable, cause = False, [_why_not_in_slices(situation)]
     room, held = planner.room.measured(step), planner.room.held or holdings(step)
     model = held.weights + held.gathered + (held.gradient_set if step.trains else 0)
-    fixed = model + (held.optimizer + held.optimizer_to_come if step.trains else 0)
+    fixed = model + held.optimizer + held.optimizer_to_come
     if model > planner.room.total:
         cause = ["The weights and their gradients do not fit." if step.trains else "The weights do not fit."]
     elif fixed > planner.room.total:
@@ -69,8 +69,8 @@ def _does_not_fit(report: Report, situation: Situation, planner: Planner) -> str
     sentences = [
         *cause,
         f"To make room, {'; or '.join(_cures(situation, planner, need, sliceable))}.",
-        f"{'Weights, gradients and optimizer state' if step.trains else 'Weights'} take {readable(fixed)} and the "
-        f"batch {readable(held.batch)} of the {readable(planner.room.total)} budget, which leaves "
+        f"Weights, gradients and optimizer state take {readable(fixed + held.gradients)} and the batch "
+        f"{readable(held.batch)} of the {readable(planner.room.total)} budget, which after a margin leaves "
         f"{readable(max(room, 0))} for the step.",
     ]
     if report.offloaded_state:
