@@ -54,6 +54,7 @@ NAMES = [
     *_under("torch.autograd", "_profiler_enabled _enable_profiler_legacy _disable_profiler_legacy"),
     "torch._C._profiler._ExperimentalConfig",
     *_under("torch.nn", "modules.conv._ConvNd utils.parametrize._cache_enabled attention._cur_sdpa_kernel_backends"),
+    "torch._dynamo.convert_frame.FRAME_COUNTER",
     *_under("torch._dynamo", "config.recompile_limit eval_frame._stance.stance symbolic_convert.tls"),
     *_under("torch.ops.aten", "_log_softmax _softmax _to_copy _reshape_alias _unsafe_view"),
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",

@@ -100,6 +100,7 @@ class Run:
         has_columns: Its part of the batch has a list or an array, whose values Python has unseen.
         has_hooks: It registered a hook on a gradient.
         has_written: It wrote shared values to a tensor of the module.
+        has_foreign_totals: Python was given another value of a total than this part's own.
         stepped_aside: Some calls of submodules ran untraced.
         report: What it gave, as a nest.
         leaves: The leaves of that, without graphs.
@@ -121,6 +122,7 @@ class Run:
     has_columns: bool = False
     has_hooks: bool = False
     has_written: bool = False
+    has_foreign_totals: bool = False
     stepped_aside: bool = False
     report: Any = None
     leaves: dict[Path, Any] = field(default_factory=dict)

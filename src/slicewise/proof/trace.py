@@ -534,7 +534,8 @@ class Trace(Interceptor):
         key = by.place, self._pulled[by.place]
         self._pulled[by.place] += 1
         with self.pausing():
-            given = self._answer(key, role, tensor.detach().to("cpu", copy=True))
+            given = self._answer(key, role, own := tensor.detach().to("cpu", copy=True))
+            self.run.has_foreign_totals |= not torch.equal(given, own)
         self.run.pulls[key] = Pull(role, given, len(self.run.signature))
         return given
 

@@ -459,7 +459,8 @@ class SlicedCall:
         if run.extent.size > self._cut.limit and (rows := find_rows(arguments, self._cut.axis, run.extent.size)):
             with self._scope(self._callee.norms.silent, run.extent.size):
                 return SlicedCall(self._callee, replace(self._cut, rows=rows), self._prover, self._slicing).run()
-        if run.pulls or (run.stepped_aside and index not in self._untraced):
+        is_partly_compiled = run.stepped_aside and index not in self._untraced and _has_compiled()
+        if run.has_foreign_totals or is_partly_compiled:
             outputs: list[Any] = []
             self._proof.replay(partial(self._traced, None, arguments, outputs), run).without_tensors()
             return outputs.pop()
@@ -500,6 +501,11 @@ def _as_rows(role: object) -> Split | Mixed | None:
     if role is None or isinstance(role, Mixed) or (isinstance(role, Split) and role == Split(role.dim)):
         return role
     return _NOT_ROWS
+
+
+def _has_compiled() -> bool:
+    """Whether the process has compiled anything. A compiled function inside a submodule shows in no other way."""
+    return torch._dynamo.convert_frame.FRAME_COUNTER > 0
 
 
 def _has_graph(value: Any) -> bool:
