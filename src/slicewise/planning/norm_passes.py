@@ -64,16 +64,18 @@ class NormPlanner:
         self.profile(step, whole.cut)
         most, scale = planner.remedies.most(step, offload), self._scale(samples)
         plans = self._blocks.plans(most.offloads, frozenset(self._chains.broken)) if self._blocks else []
-        backoff, lowest = whole.backoff or Backoff(), scale * min((plan.peak for plan in plans), default=0)
+        thinnest = 1 / samples.count if samples.count > 1 else 0  # a slice holds a sample, unless there is only one
+        peaks = [scale * max(plan.peak, plan.held + thinnest * plan.width) for plan in plans]
+        backoff, lowest = whole.backoff or Backoff(), min(peaks, default=0)
         # A ceiling rises again only from a plan that has run, so it must not fall below them all.
         ceiling = min(room, backoff.ceiling if backoff.rules_out(lowest) else max(backoff.ceiling, lowest))
-        for plan in plans:
-            if scale * plan.peak <= ceiling:
+        for plan, peak in zip(plans, peaks, strict=True):
+            if peak <= ceiling:
                 checkpointed = plan.checkpointed if planner.remedies.activations.can_checkpoint else most.blocks
                 savings = replace(most, blocks=checkpointed, norm_passes=True, sliced=plan.sliced)
                 share = min((room / scale - plan.held) / max(2 * plan.width, 1), _LARGEST_SLICE)
                 yield (
-                    replace(whole, savings=savings, time=plan.time, size=scale * plan.peak),
+                    replace(whole, savings=savings, time=plan.time, size=peak),
                     int(share * samples.count) or (1 if samples.count > 1 else _LARGEST_SLICE),
                 )
 
