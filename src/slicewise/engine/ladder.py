@@ -16,6 +16,7 @@ from slicewise.routes.recompute import TIMES
 from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
 
+_MANY_PASSES = 3  # times a plain step; a little more room can make batch norm in slices many times quicker
 _MOST_REPEATS = 64  # enough to halve any size down to one
 
 
@@ -219,6 +220,7 @@ LADDER: tuple[Rung | Relief, ...] = (
         _recompute_checkpointed,
         TIMES[Variant.CHECKPOINTED],
     ),
+    Relief("give up the reserve", _blocks, _MANY_PASSES),
     Rung("recompute, offloaded", "recompute", Variant.OFFLOADED, _recompute_offloaded, math.inf),
     Rung("recompute, with batch norm", "recompute", Variant.NORM_PASSES, _norm_passes, math.inf),
     Rung("slices, as a last resort", "accumulate", Variant.LAST_RESORT, _last_slices, math.inf),
