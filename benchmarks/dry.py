@@ -4,7 +4,7 @@ import importlib.util
 import io
 import tempfile
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 
@@ -16,7 +16,7 @@ from slicewise import DryRun, MicroBatch
 
 _CHOSEN = ("Llama", "CLIP", "SimCLR")  # one for each route; a recipe takes a minute
 _MEMORY, _SLOWDOWN = 0.10, 0.25
-_COLUMNS = "recipe", "row", "memory", "real peak", "slowdown", "real slowdown"
+_COLUMNS = "recipe", "row", "memory", "real peak", "of tensors", "slowdown", "real slowdown"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Pair:
     row: str
     memory: int
     peak: int
+    tensors: int | None
     slowdown: float
     real_slowdown: float
 
@@ -33,18 +34,20 @@ class Pair:
 def run(setup: Setup) -> Section:
     chosen = [r for r in RECIPES if any(word in r.name for word in _CHOSEN) and importlib.util.find_spec(r.library)]
     lines, memory, slowdown, waits = [], [], [], []
-    for recipe in chosen[:1] if setup.quick else chosen:
+    for recipe in setup.pick(chosen, [replace(first, count=8) for first in chosen[:1]]):
         pairs, wait = call(setup, compare, setup, recipe)
         for pair in pairs:
             times = f"{pair.slowdown:.2f}x", f"{pair.real_slowdown:.2f}x"
-            lines.append([recipe.name, pair.row, mib(pair.memory), mib(pair.peak), *times])
+            tensors = mib(pair.tensors) if pair.tensors else ""
+            lines.append([recipe.name, pair.row, mib(pair.memory), mib(pair.peak), tensors, *times])
         memory += [abs(pair.memory / pair.peak - 1) for pair in pairs]
         slowdown += [abs(pair.slowdown / pair.real_slowdown - 1) for pair in pairs[1:]]
         waits.append(wait)
     method = """
         Some [recipes](#recipes) get a dry run with an `offload_dir`. They then train as stock, and under the `memory`
-        of the table's middle row and of its last. The real peak is the process's. The real slowdown is that of a whole
-        step, with its update, by the quicker of the last two steps of each run.
+        of the table's middle row and of its last. The real peak is the process's, and is what the target is held
+        against; that of tensors is the report's. The real slowdown is that of a whole step, with its update, by the
+        quicker of the last two steps of each run.
     """
     if not lines:
         return Section([], f"{method} Skipped, because their libraries are not installed.")
@@ -65,10 +68,11 @@ def compare(setup: Setup, recipe: Recipe) -> tuple[list[Pair], float]:
         wait, options = perf_counter() - start, dry_run.result.options
         stock = train(setup, recipe, None)
         step = min(stock.seconds[-2:])
-        pairs = [Pair("stock", dry_run.result.stock, stock.peak, 1, 1)]
+        pairs = [Pair("stock", dry_run.result.stock, stock.peak, None, 1, 1)]
         for option in dict.fromkeys([options[len(options) // 2], options[-1]]):
-            real = train(setup, recipe, micro_batch(memory=option.memory))
-            pairs.append(Pair(option.how, option.memory, real.peak, option.slowdown, min(real.seconds[-2:]) / step))
+            real = train(setup, recipe, callback := micro_batch(memory=option.memory))
+            slowdowns = option.slowdown, min(real.seconds[-2:]) / step
+            pairs.append(Pair(option.how, option.memory, real.peak, callback.report.peak, *slowdowns))
     return pairs, wait / step
 
 
