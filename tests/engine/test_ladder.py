@@ -325,9 +325,10 @@ def test_a_rung_that_learns_nothing_from_its_failures_is_given_up(monkeypatch):
         return m.body(batch[0]).sum() if in_trial() else out_of_memory()
 
     monkeypatch.setattr("slicewise.planning.planner.Fit.learn", lambda *_: None)
+    monkeypatch.setattr("slicewise.engine.ladder._MOST_REPEATS", 3)
     with pytest.raises(SlicingError):
         fit(Net(step), points(3), slicer := MicroBatch(recompute=False, checkpoint_activations=False))
-    assert "it has failed 64 times" in str(slicer.report)
+    assert "it has failed 3 times" in str(slicer.report)
 
 
 def test_an_input_that_the_step_makes_differentiable_is_no_new_layer():
