@@ -24,6 +24,7 @@ from tests.support import (
     distance,
     fit,
     fit_both,
+    out_of_memory,
     points,
     saves_nothing,
     sequences,
@@ -538,3 +539,15 @@ def test_schedulers_learning_rates_and_iterators_are_state_too(step, recompute, 
         route=route,
     )
     assert type(got.module.numbers) is type(iter(range(1)))
+
+
+def test_a_batch_is_refused_rather_than_cut_into_thousands_of_slices():
+    class Narrow(nn.Module):
+        def forward(self, x):
+            return x if x.shape[:-1].numel() <= 2 else out_of_memory()
+
+    def step(m, batch):
+        return m.body(batch[0]).square().mean()
+
+    with pytest.raises(SlicingError, match="does not fit"):
+        fit(Net(step, Narrow()), sequences(32, length=64), MicroBatch())

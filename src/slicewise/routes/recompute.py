@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
+from slicewise.batch import tree
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
 from slicewise.memory.units import readable
@@ -28,6 +29,7 @@ _SHARE_OF_A_SLICE = 0.8  # of the samples that fit in a slice of the step, since
 _SHARE_OF_A_SAMPLE = 1 / 4  # in a batch of one
 _GRADIENTS = 1.3  # what backward needs, over what forward has left
 _THINNEST = 1 / 8  # of the size that should fit; if that fails under a cap, what lies outside takes nearly all
+_FEW_TOKENS, _MANY_SLICES = 256, 64
 
 
 class RecomputeRoute(Route):
@@ -58,7 +60,7 @@ class RecomputeRoute(Route):
             fits = [(self._outermost(step, whole, variant), *self._guess(step, samples, variant))]
         for fit, guess, should_fit in fits:
             inside = planner.backoff(("inside", variant, _savings(fit).sliced), first_cut=0.5)
-            least = _THINNEST * min(should_fit, guess) if planner.room.cap else 0
+            least = max(_THINNEST * min(should_fit, guess) if planner.room.cap else 0, _finest(samples))
             if not inside.rules_out(work(samples, least)):
                 size = max(least, min(guess, inside.ceiling / work(samples, 1)))
                 overhead = (
@@ -141,6 +143,12 @@ class RecomputeRoute(Route):
             outside, inside = (work(samples, size) for size in self._measured)
             guess = max(guess, int((planner.room.bytes - _GRADIENTS * outside * samples.count) / (_GRADIENTS * inside)))
         return min(most, guess), fits
+
+
+def _finest(samples: Samples) -> float:
+    """The share of a sample at which slices are both many and short. Thinner ones would save little and take hours."""
+    longest = max((size for tensor in tree.tensors(samples.batch, objects=True) for size in tensor.shape), default=1)
+    return min(1 / 2, samples.count / _MANY_SLICES, _FEW_TOKENS / max(longest, 1))
 
 
 def _savings(fit: Fit) -> Savings:
