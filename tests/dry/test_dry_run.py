@@ -2,6 +2,7 @@
 
 import copy
 import re
+import signal
 import sys
 
 import pytest
@@ -233,3 +234,12 @@ def test_bad_input_is_refused_before_the_first_batch(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         dry_run(Net(), plot="options.png")
+
+
+def test_sigterm_ends_a_dry_run():
+    def step(m, batch):
+        signal.raise_signal(signal.SIGTERM)
+        return tag(m, batch)
+
+    with pytest.raises(SystemExit):
+        dry_run(Wide(step=step))

@@ -143,7 +143,9 @@ def test_offloading_makes_room_for_the_growth_of_the_process(monkeypatch, tmp_pa
 def test_one_sample_over_the_cap_says_what_takes_the_memory():
     head = nn.Linear(6, 50_000)
     module = Net(lambda m, batch: m.head(m.body(batch[0])).sort().values.mean(), head=head, dtype=torch.float32)
-    with pytest.raises(SlicingError, match=r"One sample.*raise `memory`.*10.0 MiB budget.*It needs [1-9]\d\.\d MiB"):
+    with pytest.raises(
+        SlicingError, match=r"One sample.*raise `memory`.*10.0 MiB budget.*The step needs [1-9]\d\.\d MiB"
+    ):
         fit(module, batches(64, count=4), MicroBatch(memory="10MiB"))
 
 

@@ -1,7 +1,9 @@
 """A plan keeps to its room, does no more than that needs, and takes few probes."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from slicewise.planning.profiles import Profiles
 from slicewise.replay.savings import Savings, Shortfall
+from slicewise.state.settled import forget_modules
 from tests.replay.steps import WIDTH, Probe, assert_same, deep, manage, outcome, squares
 from tests.replay.test_checkpointing import Function
 
@@ -157,3 +160,13 @@ def test_a_step_that_cannot_be_profiled_gets_every_block():
     setup = Setup(deep(depth=8))
     savings = setup.profiles.choose(((), 1), 0.5 * setup.whole, math.inf, Probe(setup.model, loss)).savings
     assert savings.checkpointed == tuple("12345678")
+
+
+def test_a_profile_that_is_stopped_leaves_nothing_behind():
+    setup = Setup(deep())
+    assert isinstance(setup.plan(0.1), Shortfall)
+    model = weakref.ref(setup.model)
+    del setup
+    forget_modules()
+    gc.collect()
+    assert model() is None

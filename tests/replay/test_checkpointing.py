@@ -403,3 +403,15 @@ def test_inner_savings_take_the_place_of_outer_ones():
     with activations.applied(activations.forced):
         assert probe(activations.applied(Savings())).peak == whole
         assert probe().peak < probe(activations.applied(Savings((("1",),)))).peak < whole
+
+
+def test_a_shortage_at_the_last_tensor_of_a_replay_is_not_taken_for_its_end(monkeypatch):
+    def short(tensor):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model = nn.Sequential(Function(lambda _, x: x.sin().cos()), nn.Linear(WIDTH, WIDTH))  # it drops one tensor
+    with manage(model).applied(Savings((("0",),))):
+        loss = model(X.clone().requires_grad_()).sum()
+        monkeypatch.setattr("slicewise.replay.checkpointed.excerpt_of", short)
+        with pytest.raises(torch.OutOfMemoryError):
+            loss.backward()

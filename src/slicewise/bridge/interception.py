@@ -280,8 +280,17 @@ class Interception:
 
     def dry_fits(self, step: Step) -> DryFits:
         """Fits of a step's batch that are undone."""
-        accumulates, updates_of = self._trainer.accumulate_grad_batches > 1, partial(updates.manager, self._trainer)
-        return DryFits(step, self.engine.settings, self.engine.budget, accumulates, updates_of, self.display)
+        trainer, engine = self._trainer, self.engine
+        accumulates, updates_of = trainer.accumulate_grad_batches > 1, partial(updates.manager, trainer)
+        return DryFits(
+            step,
+            engine.settings,
+            engine.budget,
+            accumulates,
+            updates_of,
+            self.display,
+            lambda: trainer.received_sigterm,
+        )
 
     def _call(self, step: Step, run: Callable[[], StepResult]) -> StepResult:
         try:
@@ -291,7 +300,7 @@ class Interception:
                 except CapTooLow as refusal:
                     if self._closure.batch:
                         self._closure.batch.close(refusal)
-                    self.engine.notices.info("the batch does not fit. Looking for the least `memory` that would do.")
+                    self.engine.notices.info(f"{refusal} Looking for the least `memory` that would do.")
                     complete = self.dry_fits(step).completed(refusal)
                 raise complete
         except StepFailed as failed:

@@ -5,6 +5,7 @@ found stays true however they change. Only the update is not made, but planned.
 """
 
 import math
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -141,6 +142,7 @@ class DryFits:
         accumulates: The loop adds the gradients of several batches.
         updates_of: Makes the manager of an engine's updates.
         display: Tells a user who waits what is being done.
+        is_terminated: Whether the job has been told to end.
         refusal: Why the last cap that was refused would not do.
     """
 
@@ -150,6 +152,7 @@ class DryFits:
     accumulates: bool
     updates_of: Callable[[Engine], Updates]
     display: Display
+    is_terminated: Callable[[], bool]
     refusal: str = ""
 
     @property
@@ -161,6 +164,8 @@ class DryFits:
     def under(self, cap: int, is_hasty: bool = False) -> Iterator[DryFit]:
         """A fit under a cap. A refusal ends the block, and is kept."""
         step, asked = self.step, replace(self.settings.slices or SliceSettings(), cap=Cap(cap))
+        if self.is_terminated():  # the training loop, which would look after a batch, will not get that far
+            raise SystemExit(128 + signal.SIGTERM)
         self.display.show(f"trying whether {spelled(cap)} is enough")
         engine = Engine(_Silence(), Display())
         engine.settings = replace(self.settings, slices=asked, is_dry=True)

@@ -137,10 +137,10 @@ def _what_is_needed(situation: Situation, need: Needs, room: float) -> str:
     is_weight = need.largest in dict(situation.step.module.named_parameters())
     where = f", the largest part in {'gradients of ' * is_weight}{part}"
     if need.plain <= room:
-        return f"It needs {readable(need.plain)}, yet memory ran out: something else may be using the device."
+        return f"The step needs {readable(need.plain)}, yet memory ran out: something else may be using the device."
     if situation.remedies.activations.can_checkpoint and need.checkpointed < 0.95 * need.plain:
-        return f"With all that can be checkpointed, it still needs {readable(need.checkpointed)}{where}."
-    return f"It needs {readable(need.plain)}{where}."
+        return f"With all that can be checkpointed, the step still needs {readable(need.checkpointed)}{where}."
+    return f"The step needs {readable(need.plain)}{where}."
 
 
 def _cures(situation: Situation, planner: Planner, need: Needs | None, sliceable: bool) -> list[str]:

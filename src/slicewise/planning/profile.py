@@ -117,8 +117,10 @@ class Recorder(Interceptor):
         """The block to run the step in."""
         with CallPatches(possible_layers(self._module), self._call), self._collectives.watched():  # noqa: SIM117
             with saved_tensors_hooks(self._pack, SavedActivation.get), self:
-                yield
-        self._node = None
+                try:
+                    yield
+                finally:  # the graph refers to the recorder, and no collector sees such a cycle
+                    self._node = None
         for call, inputs in self._inputs:
             call.keeps_inputs = not any(saved.edited for saved in inputs)
 

@@ -108,12 +108,12 @@ class CheckpointedBlock:
         refuse = partial(self._refusals.refuse, self.names)
         if any(call.is_spoilt for call, _ in self.calls):
             raise refuse("an input, parameter or buffer was changed in place after its call", inherent=False)
-        last, position = max(self._dropped), -1
+        last, position, is_complete = max(self._dropped), -1, False
         excerpts: list[Tensor] = []
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def pack(tensor: Tensor) -> int:
-            nonlocal position
+            nonlocal position, is_complete
             position += 1
             if position in self._dropped:
                 if (tensor.shape, tensor.dtype) != self._dropped[position]:
@@ -122,7 +122,7 @@ class CheckpointedBlock:
                     excerpts.append(excerpt_of(tensor))
                 if (saved := self.saved[position]()) is not None:
                     saved.tensor = tensor.detach()
-            if position >= last:
+            if is_complete := position >= last:
                 raise _Enough
             return position
 
@@ -136,9 +136,9 @@ class CheckpointedBlock:
                     with call.repeated(partial(self._call, call, forward, output)) as output:
                         pass
         except (_Enough, RuntimeError):  # TorchScript turns any exception into the latter
-            if position < last:
+            if not is_complete:
                 raise
-        if position < last:
+        if not is_complete:
             raise refuse("it ran fewer operations the second time")
         if excerpts:
             self._refusals.fail_if(self.names, differ(list(self._excerpts.values()), excerpts))
