@@ -112,9 +112,9 @@ def test_a_shortfall_gives_a_room_that_would_do():
     setup = Setup(deep(depth=16))
     shortfall = setup.plan(0.15)
     assert isinstance(shortfall, Shortfall)
-    assert shortfall.largest is not None
     assert setup.plan(0.15) == shortfall
     assert setup.probe.calls == 1
+    assert setup.profiles.needs(setup.probe, math.inf).largest is not None
     assert setup.share(setup.plan(1.001 * shortfall.needed / setup.whole)) <= 1.001 * shortfall.needed / setup.whole
 
 
