@@ -38,7 +38,8 @@ def manager(trainer: Trainer, engine: Engine) -> Updates:
 
 def _needed_between_batches(trainer: Trainer) -> int:
     """The most bytes that callbacks which average or prune the weights take, beside what they hold already."""
-    device, models = trainer.strategy.root_device, loop.models_of_callbacks(trainer)
+    device, own = trainer.strategy.root_device, set(trainer.lightning_module.modules())
+    models = [model for model in loop.models_of_callbacks(trainer) if model not in own]  # those are no averages
     kinds = {name for callback in loop.callbacks(trainer) for name in loop.lineage(callback)}
     if not models and "ModelPruning" not in kinds:
         return 0
