@@ -77,21 +77,24 @@ class Rehearsals:
 
     def _extrapolated(self, operation: Operation, given: dict[str, Any], kwargs: Any) -> int:
         """By two runs on a few rows."""
+        axis = _axis_of_rows([value for value in given.values() if isinstance(value, Tensor)])
         lengths = {
-            name: len(value) for name, value in given.items() if name not in _SHARED_BY_ROWS and _has_rows(value)
+            name: value.shape[axis] for name, value in given.items() if name not in _SHARED_BY_ROWS and _has_rows(value)
         }
         rows = max(lengths.values(), default=0)
         if rows < _LEAST_REHEARSED:
             return 0
 
         def run(count: int) -> int:
-            few = [value[:count] if lengths.get(name) == rows else value for name, value in given.items()]
+            few = [
+                value.narrow(axis, 0, count) if lengths.get(name) == rows else value for name, value in given.items()
+            ]
             return self._peak_of(lambda: operation.run(*few, **kwargs))
 
         count = max(2, rows // 64)
         try:
             small, large = run(count), run(2 * count)
-        except (RuntimeError, IndexError, ValueError):  # its first axis is tied to something else
+        except (RuntimeError, IndexError, ValueError):  # that axis is tied to something else
             return 0
         return large + (large - small) * (rows - 2 * count) // count
 
@@ -100,6 +103,13 @@ def _is_harmless(operation: Operation) -> bool:
     """Whether it can run once more, and may have a workspace. Batch norm writes without saying so."""
     changes_state = operation.written or operation.draws or "running_mean" in operation.arguments
     return _is_aten(operation) and not (changes_state or operation.pointwise or operation.name.startswith(_UNCHECKED))
+
+
+def _axis_of_rows(tensors: list[Tensor]) -> int:
+    """The first, unless that is short, as in a batch of one. Another can be cut only where all shapes agree."""
+    if len({tensor.shape for tensor in tensors}) != 1:
+        return 0
+    return next((axis for axis, length in enumerate(tensors[0].shape) if length >= _LEAST_REHEARSED), 0)
 
 
 def _has_rows(value: Any) -> bool:
