@@ -7,7 +7,7 @@ ARGS ?=
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
 OLDEST_PYTHON ?= python3.10
-OLDEST := torch==2.9.1 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.6.0 numpy==1.24.4
+OLDEST := torch==2.10.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.6.0 numpy==1.24.4 rich==13.9.4
 NEWEST := torch==2.14.1 lightning==2.6.6 pytorch-lightning==2.6.6 torchmetrics==1.9.0
 
 RUN := "$(VENV)/bin/python"

@@ -34,7 +34,7 @@ def test_the_table_has_every_private_name_in_the_source():
 
 def test_the_import_names_what_is_missing_and_the_tested_releases(monkeypatch):
     monkeypatch.delattr("torch.nn.modules.batchnorm._BatchNorm")
-    with pytest.raises(Exception, match=r"lacks `.*\._BatchNorm`. Install torch 2\.9 to 2\.14"), slicewise_anew():
+    with pytest.raises(Exception, match=r"lacks `.*\._BatchNorm`. Install torch 2\.10 to 2\.14"), slicewise_anew():
         pass
 
 

@@ -14,7 +14,6 @@ from benchmarks.timing import is_checked, rank_environments
 
 _FIRST, _LATER, _CHANGING, _TEN_TIMES, _TOLERANCE = 6, 1.1, 1.2, 11, 1e-4  # the targets
 _BATCHES = {"small": 8, "large": 7, "compiled": 8, "changing": 200}
-_SECONDS = 4  # of CPU time, after which changing shapes end early
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ def run(setup: Setup) -> Section:
         forced. Times are CPU time on one thread, so they leave out waiting. The *first* batch of a new process is in
         stock steps, and *later* ones are over the loop's. Large networks are set up by LightningCLI, and small ones by
         the Trainer. Compiled blocks use `aot_eager`, which shows the host's cost but not that of lost fusion. Changing
-        shapes give the whole run over the loop's: {_BATCHES["changing"]} batches, or as many as {_SECONDS} s allow.
-        Brackets hold that number, or that of the slices.
+        shapes give the whole run over the loop's: {_BATCHES["changing"]} batches. Brackets hold the number of slices.
     """
     lines = [_line(route, own) for route, own in results.items()]
     return Section(rows, method, [table(["job", "route, large", *_COLUMNS], lines)])
@@ -135,7 +133,7 @@ class _Team:
 def _compare(setup: Setup, job: Job, batches: int) -> Result:
     with ExitStack() as stack:
         hand, ours = (_Team(stack, setup, replace(job, way=way)) for way in (HAND, OURS))
-        while len(ours.times) < batches and not (job.changing and sum(hand.times + ours.times) > _SECONDS):
+        for _ in range(batches):
             hand.step()
             ours.step()
         plain = replace(job, way=STOCK, ranks=1, cli=False, compiled=False, start=len(ours.times) - 1)
@@ -169,8 +167,6 @@ def _line(route: str, own: dict[str, Result]) -> list[str]:
         cells.append(
             f"{getattr(own[trial], field):.{1 if field == 'first' else 2}f}x" if trial in own else "**failed**"
         )
-    if "changing" in own:
-        cells[-1] += f" ({len(own['changing'].ours)})"
     return cells
 
 

@@ -26,6 +26,8 @@ NAMES = [
     "torch.nn.parallel.DistributedDataParallel._check_reducer_finalized",
     *_under("torch._C._autograd", "_get_sequence_nr _get_current_graph_task_keep_graph"),
     "torch._C._autograd._unsafe_set_version_counter",
+    # It also rules out torch 2.9, where a weight loses its gradient hooks once a saved copy of it is freed.
+    "torch._C._autograd.SavedTensor.data",
     "torch.autograd.forward_ad._current_level",
     *_under("torch._C._dynamo.eval_frame", "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy"),
     *_under(_NODES, "AccumulateGrad MeanBackward1._sequence_nr"),
@@ -106,4 +108,4 @@ def require(user: str, paths: list[str], since: str) -> None:
             )
 
 
-require("slicewise", NAMES, since="2.9")
+require("slicewise", NAMES, since="2.10")

@@ -17,7 +17,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from slicewise import ChunkedCrossEntropy, LeakWarning, MemoryMonitor, MicroBatch, SlicingError
 from slicewise.memory import device as devices
-from tests.support import ACCELERATOR, needs
+from tests.support import ACCELERATOR
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::UserWarning:pytorch_lightning")
 
@@ -150,7 +150,6 @@ def test_a_leak_in_a_callback_is_named():
     assert "`Collector.batches` piles up tensors. It grows by about 10.0 KiB a step" in message
 
 
-@needs("2.10")
 def test_an_undetached_hidden_state_is_named_with_what_its_graph_saved():
     class Recurrent(Model):
         hidden = torch.zeros(256, 256, device=ACCELERATOR)

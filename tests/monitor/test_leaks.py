@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from slicewise.monitor import graphs
 from slicewise.monitor.holders import census
 from slicewise.monitor.leaks import LeakFinder, Moment
-from tests.support import needs
 
 
 def follow(root, step, batches=8, allocated=lambda batch: 0, batch_size=lambda batch: 1):
@@ -67,7 +66,6 @@ def test_steady_growth_without_a_holder_is_reported_but_warm_up_and_longer_batch
     assert not follow(root, idle, allocated=steady, batch_size=steady)
 
 
-@needs("2.10")
 def test_a_graph_weighs_what_it_has_saved_until_backward_frees_that():
     loss = nn.Parameter(torch.ones(2**18)).exp().sum()
     assert graphs.weight(loss.grad_fn, 0, set()) == pytest.approx((2**20, 0), rel=0.01)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from time import monotonic
 from typing import Any, TypeVar
 
 from typing_extensions import override
@@ -40,6 +41,7 @@ from slicewise.updates.manager import Updates
 PRECISION = 1.03
 """The search ends at a cap that trains, and is at most this many times one that was refused."""
 _SAFETY = 1.01  # at the very edge, the outcome depends on the order in which plans were tried
+_PATIENCE = 60  # seconds for which an error may wait for a better figure
 _PROMISING_CALLS = 64  # of the step: more than planning and failed attempts take, so slices are under way
 
 T = TypeVar("T")
@@ -144,6 +146,8 @@ class DryFits:
         display: Tells a user who waits what is being done.
         is_terminated: Whether the job has been told to end.
         refusal: Why the last cap that was refused would not do.
+        deadline: After it, a search settles for any cap that trains.
+        is_rough: One has done so.
     """
 
     step: Step
@@ -154,6 +158,8 @@ class DryFits:
     display: Display
     is_terminated: Callable[[], bool]
     refusal: str = ""
+    deadline: float = math.inf
+    is_rough: bool = False
 
     @property
     def own_cap(self) -> float | None:
@@ -215,20 +221,24 @@ class DryFits:
             elif cap > self.capacity():
                 return None
             else:
-                low, stride = cap, min(stride**2, 4)
+                low, stride = cap, min(stride**2, 4) if monotonic() < self.deadline else 2
         while enough > PRECISION * low and (cap := rounded_up(math.sqrt(low * enough))) < enough:
+            if monotonic() > self.deadline:
+                self.is_rough = True
+                break
             low, enough = (low, cap) if trains_in(cap) else (cap, enough)
         return rounded_up(_SAFETY * enough)
 
     def completed(self, refusal: CapTooLow) -> DoesNotFit:
         """The refusal of the batch, with the least cap that would do."""
+        self.deadline = monotonic() + _PATIENCE
         try:
             least = self.least(lambda cap: spelled(cap) if self.trains_in(cap) else None, refused=self.own_cap or 0)
         except Exception as error:  # such as the step's own, which must not take the place of the refusal
             return DoesNotFit(f"{refusal} The search for the least `memory` has failed ({summary(error)}).")
         finally:
             self.display.hide()
-        return refusal.with_figure(least, self.step.source.stage)
+        return refusal.with_figure(least, self.step.source.stage, self.is_rough)
 
     def capacity(self) -> float:
         """All that training could hold on the device."""

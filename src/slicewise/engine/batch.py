@@ -129,6 +129,7 @@ class BatchRun:
             self.hooks_ran |= self.backward.undo()
         traceback.clear_frames(error.__traceback__)  # they hold the attempt's tensors, and cycles may hold them
         self._failure, self._outcome, self._routine = failure.without_traceback(), None, None
+        error.__traceback__ = None
         return True
 
     def finish(self) -> None:

@@ -23,9 +23,10 @@ _RAISE_CAP = "raise `memory`"
 class CapTooLow(DoesNotFit):
     """A refusal that lacks its figure for `memory`. Dry fits can find that once the batch has been closed."""
 
-    def with_figure(self, memory: str | None, stage: str) -> DoesNotFit:
+    def with_figure(self, memory: str | None, stage: str, is_rough: bool) -> DoesNotFit:
         """The refusal for the user. Without a figure, the batch does not fit the device under any cap."""
         cure = f'{_RAISE_CAP} to "{memory}"' + ("" if stage == "training" else f", which is enough for {stage}")
+        cure += " (less may do, and `DryRun` finds the least)" if is_rough else ""
         error = DoesNotFit(str(self).replace(_RAISE_CAP, cure if memory else "use a device with more memory", 1))
         error.__cause__ = self.__cause__
         return error

@@ -9,7 +9,7 @@ import math
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -25,6 +25,7 @@ from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.state.patch import patched
 
+_USED_UP = "The memory budget is used up."
 _CUDA_BLOCK = 512
 _UNSPLIT = 2**20  # CUDA's allocator leaves a remainder of up to this in a block that is larger than this
 _MOST_SELECTED = 16  # times what a selection has taken
@@ -32,15 +33,19 @@ _TUNERS = ("triton.testing", "triton.runtime.autotuner", "torch._inductor.runtim
 _OPTIONS = (int, float, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _DROPOUT_STATE = "_cudnn_init_dropout_state"  # cuDNN keeps one, in place of the last
 _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
+_PACKING = "_pack_padded_sequence"  # it lacks such a tag
 
 
 class OverBudget(torch.OutOfMemoryError):
     """A meter's limit was passed. The device itself may have memory left."""
 
-    def __init__(self, *args: object, by_workspace: bool = False) -> None:
-        """If `by_workspace`, the tensors alone would have fitted."""
+    def __init__(self, *args: object, by_workspace: bool = False, call: int = 0, needed: int = 0) -> None:
+        """It was a `call` with this hash of its operator and shapes that `needed` so many bytes.
+
+        If `by_workspace`, the tensors alone would have fitted.
+        """
         super().__init__(*args)
-        self.by_workspace = by_workspace
+        self.by_workspace, self.call, self.needed = by_workspace, call, needed
 
 
 class _Followed(weakref.ref[torch.UntypedStorage]):
@@ -68,7 +73,7 @@ class Meter(Interceptor):
         allocator has added to each block, which is no line that could be extended to other sizes.
         """
         super().__init__()
-        self.device, self.limit, self.sees_trials = device, limit, not guards
+        self.device, self.limit, self.guards, self.sees_trials = device, limit, guards, not guards
         self.highest = 0
         self._selections: list[tuple[int, float]] = []  # the level before each, and how much larger it could have been
         self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
@@ -102,6 +107,17 @@ class Meter(Interceptor):
             ((self.highest - level) * (factor - 1) for level, factor in self._selections), default=0
         )
 
+    @property
+    def selections(self) -> int:
+        """How many results so far have had a size that depends on values."""
+        return len(self._selections)
+
+    def assume(self, most: int, level: int) -> None:
+        """Operations that it has not seen have held so many bytes at `most`, and have left it at this `level`."""
+        unseen = level - self.level
+        self._level += unseen
+        self._record(None, most, grew=False)
+
     def count(self, tensors: Iterable[Tensor]) -> None:
         """Before the first operation: count some tensors that exist already, for as long as they live."""
         allocated, self._allocated = self._allocated, None
@@ -125,12 +141,12 @@ class Meter(Interceptor):
             result, during = _with_peak(partial(self.proceed, operation, args, kwargs), self.device)
         with torch._C.DisableTorchFunction():
             made = self._follow(result, given)
-        by_values = not _DEPENDS_ON_VALUES.isdisjoint(operation.tags)
+        by_values = not _DEPENDS_ON_VALUES.isdisjoint(operation.tags) or operation.name == _PACKING
         if during is not None and during <= made and operation.arguments and not by_values:
             self._without_workspace.add(call)
         if by_values and given and (operation.name != "index" or any(t.dtype is torch.bool for t in given[1:])):
             self._note_selection(before, given[0], result)
-        self._record(self.level, before + (made if during is None else during), grew=bool(made or during))
+        self._record(call, self.level, before + (made if during is None else during), grew=bool(made or during))
         return result
 
     def _note_selection(self, level: int, source: Tensor, result: Any) -> None:
@@ -144,19 +160,19 @@ class Meter(Interceptor):
         if self._allocated is not None and tensors > _UNSPLIT:
             tensors += _UNSPLIT
         if before + tensors > self.limit:
-            self._record(before + tensors)
+            self._record(call, before + tensors)
         elif call not in self._without_workspace and not self._autotunes(operation):
             expected = before + self._rehearsals.peak(operation, args, kwargs, tensors, self.limit - before)
             if expected > self.limit:
-                self._record(before + tensors, expected)
+                self._record(call, before + tensors, expected)
 
-    def _record(self, tensors: int, with_workspace: int = 0, grew: bool = True) -> None:
+    def _record(self, call: Hashable, tensors: int, with_workspace: int = 0, grew: bool = True) -> None:
         most = max(tensors, with_workspace)
         self.highest = max(self.highest, most)
         self.trace.append(most)
-        if most > self.limit and grew and (self.sees_trials or not is_reducing()):  # DDP could not go on from there
+        if most > self.limit and grew and not (self.guards and is_reducing()):  # DDP could not go on from there
             # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
-            raise OverBudget("The memory budget is used up.", by_workspace=tensors <= self.limit)
+            raise OverBudget(_USED_UP, by_workspace=tensors <= self.limit, call=hash(call), needed=most)
 
     def _autotunes(self, operation: Operation) -> bool:
         """Whether cuDNN may try every algorithm here. It takes what is free for that, which is no measure of need."""
@@ -196,7 +212,7 @@ def uninterrupted() -> Iterator[None]:
             stack.enter_context(patched(meter, "limit", math.inf))
         yield
     if any(meter.highest > meter.limit for meter in meters):
-        raise OverBudget("The memory budget is used up.")
+        raise OverBudget(_USED_UP)
 
 
 def _times_a_kernel(operation: Operation) -> bool:

@@ -50,8 +50,6 @@ def _nodes(root: Any, since: int) -> Iterator[Any]:
 def _saved(node: Any) -> list[Any]:
     # The `_saved_` attributes would unpack, which under activation checkpointing reruns the forward pass.
     found = [leaf for leaf in [getattr(node, "variable", None)] if not isinstance(leaf, nn.Parameter)]
-    if not hasattr(torch._C._autograd.SavedTensor, "data"):  # before torch 2.10
-        return found
     for name in _raw_names(node.__class__):
         with contextlib.suppress(RuntimeError, AttributeError):  # freed
             raw = getattr(node, name)

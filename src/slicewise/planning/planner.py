@@ -140,7 +140,7 @@ class Planner:
         """Leave less room for a CPU's libraries. False if none was left for them."""
         if not self.room.give_up_reserve():
             return False
-        self.forget()
+        self._backoffs, self._cut = {}, None  # measurements hold in any room, but failures do not
         return True
 
     def distrust_predictions(self) -> bool:

@@ -1,6 +1,7 @@
 """Finds what to checkpoint and offload, from one profile of the step for each size of input."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ FORWARD = 1 / 3
 """The share of a step's time that its forward pass takes."""
 
 _SMALLER, _LARGER = 0.8, 1.12  # how far a profile is trusted
+_MOST_KEPT = 64
 _CLOSE = 1.04  # rooms that differ by less share a choice, and a forecast may be too high by as much
 
 
@@ -71,6 +73,7 @@ class Profiles:
         self._activations = activations
         self._profiled: dict[Size, _Profiled] = {}
         self._too_large: list[tuple[Size, float, Shortfall]] = []  # each with the room that its floor has passed
+        self._out_of_reach: deque[tuple[Size, Shortfall]] = deque(maxlen=_MOST_KEPT)  # with all possible savings
         self._is_opaque = False  # the step cannot bear a profile
         self._refusals = 0
 
@@ -78,9 +81,12 @@ class Profiles:
         """The quickest savings within the room and the `ceiling`; else the lowest, if those are within the room."""
         self._heed_refusals()
         for known, tried, earlier in self._too_large:
-            if _growth(size, known)[0] >= 1 and room <= _CLOSE * tried:
+            if _least_share(size, known) == 1 and room <= _CLOSE * tried:
                 return earlier
         if size not in self._profiled and not self._is_opaque:
+            for known, least in self._out_of_reach:
+                if (needed := least.needed * _least_share(size, known)) > _CLOSE * room:
+                    return Shortfall(needed)
             if near := self._from_near(size, min(room, ceiling)):
                 return near
             if shortfall := self._profile(size, room, probe):
@@ -90,7 +96,10 @@ class Profiles:
         profiled = self._profiled[size]
         if found := self._fitting(profiled, min(room, ceiling)):
             return found
-        return self._lowest(profiled, room)
+        lowest = self._lowest(profiled, room)
+        if isinstance(lowest, Shortfall):
+            self._out_of_reach.append((size, lowest))
+        return lowest
 
     def needs(self, probe: Probe, limit: float, gradients: int = 0) -> Needs:
         """What a step would need under each remedy, beyond the bytes of `gradients` that the probe counts too."""
@@ -197,3 +206,9 @@ def _growth(size: Size, known: Size) -> tuple[float, float]:
     (least, most), samples = growth(size[0], known[0]), size[1] / known[1]
     # Fewer samples make up for longer ones only in part, since the cost of a length may be its square.
     return least * samples, most * (samples if samples > 1 else math.sqrt(samples))
+
+
+def _least_share(size: Size, known: Size) -> float:
+    """The share of another size's memory that one needs at least. Some of it is fixed, and some grows with squares."""
+    ratios = growth(size[0], known[0])[0], size[1] / known[1]
+    return min(math.prod(min(ratio, ratio**2) for ratio in ratios), 1)

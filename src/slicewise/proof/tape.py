@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from slicewise.proof.call import Reduced
 from slicewise.proof.places import Place
@@ -110,7 +110,7 @@ class Tape:
         """Autograd gives a result its place in the graph after the operation, and an edit in place takes it away."""
         for source, tensor in self._unrooted:
             if tensor.grad_fn is not None:
-                source.root = GradientEdge(tensor.grad_fn, tensor.output_nr)
+                source.root = get_gradient_edge(tensor)
             elif tensor.requires_grad:
                 source.root = tensor
         self._unrooted.clear()

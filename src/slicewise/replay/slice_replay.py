@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,12 +20,15 @@ from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.layers.batchnorm.whole import Gathered, WholeBatchNorms
 from slicewise.memory.oom import retry_smaller
+from slicewise.memory.repeats import Repeats
 from slicewise.replay.excerpts import differ, excerpt_of
 from slicewise.replay.recorded import RecordedCall
 from slicewise.replay.saved import is_dense
 from slicewise.replay.stand_ins import Closure, StandIns
 from slicewise.state import graph
 from slicewise.state.gradients import GradientSums
+
+T = TypeVar("T")
 
 Copy = Callable[[int, int, Tensor], Tensor]
 """Takes the position of a slice, that of a tensor among its outputs, and the tensor."""
@@ -105,7 +108,7 @@ class SliceReplay:
         """
         if torch.is_grad_enabled():
             self._parts = [tree.map_tensors(part, self._stand_ins.leaf) for part in self._parts]
-        outputs = [self._output(index, copy) for index in range(len(self._parts))]
+        outputs = self._each(range(len(self._parts)), partial(self._output, copy=copy))
         if self._function.norms and self._function.norms.calls:
             self._normalise(self._function.norms, outputs)
         flat = [tensor for output in outputs for tensor in _differentiable(output)]
@@ -147,6 +150,14 @@ class SliceReplay:
         with self._filled():
             return retry_smaller(attempt, lambda _: self._shrink(), self._call.device)
 
+    def _each(self, indices: Sequence[int], function: Callable[[int], T]) -> list[T]:
+        """One pass over some slices."""
+        results, repeats = [], Repeats(len(indices))
+        for index in indices:
+            with repeats.one(self._parts[index]):
+                results.append(function(index))
+        return results
+
     @contextmanager
     def _filled(self) -> Iterator[None]:
         for leaf, source in zip(self._emptied, self._fetch(), strict=True):
@@ -163,10 +174,12 @@ class SliceReplay:
             with torch.set_grad_enabled(has_graph):
                 return [t.detach() for t in tree.tensors(self._run(self._function.again, index)[0], objects=True)]
 
+        def gather(index: int) -> None:
+            with suppress(Gathered), self._call.repeated(partial(run, index), index):
+                pass
+
         for _ in norms.passes_for_moments():
-            for index in range(len(outputs)):
-                with suppress(Gathered), self._call.repeated(partial(run, index), index):
-                    pass
+            self._each(range(len(outputs)), gather)
         for index, output in enumerate(outputs):
             kept = tree.tensors(output, objects=True)
             with self._call.repeated(partial(run, index), index) as final:
@@ -247,15 +260,16 @@ class SliceReplay:
                 outputs.clear()  # those without a gradient may go
                 use(roots, seeds)
 
+        def add(index: int) -> None:
+            if leaves := [t for t in self._first_runs[index].targets() if id(t) in asked and t.requires_grad]:
+                pull_back(index, partial(sums.add, leaves=leaves, reentrant=self._reentrant))
+
         # The outputs of a call with batch norm are joined, so all its slices have gradients, or none.
         seeded = [index for index, own in enumerate(gradients) if any(gradient is not None for gradient in own)]
         if (norms := self._function.norms) and seeded:
             for _ in norms.passes_for_sums():
-                for index in seeded:
-                    pull_back(index, norms.add_sums)
-        for index in reversed(seeded):
-            if leaves := [t for t in self._first_runs[index].targets() if id(t) in asked and t.requires_grad]:
-                pull_back(index, partial(sums.add, leaves=leaves, reentrant=self._reentrant))
+                self._each(seeded, partial(pull_back, use=norms.add_sums))
+        self._each(seeded[::-1], add)
         return [sums.pop(target) for target in self._targets]
 
     def _differentiable_backward(self, gradients: list[list[Tensor | None]], wanted: Sequence[bool]) -> list[Any]:

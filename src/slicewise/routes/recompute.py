@@ -1,7 +1,7 @@
 """The route that calls the step once, while its submodules run slice by slice and are replayed in backward."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from functools import partial
 from slicewise.batch import tree
 from slicewise.batch.one_piece import known_count
 from slicewise.batch.samples import Samples
+from slicewise.memory.meter import OverBudget
 from slicewise.memory.units import readable
 from slicewise.planning.norm_passes import NormPlanner, asks_for_norm_passes
 from slicewise.planning.planner import Fit, Planner, work
@@ -29,6 +30,7 @@ _SHARE_OF_A_SLICE = 0.8  # of the samples that fit in a slice of the step, since
 _SHARE_OF_A_SAMPLE = 1 / 4  # in a batch of one
 _GRADIENTS = 1.3  # what backward needs, over what forward has left
 _THINNEST = 1 / 8  # of the size that should fit; if that fails under a cap, what lies outside takes nearly all
+_AS_MUCH = 0.995
 _FEW_TOKENS, _MANY_SLICES = 256, 64
 
 
@@ -43,8 +45,13 @@ class RecomputeRoute(Route):
         self._planner, self._whole, self._submodules = planner, whole, submodules
         self._last: Slicing | None = None
         self._shortages: dict[Variant, Rejection] = {}  # why each has failed last
+        self._stops: dict[Hashable, tuple[float, int]] = {}  # the last size and bytes of each operation and plan
+        self._stubborn: set[int] = set()
         self._measured: tuple[float, float] | None = None  # the bytes outside and inside slices, by unit of work
         self._norms = NormPlanner(planner, submodules.chains)
+
+    def begin(self, step: Step, samples: Samples) -> None:
+        self._stops, self._stubborn = {}, set()
 
     def plan(self, step: Step, samples: Samples, variant: Variant) -> Plan | Rejection:
         planner = self._planner
@@ -94,6 +101,8 @@ class RecomputeRoute(Route):
     def update(self, plan: Plan, failure: Rejection | None) -> None:
         assert self._last is not None
         if failure is not None:
+            if isinstance(failure.error, OverBudget) and self._is_stubborn(failure.error, plan):
+                self._last.shortage = min(self._last.shortage, Shortage.THINNEST_SLICE)
             self._shortages[plan.variant] = _too_large(self._last)
         elif self._last.widest:
             each = work(plan.cut.samples, 1)
@@ -105,6 +114,14 @@ class RecomputeRoute(Route):
 
     def advice(self, plan: Plan) -> str | None:
         return self._norms.advice(plan.fit, plan.size, self._last.norm_calls if self._last else {})
+
+    def _is_stubborn(self, stop: OverBudget, plan: Plan) -> bool:
+        """Whether the operation that the meter has stopped is known to need as much in slices of half the size."""
+        size, needed = self._stops.setdefault((stop.call, plan.fit.backoff), (plan.size, stop.needed))
+        if stop.call and 2 * plan.size <= size and stop.needed >= _AS_MUCH * needed:
+            self._stubborn.add(stop.call)
+        self._stops[stop.call, plan.fit.backoff] = plan.size, stop.needed
+        return stop.call in self._stubborn
 
     def _outermost(self, step: Step, whole: Fit, variant: Variant) -> Fit:
         """The savings that go with slices of the outermost submodules that can have them."""

@@ -12,6 +12,7 @@ from slicewise.batch import tree
 from slicewise.batch.samples import Samples
 from slicewise.batch.tree import Path
 from slicewise.memory.failures import users_code
+from slicewise.memory.repeats import Repeats
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Extent
 from slicewise.proof.trace import Trace
@@ -39,9 +40,10 @@ class SliceParts:
         cut = self._cut
         self._edited.clear()
         self._gradients.clear()
+        repeats = Repeats(len(cut.slices))
         with sweep.feed([partial(cut.part, at) for at in range(len(cut.slices))]) as next_part:
             for index in range(len(cut.slices)):
-                self._one(sweep, next_part, index)
+                self._one(sweep, next_part, index, repeats)
                 sweep.proof.certify()
 
     def hand_back(self, start: Rollback, factor: float) -> None:
@@ -58,7 +60,7 @@ class SliceParts:
                     else:
                         column.value.requires_grad_().grad = joined.mul_(factor)
 
-    def _one(self, sweep: Sweep, next_part: Callable[[], Any], index: int) -> None:
+    def _one(self, sweep: Sweep, next_part: Callable[[], Any], index: int, repeats: Repeats) -> None:
         samples, batch = self._cut.samples, next_part()
         own = {
             c.path: tree.at(batch, c.path) for c in samples.columns if isinstance(c.value, Tensor) and self._hands_back
@@ -74,7 +76,7 @@ class SliceParts:
                     trace.object(role if isinstance(role, Mixed) else Mixed("the step overwrites its batch"))
             return result
 
-        with self._step.norms.slice(self.extents[index].size):
+        with repeats.one(batch), self._step.norms.slice(self.extents[index].size):
             sweep.backward(sweep.forward(Part(batch, samples, call), partial(self._other, index)), index)
         for path, tensor in own.items():
             if tensor._version != versions[path] and tensor.shape[1:] == tree.at(samples.batch, path).shape[1:]:

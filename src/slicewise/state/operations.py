@@ -5,7 +5,7 @@ entered one inside the other share one place on that stack, and call each other 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
+    _disable_current_modes,
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
     _pop_mode,
@@ -21,7 +22,7 @@ from torch.utils._python_dispatch import (
 )
 from typing_extensions import Self, override
 
-from slicewise.state.patch import never_compiled
+from slicewise.state.patch import never_compiled, patched
 
 
 class Operation:
@@ -89,11 +90,12 @@ class Interceptor(TorchDispatchMode):
 
     Attributes:
         sees_inside_composites: It is shown the operations that make up `linear` and its like, in inference mode too.
+        sees_repeats: If not, it may be left out for work that repeats what it has seen.
         sees_trials: If not, it is `paused` during a trial that runs inside it.
     """
 
     supports_higher_order_operators = True
-    sees_trials = True
+    sees_trials = sees_repeats = True
     paused = sees_inside_composites = False
 
     def __init__(self) -> None:
@@ -175,6 +177,15 @@ def active_interceptors() -> list[Interceptor]:
             found.append(interceptor)
             interceptor = interceptor.outer
     return found
+
+
+@contextmanager
+def stepping_aside(interceptor: Interceptor) -> Iterator[None]:
+    """A block that repeats earlier work, with an interceptor paused. If no other needs to see it, it runs in C++."""
+    others = [other for other in active_interceptors() if other is not interceptor]
+    is_idle = len(_get_current_dispatch_mode_stack()) == 1 and not any(other.sees_repeats for other in others)
+    with patched(interceptor, "paused", True), _disable_current_modes() if is_idle else nullcontext():
+        yield
 
 
 def is_plain(value: Any) -> bool:

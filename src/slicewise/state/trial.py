@@ -74,6 +74,7 @@ class _Operations(Interceptor):
         self._variant, self._lazy = variant, lazy
         self._before_write, self._repeatable = before_write, repeatable
         self._distributed = is_distributed()
+        self.sees_repeats = repeatable or self._distributed  # a repeat writes to what has been copied already
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
