@@ -262,6 +262,14 @@ def test_a_refusal_names_a_budget_that_will_do(checkpoint, close_figures):
     refusal(deep(), data, memory=f"{0.95 * enough}MiB", checkpoint_activations=checkpoint)
 
 
+def test_a_refusal_that_has_waited_long_names_any_budget_that_will_do(close_figures):
+    data = clips(1, 4096)
+    with mock.patch("slicewise.dry.fits._PATIENCE", 0):
+        text = refusal(deep(), data, memory="2MiB")
+    enough = re.search(r'raise `memory` to "([\d.]+MiB)" \(less may do, and `DryRun` finds the least\)', text)[1]
+    fit(deep()(), data, MicroBatch(memory=enough), route="whole")
+
+
 def test_a_refusal_advises_only_what_would_fit():
     data = clips(1, 4096)
     assert "checkpoint_activations" in refusal(deep(), data, memory="12MiB", checkpoint_activations=False)

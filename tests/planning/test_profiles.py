@@ -55,6 +55,12 @@ def test_a_plan_fills_its_room_with_stocks_bits_after_one_probe(build, share):
     assert setup.probe.calls == 1
 
 
+def test_sizes_near_one_that_is_far_from_fitting_are_not_probed():
+    setup = Setup(deep(depth=16))
+    assert all(isinstance(setup.plan(0.1, count), Shortfall) for count in range(ROWS, ROWS - 200, -25))
+    assert setup.probe.calls == 1
+
+
 def test_a_step_that_fits_needs_nothing():
     assert Setup(deep()).plan(1.01) == Savings()
 

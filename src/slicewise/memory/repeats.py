@@ -22,14 +22,15 @@ class _Metered(NamedTuple):
 class Repeats:
     """One loop over `count` slices. The meter that guards an attempt steps aside for those that repeat an earlier one.
 
-    The first is no example, since it makes the sums that the others add to. Nor is one that leaves much behind: the
-    meter would not see when that is freed.
+    An example must have needed just what the slice before it did, since a step can read sizes from its values. Nor may
+    it leave much behind: the meter would not see when that is freed.
     """
 
     def __init__(self, count: int) -> None:
         meters = [one for one in active_interceptors() if isinstance(one, Meter) and not one.paused]
         self._meter = meters[0] if len(meters) == 1 and meters[0].guards else None
-        self._count, self._is_first = count, True
+        self._count = count
+        self._last: _Metered | None = None
         self._example: _Metered | None = None
 
     @contextmanager
@@ -48,11 +49,11 @@ class Repeats:
             meter.assume(before + example.needed, before + example.left)
             return
         yield
-        left = max(meter.level - before, 0)
-        is_typical = not self._is_first and meter.selections == selections and sizes
-        if is_typical and left * self._count <= _NEGLIGIBLE * meter.limit:
-            self._example = _Metered(sizes, max(meter.trace[start:], default=before) - before, left)
-        self._is_first = False
+        metered = _Metered(sizes, max(meter.trace[start:], default=before) - before, max(meter.level - before, 0))
+        is_typical = sizes and self._last and metered[:2] == self._last[:2] and meter.selections == selections
+        if is_typical and metered.left * self._count <= _NEGLIGIBLE * meter.limit:
+            self._example = metered
+        self._last = metered
 
 
 def _is_within(sizes: list[int], others: list[int]) -> bool:
