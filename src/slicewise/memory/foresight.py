@@ -86,9 +86,7 @@ class Rehearsals:
             return 0
 
         def run(count: int) -> int:
-            few = [
-                value.narrow(axis, 0, count) if lengths.get(name) == rows else value for name, value in given.items()
-            ]
+            few = [_first(value, axis, count) if lengths.get(name) == rows else value for name, value in given.items()]
             return self._peak_of(lambda: operation.run(*few, **kwargs))
 
         count = max(2, rows // 64)
@@ -110,6 +108,12 @@ def _axis_of_rows(tensors: list[Tensor]) -> int:
     if len({tensor.shape for tensor in tensors}) != 1:
         return 0
     return next((axis for axis, length in enumerate(tensors[0].shape) if length >= _LEAST_REHEARSED), 0)
+
+
+def _first(tensor: Tensor, axis: int, count: int) -> Tensor:
+    """Some rows, with no gaps that the whole lacks: a kernel would copy them, which would pass for its workspace."""
+    rows = tensor.narrow(axis, 0, count)
+    return rows.contiguous() if tensor.is_contiguous() else rows
 
 
 def _has_rows(value: Any) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
 
 from slicewise.monitor.holders import Allocation, allocation_of
