@@ -7,7 +7,7 @@ found stays true however they change. Only the update is not made, but planned.
 import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -35,11 +35,14 @@ from slicewise.state.gradients import set_aside, take
 from slicewise.state.trial import no_autocast
 from slicewise.step.gradients import Gradients
 from slicewise.step.step import Step
-from slicewise.stopwatch import Display
+from slicewise.stopwatch import Activity, Display
 from slicewise.updates.manager import Updates
 
 PRECISION = 1.03
 """The search ends at a cap that trains, and is at most this many times one that was refused."""
+_ROUGHLY = 1.15  # takes its place where the lower caps are slow, not refused
+LONG = 10
+"""The seconds of a batch's extra passes that a search always waits for."""
 _SAFETY = 1.01  # at the very edge, the outcome depends on the order in which plans were tried
 _PATIENCE = 60  # seconds for which an error may wait for a better figure
 _PROMISING_CALLS = 64  # of the step: more than planning and failed attempts take, so slices are under way
@@ -49,6 +52,30 @@ T = TypeVar("T")
 
 class _Promising(BaseException):
     """Ends a fit that is likely to pass, and would take long to."""
+
+
+class _Overdue(_Promising):
+    """A batch has spent too long on extra passes, as batch norm does in slices of a whole network."""
+
+
+class _Timer(Display):
+    """Ends a batch whose extra passes have taken `most` seconds."""
+
+    def __init__(self, most: float) -> None:
+        self._most, self._spent = most, 0.0
+
+    @override
+    @contextmanager
+    def profile(self, activity: Activity) -> Iterator[None]:
+        counts, began = activity == "extra passes", monotonic()
+        if counts and self._spent > self._most:
+            raise _Overdue
+        yield
+        self._spent += monotonic() - began if counts else 0
+
+    @override
+    def hide(self) -> None:
+        self._spent = 0
 
 
 class DryFit:
@@ -147,7 +174,8 @@ class DryFits:
         is_terminated: Whether the job has been told to end.
         refusal: Why the last cap that was refused would not do.
         deadline: After it, a search settles for any cap that trains.
-        is_rough: One has done so.
+        slowest: If set, a search counts a cap as refused once a batch's extra passes take so many seconds.
+        is_rough: One has done either, so less than it has found may do.
     """
 
     step: Step
@@ -159,6 +187,7 @@ class DryFits:
     is_terminated: Callable[[], bool]
     refusal: str = ""
     deadline: float = math.inf
+    slowest: float | None = None
     is_rough: bool = False
 
     @property
@@ -167,13 +196,13 @@ class DryFits:
         return Budget((self.settings.slices or SliceSettings()).cap, self.step.device).cap
 
     @contextmanager
-    def under(self, cap: int, is_hasty: bool = False) -> Iterator[DryFit]:
-        """A fit under a cap. A refusal ends the block, and is kept."""
+    def under(self, cap: int, is_hasty: bool = False, patience: float = math.inf) -> Iterator[DryFit]:
+        """A fit under a cap, with the `patience` of some seconds for extra passes. A refusal ends it, and is kept."""
         step, asked = self.step, replace(self.settings.slices or SliceSettings(), cap=Cap(cap))
         if self.is_terminated():  # the training loop, which would look after a batch, will not get that far
             raise SystemExit(128 + signal.SIGTERM)
         self.display.show(f"trying whether {spelled(cap)} is enough")
-        engine = Engine(_Silence(), Display())
+        engine = Engine(_Silence(), _Timer(patience))
         engine.settings = replace(self.settings, slices=asked, is_dry=True)
         try:
             with ExitStack() as stack:
@@ -191,9 +220,13 @@ class DryFits:
 
     def trains_in(self, cap: int, is_hasty: bool = False) -> bool:
         """Whether the batch, later ones like it and their updates fit under a cap; if it `is_hasty`, seem to."""
-        with self.under(cap, is_hasty) as fit:
-            with suppress(_Promising):
+        with self.under(cap, is_hasty, self.slowest or (LONG if is_hasty else math.inf)) as fit:
+            try:
                 fit.start()
+            except _Promising as stop:
+                if isinstance(stop, _Overdue) and self.slowest:
+                    self.is_rough = True
+                    return False
             return True
         return False
 
@@ -223,7 +256,7 @@ class DryFits:
             else:
                 low, stride = cap, min(stride**2, 4) if monotonic() < self.deadline else 2
         while enough > PRECISION * low and (cap := rounded_up(math.sqrt(low * enough))) < enough:
-            if monotonic() > self.deadline:
+            if monotonic() > self.deadline or (self.is_rough and enough <= _ROUGHLY * low):
                 self.is_rough = True
                 break
             low, enough = (low, cap) if trains_in(cap) else (cap, enough)

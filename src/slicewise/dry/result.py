@@ -37,6 +37,7 @@ class DryRunResult:
         largest_batch: About the most samples that would run whole in that.
         options: From the most memory to the least that trains.
         verdict: What the errors say, in words.
+        is_least: False if less memory than the last option's was too slow to be tried to the end.
     """
 
     samples: int | None
@@ -46,6 +47,7 @@ class DryRunResult:
     largest_batch: int | None
     options: tuple[Option, ...]
     verdict: str
+    is_least: bool
 
     @property
     def error(self) -> float | None:
@@ -59,7 +61,9 @@ class DryRunResult:
             error = "-" if option.error is None else f"{option.error:.0e}" if option.error else "0"
             lines.append(f"{spelled(option.memory):>9}{option.slowdown:>9.1f}x{error:>7}  {option.how}")
         least = spelled(self.options[-1].memory)
-        advice = f'The least that trains is `MicroBatch(memory="{least}")`. Batches with longer samples need more.'
+        pace, less = ("", "") if self.is_least else (" at a useful speed", ", and less may train very slowly")
+        advice = f'The least that trains{pace} is `MicroBatch(memory="{least}")`{less}.'
+        advice += " Batches with longer samples need more."
         return "\n".join([*lines, "", self.verdict, advice])
 
     def _of_stock(self) -> list[str]:

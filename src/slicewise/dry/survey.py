@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from slicewise.batch.one_piece import known_count
-from slicewise.dry.fits import PRECISION, DryFits
+from slicewise.dry.fits import LONG, PRECISION, DryFits
 from slicewise.dry.result import DryRunResult, Option
 from slicewise.dry.stock import Stock
 from slicewise.dry.undone import gradient_of, seconds_of
@@ -22,6 +22,7 @@ from slicewise.step.step import Step
 
 _ROWS = 5
 _VERY_SLOW = 8  # a slowdown that one timing shows well enough
+_HOPELESS = 10  # stock steps in a batch's extra forward passes; their backward passes come on top
 _APART = 1.15  # rows that are closer in memory, or in time, tell nothing new
 _MARGIN = 1.07  # over a peak, for the cap under which the planner would choose the same
 
@@ -40,6 +41,8 @@ def survey(fits: DryFits) -> DryRunResult:
     seconds = stock.seconds() if stock.fitted else math.inf
     option_at = partial(_option, fits, check, _VERY_SLOW * seconds)
     first = option_at(top)
+    if first:
+        fits.slowest = max(LONG, _HOPELESS * (seconds if stock.fitted else first.slowdown), first.slowdown)
     at_least = partial(option_at, tightens=False)
     last = fits.least(at_least, enough=first.memory) if first else fits.least(at_least, refused=top)
     between = (
@@ -59,6 +62,7 @@ def survey(fits: DryFits) -> DryRunResult:
         largest_batch=stock.largest_batch(budget),
         options=tuple(options),
         verdict=check.verdict(options),
+        is_least=not fits.is_rough,
     )
 
 
