@@ -28,6 +28,7 @@ from slicewise.memory.meter import OverBudget
 from slicewise.memory.oom import is_out_of_memory, release
 from slicewise.planning.cap import AttemptSize
 from slicewise.rejection import Cause, Rejected, Rejection, Restart, StepFailed
+from slicewise.replay.recorded import discard_calls_of_this_batch, discard_spoilt_calls
 from slicewise.routes.base import Outcome, Plan
 from slicewise.settings import Settings
 from slicewise.state.operations import active_interceptors
@@ -83,6 +84,7 @@ class BatchRun:
         self._failure: Rejection | None = None
         self._routine = routine
         loader.stopwatch.begin_batch()
+        discard_spoilt_calls()
 
     @cached_property
     def _situation(self) -> Situation:
@@ -128,6 +130,7 @@ class BatchRun:
         if self.backward and (self._rung is STOCK or self._outcome):
             self.hooks_ran |= self.backward.undo()
         traceback.clear_frames(error.__traceback__)  # they hold the attempt's tensors, and cycles may hold them
+        discard_calls_of_this_batch()
         self._failure, self._outcome, self._routine = failure.without_traceback(), None, None
         error.__traceback__ = None
         return True
@@ -158,6 +161,7 @@ class BatchRun:
         if error is None:
             self._batch.close()
             return
+        discard_calls_of_this_batch()
         if self.backward:
             self._batch.callback(self.backward.abandon)
         self._batch.push(self._attempt)

@@ -1,5 +1,7 @@
 """The record of a call that will run again in backward: in one piece if it is checkpointed, or else in slices."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -72,6 +74,8 @@ class RecordedCall:
         # A snapshot leaves out our own patches, such as those that carry a recurrent state. Batch norm's come anew.
         patched_layers = (one for one in self.layers if "forward" in vars(one) and not isinstance(one, _BatchNorm))
         self._forwards = {layer: layer.forward for layer in patched_layers}
+        self._is_discarded = False
+        _living.of_this_batch.add(self)
 
     @property
     def has_edited_inputs(self) -> bool:
@@ -81,7 +85,15 @@ class RecordedCall:
     @property
     def is_spoilt(self) -> bool:
         """Whether a tensor that a replay needs has been changed in place, and no copy of it was made."""
-        return self.has_edited_inputs or bool(self.snapshot.lost())
+        return self._is_discarded or self.has_edited_inputs or bool(self.snapshot.lost())
+
+    def discard(self) -> None:
+        """No replay will come. Let go of the objects among the arguments.
+
+        A key-value cache holds the call's own results, and their graph holds the call until backward has run. No
+        collector sees a cycle through a graph.
+        """
+        self._is_discarded, self._arguments, self.snapshot = True, None, Snapshot(None, [], for_replay=True)
 
     def begin(self, piece: int = 0) -> None:
         """A piece of the call is about to run."""
@@ -121,3 +133,33 @@ class RecordedCall:
             return made.requires_grad_(requires_grad)
 
         return make
+
+
+class _LivingCalls(threading.local):
+    """The recorded calls whose graphs have not been freed."""
+
+    def __init__(self) -> None:
+        self.of_this_batch = weakref.WeakSet[RecordedCall]()
+        self.earlier = weakref.WeakSet[RecordedCall]()
+
+
+_living = _LivingCalls()
+
+
+def discard_spoilt_calls() -> None:
+    """A batch begins. A step may keep a loss for a later one, but only until the weights change."""
+    if _living.of_this_batch or _living.earlier:
+        calls = [*_living.of_this_batch, *_living.earlier]
+        _living.of_this_batch.clear()
+        _living.earlier.clear()
+        for call in calls:
+            if call.is_spoilt:
+                call.discard()
+            else:
+                _living.earlier.add(call)
+
+
+def discard_calls_of_this_batch() -> None:
+    """An attempt has failed."""
+    for call in list(_living.of_this_batch):
+        call.discard()
