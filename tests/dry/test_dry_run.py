@@ -4,6 +4,7 @@ import copy
 import re
 import signal
 import sys
+from itertools import count
 
 import pytest
 import torch
@@ -68,8 +69,8 @@ def test_each_option_trains_and_little_less_than_the_last_does_not(capsys, close
 def test_the_largest_batch_runs_whole_and_a_larger_one_does_not(coarse, tmp_path):
     largest = dry_run(Wide(), MicroBatch(memory="4MiB"), plot=tmp_path / "a.svg", accelerator="cpu").largest_batch
     assert "stock Lightning" in (tmp_path / "a.svg").read_text()
-    for count, route in ((largest, "whole"), (int(1.1 * largest) + 1, "slices")):
-        fit(Wide(), sequences(count, count, length=64), MicroBatch(memory="4MiB"), route=route, accelerator="cpu")
+    for rows, route in ((largest, "whole"), (int(1.1 * largest) + 1, "slices")):
+        fit(Wide(), sequences(rows, rows, length=64), MicroBatch(memory="4MiB"), route=route, accelerator="cpu")
 
 
 def test_a_hasty_search_that_was_wrong_is_made_good(coarse, monkeypatch):
@@ -77,6 +78,17 @@ def test_a_hasty_search_that_was_wrong_is_made_good(coarse, monkeypatch):
     with pytest.raises(SlicingError) as refusal:
         fit(Wide(), DATA, MicroBatch(memory="64KiB"), accelerator="cpu")
     fit(Wide(), DATA, MicroBatch(memory=re.search(r'`memory` to "(.*?)"', str(refusal.value))[1]), accelerator="cpu")
+
+
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
+def test_caps_that_need_too_many_passes_are_not_tried_to_the_end(monkeypatch):
+    monkeypatch.setattr(survey, "_ROWS", 2)
+    monkeypatch.setattr(fits, "monotonic", count(step=100).__next__)  # each pass is too long
+    result = dry_run(Wide(nn.BatchNorm1d(64)), data=(data := sequences(16, length=64)), accelerator="cpu")
+    assert "at a useful speed" in str(result)
+    least = result.options[-1].memory
+    fit(Wide(nn.BatchNorm1d(64)), data, MicroBatch(memory=least), accelerator="cpu")
+    fit(Wide(nn.BatchNorm1d(64)), data, MicroBatch(memory=least // 2), route="recompute", rows=16, accelerator="cpu")
 
 
 def test_nothing_is_changed_or_written(coarse, tmp_path):

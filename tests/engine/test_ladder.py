@@ -1,7 +1,9 @@
 """A batch takes the first rung that is exact and fits."""
 
+import gc
 import re
 import threading
+import weakref
 from unittest import mock
 
 import lightning as L
@@ -78,6 +80,42 @@ def test_only_the_stem_runs_in_slices_unless_the_model_looks_at_its_inner_result
     assert got.reports[-1].submodules == (sliced,)
 
 
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
+def test_a_stage_is_sliced_block_by_block():
+    class Stage(nn.Module):  # as in timm's RegNet, no container shows that it is a stack
+        def __init__(self):
+            super().__init__()
+            for name in "abcd":
+                self.add_module(name, Residual(nn.BatchNorm1d(64)))
+
+        def forward(self, x):
+            for block in self.children():
+                x = block(x)
+            return x
+
+    def build():
+        torch.manual_seed(0)
+        return Net(pooled, Stage(), Stage())
+
+    got, _ = fit_capped(build, clips(64, 64), 0.24, route="recompute", rows=64)
+    assert got.reports[-1].submodules
+    assert all(re.fullmatch(r"body\.\d\.[a-d]( to .*)?", name) for name in got.reports[-1].submodules)
+
+
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
+def test_optimizer_state_moves_before_batch_norm_takes_many_passes(tmp_path):
+    def build():
+        module = deep(lambda: nn.BatchNorm1d(64), depth=6)()
+        module.table = nn.Parameter(torch.zeros(2**19, dtype=torch.float64))
+        module.step = lambda m, batch: pooled(m, batch) + m.table[0]
+        return module
+
+    arguments = {"offload_dir": tmp_path, "offload_activations": False}
+    got, _ = fit_capped(build, clips(64, 64), 0.22, route=None, rows=64, **arguments)
+    assert got.reports[-1].offloaded_state
+
+
+@pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
 def test_a_stem_in_slices_goes_with_offloaded_optimizer_state(tmp_path):
     arguments = {"offload_optimizer": True, "offload_dir": tmp_path, "offload_activations": False}
     got, _ = fit_capped(stemmed, clips(32, 32), 0.5, route="recompute", rows=32, **arguments)
@@ -86,7 +124,7 @@ def test_a_stem_in_slices_goes_with_offloaded_optimizer_state(tmp_path):
 
 
 @pytest.mark.parametrize(("samples", "share"), [(1, 0.12), (3, 0.08)])
-def test_the_tokens_of_a_sequence_are_sliced_inside_checkpointed_blocks(samples, share):
+def test_the_tokens_of_a_sequence_are_sliced_inside_checkpointed_blocks(samples, share, said):
     class Layer(nn.Module):
         def __init__(self):
             super().__init__()
@@ -104,6 +142,7 @@ def test_the_tokens_of_a_sequence_are_sliced_inside_checkpointed_blocks(samples,
     )
     assert got.reports[-1].checkpointed
     assert "body.3.mlp" in got.reports[-1].submodules
+    assert samples > 1 or "tokens or other rows" in said[-1]
 
 
 def test_batch_norm_fits_in_any_memory_and_the_warning_names_what_is_quicker():
@@ -366,3 +405,32 @@ def test_a_refusal_does_not_take_the_gradients_of_a_tied_table_for_activations(s
 
     text = refusal(build, [(torch.randint(512, (samples, 16)),)], memory="900KiB")
     assert "the largest part in gradients of `table.weight`" in text
+
+
+@pytest.mark.parametrize("ending", ["runs out of memory", "skips the batch"])
+def test_a_checkpointed_graph_that_an_argument_holds_is_freed_without_backward(ending):
+    class Caching(Residual):
+        def forward(self, x, cache):
+            cache.values = super().forward(x)
+            return cache.values + 1
+
+    class Cache:
+        values = None
+
+    def step(module, batch):
+        x, cache = module.body[:-1](batch[0]), Cache()
+        for block in module.blocks:
+            x = block(x, cache)
+        if not held and not in_trial():
+            held.append(weakref.ref(cache))
+            if ending == "runs out of memory":
+                raise out_of_memory()
+            if ending == "skips the batch":
+                return None
+        return x.square().mean()
+
+    held, module = [], Net(step, blocks=nn.ModuleList(Caching(nn.Identity()) for _ in range(3)))
+    got = fit(module, clips(4, 64, batches=4), MicroBatch(checkpoint_activations=True))
+    assert got.reports[-1].checkpointed
+    gc.collect()
+    assert held[0]() is None

@@ -17,6 +17,7 @@ from slicewise.settings import Settings, SliceSettings
 from slicewise.step.step import Step
 
 _MANY_PASSES = 3  # times a plain step; a little more room can make batch norm in slices many times quicker
+_SOME_PASSES, _MORE_ROOM = 2, 0.1  # optimizer state moves for less, if it takes this share of the room
 _MOST_REPEATS = 64  # enough to halve any size down to one
 
 
@@ -188,6 +189,12 @@ def _is_crowded(now: Situation) -> bool:
     return updates.movable() > max(planner.room.measured(now.step), 0)
 
 
+def _state_is_in_the_way(now: Situation) -> bool:
+    """Batch norm would get clearly more room if optimizer state moved."""
+    updates = now.step.optimization.updates
+    return _blocks(now) and updates is not None and updates.movable() > _MORE_ROOM * now.planner.room.measured(now.step)
+
+
 def _as_stock(now: Situation) -> bool:
     """Whether nothing that the user asked for needs the engine before memory runs out."""
     if now.rejected or now.settings.windows or now.asked.mask is not None:
@@ -220,6 +227,7 @@ LADDER: tuple[Rung | Relief, ...] = (
         _recompute_checkpointed,
         TIMES[Variant.CHECKPOINTED],
     ),
+    Relief("offload optimizer state", _state_is_in_the_way, _SOME_PASSES),
     Relief("give up the reserve", _blocks, _MANY_PASSES),
     Rung("recompute, offloaded", "recompute", Variant.OFFLOADED, _recompute_offloaded, math.inf),
     Rung("recompute, with batch norm", "recompute", Variant.NORM_PASSES, _norm_passes, math.inf),

@@ -75,7 +75,11 @@ def _how(report: Report, situation: Situation) -> str:
 def _submodules(report: Report, trains: bool) -> str:
     text = "no submodule that could be sliced"
     if report.submodules:
-        text = f"{listed(report.submodules)} in slices of up to {report.size}" + " and again in backward" * trains
+        cuts_samples = report.samples == 1 or report.size > (report.samples or report.size)
+        size = f"{report.size}{' tokens or other rows' * cuts_samples}"
+        text = f"{listed(report.submodules)} in slices of up to {size}" + " and again in backward" * trains
+        if cuts_samples:  # that attention mixes those is no news
+            return text
     return text + "".join(f" (`{name}` runs whole: {why})" for name, why in list(report.whole_submodules.items())[:1])
 
 

@@ -1,7 +1,7 @@
 """Plans for plain batch norm in slices, and says what it costs. The whole batch would not fit in a profile."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -58,26 +58,29 @@ class NormPlanner:
             if self._blocks:
                 return
 
-    def fits(self, step: Step, whole: Fit, offload: bool) -> Iterator[tuple[Fit, float]]:
+    def fits(self, step: Step, whole: Fit, offload: bool) -> list[tuple[Fit, float]]:
         """The plans within the room and the ceiling of `whole`, the quickest first, each with the size of a slice."""
         planner, samples, room = self._planner, whole.cut.samples, self._planner.room.measured(step)
         self.profile(step, whole.cut)
+        if (blocks := self._blocks) is None:
+            return []
         most, scale = planner.remedies.most(step, offload), self._scale(samples)
-        plans = self._blocks.plans(most.offloads, frozenset(self._chains.broken)) if self._blocks else []
+        plans = blocks.plans(most.offloads, frozenset(self._chains.broken))
         thinnest = 1 / samples.count if samples.count > 1 else 0  # a slice holds a sample, unless there is only one
         peaks = [scale * max(plan.peak, plan.held + thinnest * plan.width) for plan in plans]
         backoff, lowest = whole.backoff or Backoff(), min(peaks, default=0)
         # A ceiling rises again only from a plan that has run, so it must not fall below them all.
         ceiling = min(room, backoff.ceiling if backoff.rules_out(lowest) else max(backoff.ceiling, lowest))
+        found: list[tuple[Fit, float]] = []
         for plan, peak in zip(plans, peaks, strict=True):
             if peak <= ceiling:
                 checkpointed = plan.checkpointed if planner.remedies.activations.can_checkpoint else most.blocks
                 savings = replace(most, blocks=checkpointed, norm_passes=True, sliced=plan.sliced)
                 share = min((room / scale - plan.held) / max(2 * plan.width, 1), _LARGEST_SLICE)
-                yield (
-                    replace(whole, savings=savings, time=plan.time, size=peak),
-                    int(share * samples.count) or (1 if samples.count > 1 else _LARGEST_SLICE),
-                )
+                size = int(share * samples.count) or (1 if samples.count > 1 else _LARGEST_SLICE)
+                overhead = samples.count / size * blocks.overhead(plan.norms, scale)
+                found.append((replace(whole, savings=savings, time=plan.time, overhead=overhead, size=peak), size))
+        return sorted(found, key=lambda pair: pair[0].total_time)
 
     def advice(self, fit: Fit, size: float, norm_calls: Mapping[str, int]) -> str | None:
         """What to say if slices of some size are slow, given the calls of batch norm in each sliced submodule."""
@@ -86,16 +89,22 @@ class NormPlanner:
             return None
         passes = sum(blocks.share(name) * extra_passes(norms) for name, norms in norm_calls.items())
         time = fit.time if fit.savings and fit.savings.sliced else 1 + FORWARD * passes
+        scale = self._scale(samples)
+        time += samples.count / size * blocks.overhead(norm_calls.values(), scale)
         if time <= _SLOW:
             return None
-        quick = (plan.peak for plan in blocks.plans(False, frozenset(self._chains.broken)) if plan.time <= _SLOW)
-        enough = _HEADROOM * self._scale(samples) * min(quick, default=blocks.plain)
+        quick = (
+            max(plan.peak, plan.held + _LARGEST_SLICE * plan.width)
+            for plan in blocks.plans(False, frozenset(self._chains.broken))
+            if plan.time + blocks.overhead(plan.norms, scale) / _LARGEST_SLICE <= _SLOW
+        )
+        enough = _HEADROOM * scale * min(quick, default=blocks.plain)
         if room.bytes is None or asks_for_norm_passes(self._planner.settings, samples):
             memory = f"Automatic `size` and `recompute`, with about {readable(enough)} for activations,"
             group = max(2, int(size))
         else:
             memory = f"A `memory` of about {readable(room.total - room.bytes + enough)}"
-            fitting = samples.count * room.bytes / (_HEADROOM * self._scale(samples) * blocks.plain)
+            fitting = samples.count * room.bytes / (_HEADROOM * scale * blocks.plain)
             group = max(2, 2 ** int(fitting).bit_length() // 2)
         return (
             "Batch norm runs in slices with the statistics of the whole batch, so a step is predicted to take "

@@ -82,9 +82,10 @@ class ModuleCall:
 
 @dataclass
 class Profile:
-    """What one run showed."""
+    """What one run showed. Its `fixed_work`, to launch operations and to read weights, is that of any batch."""
 
     speeds: Speeds
+    fixed_work: float = 0
     floor: list[int] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
@@ -128,7 +129,9 @@ class Recorder(Interceptor):
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         result = self.proceed(operation, args, kwargs)
         if self.running and not getattr(operation.func, "is_view", True):  # a higher-order operator has no such flag
-            self._work += self.profile.speeds.work(operation.func, args, kwargs, result)
+            speeds, weights = self.profile.speeds, (one for one in args if isinstance(one, nn.Parameter))
+            self._work += speeds.work(operation.func, args, kwargs, result)
+            self.profile.fixed_work += speeds.operation + sum(one.numel() * one.element_size() for one in weights)
         return result
 
     def _now(self) -> int:

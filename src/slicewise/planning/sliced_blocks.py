@@ -6,7 +6,7 @@ block may instead be opened into parts with one norm each. The sizes come from a
 the low side: an attempt that fails costs little, and a block that is sliced in vain costs on every batch.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -20,6 +20,7 @@ from slicewise.replay.blocks import repeated_blocks
 from slicewise.replay.savings import BlockNames
 
 _THINNEST = 1 / 32  # of the batch; thinner slices are slow, so a plan leaves room for these
+_NORM_IN_A_PASS = 60  # operations take as long to launch as a norm and its layers do in one pass over one slice
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class _Block:
         norms: Its calls of batch norm layers.
         follows: It takes the output of the block before it, or a function of that alone.
         parts: What it can be opened into.
-        outer: For such a part, the bytes of the whole's input, which a skip connection holds or gives a gradient.
+        links: If it does nothing but call its children in a row, as a stage of residual blocks does: those.
+        outer: For one of the parts, the bytes of the whole's input, which a skip connection holds or gives a gradient.
     """
 
     names: BlockNames
@@ -46,6 +48,7 @@ class _Block:
     follows: bool
     parts: tuple["_Block", ...] = ()
     outer: int | None = None
+    links: tuple["_Block", ...] = ()
     is_sliced: bool = False
 
     def then(self, other: "_Block") -> "_Block":
@@ -58,6 +61,7 @@ class _Block:
             work=self.work + other.work,
             norms=self.norms + other.norms,
             parts=(),
+            links=(),
         )
 
     @property
@@ -82,6 +86,7 @@ class BlockPlan:
         held: The most that is held beside a slice.
         width: What the widest sliced block would need in one piece.
         time: That of a step, where a plain one takes 1.
+        norms: The calls of batch norm in each sliced block.
     """
 
     sliced: tuple[BlockNames, ...]
@@ -90,6 +95,7 @@ class BlockPlan:
     held: float
     width: float
     time: float
+    norms: tuple[int, ...]
 
 
 class SlicedBlocks:
@@ -111,13 +117,24 @@ class SlicedBlocks:
         """Those that slice something, the quickest first. No run goes on after a name that is `broken`."""
         if (offloads, broken) not in self._plans:
             blocks = self._blocks(self._profile.calls, broken)
-            plans = [plan for opens in {False, offloads} for plan in self._sweep(list(blocks), offloads, opens)]
+            starts = dict.fromkeys([tuple(blocks), _unlinked(blocks, broken)])
+            sweeps = (self._sweep(list(start), offloads, opens) for start in starts for opens in {False, offloads})
+            plans = [plan for sweep in sweeps for plan in sweep]
             self._plans[offloads, broken] = sorted((plan for plan in plans if plan.sliced), key=lambda plan: plan.time)
         return self._plans[offloads, broken]
 
     def share(self, name: str) -> float:
         """How much of the forward pass a submodule takes. One that was not seen is the step's own `forward`."""
         return sum(self._work_of(call) for call in self._profile.calls if call.name == name) / self._work or 1
+
+    def overhead(self, norms: Iterable[int], scale: float) -> float:
+        """The host's time for one slice, however thin, of blocks with so many calls of batch norm each.
+
+        A plain step takes 1, on a batch that is `scale` times the profile's samples.
+        """
+        calls, fixed = sum(count * extra_passes(count) for count in norms), min(self._profile.fixed_work, self._work)
+        forward = fixed + scale * (self._work - fixed)
+        return FORWARD * calls * _NORM_IN_A_PASS * self._profile.speeds.operation / forward
 
     def _sweep(self, blocks: list[_Block], offloads: bool, opens: bool) -> Iterator[BlockPlan]:
         while blocks:
@@ -157,9 +174,12 @@ class SlicedBlocks:
             held=max((before + block.need - _THINNEST * block.width for before, block in sliced), default=0),
             width=max((block.width for _, block in sliced), default=0),
             time=1 + FORWARD * work / self._work,
+            norms=tuple(block.norms for _, block in sliced),
         )
 
-    def _blocks(self, calls: Sequence[ModuleCall], broken: Container[str], outer: int | None = None) -> list[_Block]:
+    def _blocks(
+        self, calls: Sequence[ModuleCall], broken: Container[str], outer: int | None = None, are_links: bool = False
+    ) -> list[_Block]:
         """The repeated blocks, and the calls between them. A norm, or a layer without weights, joins the one before."""
         profile, repeated = self._profile, self._repeated
         blocks: list[_Block] = []
@@ -171,7 +191,7 @@ class SlicedBlocks:
             layer, inner = self._module.get_submodule(call.name), profile.calls[call.number : call.next_call]
             layers = [self._module.get_submodule(one.name) for one in inner] if inner[1:] else list(layer.modules())
             has_blocks = any(one.name in repeated for one in inner) or any(map(_is_stack, layers))
-            if len(inner) > 1 and (outer is not None or (has_blocks and call.name not in repeated)):
+            if len(inner) > 1 and not are_links and (outer is not None or (has_blocks and call.name not in repeated)):
                 continue
             saved = [save.storage for save in profile.saves[call.first_save : call.next_save] if save.storage]
             block = _Block(
@@ -185,6 +205,8 @@ class SlicedBlocks:
                 tuple(self._blocks(inner[1:], broken, _bytes(frozenset(call.inputs)))),
                 outer,
             )
+            if block.norms > 1 and self._is_chain(call):
+                block = replace(block, links=tuple(self._blocks(inner[1:], broken, are_links=True)))
             is_light = isinstance(layer, _BatchNorm) or next(layer.parameters(), None) is None
             if block.follows and is_light and blocks[-1].names[0] not in repeated:
                 blocks[-1] = blocks[-1].then(block)
@@ -192,6 +214,14 @@ class SlicedBlocks:
                 blocks.append(block)
             previous = call
         return blocks
+
+    def _is_chain(self, call: ModuleCall) -> bool:
+        children, number = [], call.number + 1
+        while number < call.next_call:
+            children.append(self._profile.calls[number])
+            number = max(children[-1].next_call, number + 1)
+        ends_meet = children and children[0].inputs == call.inputs and children[-1].outputs == call.outputs
+        return bool(ends_meet) and all(child.continues for child in children[1:])
 
     def _work_of(self, call: ModuleCall) -> float:
         following = self._profile.calls[call.next_call : call.next_call + 1]
@@ -201,6 +231,15 @@ class SlicedBlocks:
 def extra_passes(norms: int) -> float:
     """The forward passes' worth of time that slices add to a block with so many calls of batch norm."""
     return 1.4 + 2.1 * norms if norms else 1
+
+
+def _unlinked(blocks: Sequence[_Block], broken: Container[str]) -> tuple[_Block, ...]:
+    """Each chain gives way to its links. They need fewer passes, but the tensors between them are kept."""
+    found: list[_Block] = []
+    for block in blocks:
+        first, *others = _unlinked(block.links, broken) or (block,)
+        found += replace(first, follows=block.follows and found[-1].names[-1] not in broken), *others
+    return tuple(found)
 
 
 def _is_stack(layer: nn.Module) -> bool:

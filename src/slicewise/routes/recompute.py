@@ -70,9 +70,8 @@ class RecomputeRoute(Route):
             least = max(_THINNEST * min(should_fit, guess) if planner.room.cap else 0, _finest(samples))
             if not inside.rules_out(work(samples, least)):
                 size = max(least, min(guess, inside.ceiling / work(samples, 1)))
-                overhead = (
-                    0 if _savings(fit).sliced else (1 + FORWARD) * planner.overhead(samples, samples.count / size)
-                )
+                plain = (1 + FORWARD) * planner.overhead(samples, samples.count / size)
+                overhead = fit.overhead * guess / size if _savings(fit).sliced else plain
                 sized = replace(fit, backoff=inside, size=work(samples, size), overhead=overhead)
                 plan = Plan(self, variant, sized, size, outside=fit)
                 sliced, gradients = partial(self._sliced, step, plan, True), planner.room.before_gradients(step)
