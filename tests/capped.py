@@ -28,7 +28,7 @@ class Peak(L.Callback):
         if profiler := vars(self).pop("profiler", None):
             profiler.stop()
             events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-            self.bytes = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+            self.bytes = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
 
     on_exception = on_train_batch_end
 

@@ -42,6 +42,33 @@ def test_lengths_that_change_by_a_little():
     assert [bool(report.checkpointed) for report in got.reports] == [False, True, True, True, True, False]
 
 
+SKIPS = {
+    "at once": lambda m, batch: None,
+    "after forward": lambda m, batch: pooled(m, (batch[0][:, :8], batch[1])) * 0 or None,
+    "by a zero": lambda m, batch: 0 * sum(weight.sum() for weight in m.parameters()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize("skipped", [0, 3])
+@pytest.mark.parametrize("skip", SKIPS)
+def test_a_skipped_batch_is_no_measure_of_the_next(skip, skipped):
+    def step(m, batch):
+        return (SKIPS[skip] if m.trainer.fit_loop.batch_idx == skipped else pooled)(m, batch)
+
+    assert_keeps(3 * MIB, deep(step=step, depth=3), clips(8, 8, skipped) + clips(8, 400, 3))
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_nor_is_it_for_a_compiled_step_which_no_meter_stops():
+    def build():
+        module = deep(step=lambda m, batch: pooled(m, batch) if m.trainer.fit_loop.batch_idx else None, depth=3)()
+        module.body[3].compile(backend="eager")
+        return module
+
+    assert_keeps(3 * MIB, build, clips(8, 400, 3))
+
+
 def test_a_frozen_teacher():
     def step(m, batch):
         return pooled(m, batch) + F.mse_loss(m.body[:2](batch[0]), m.teacher(batch[0])[..., :12])

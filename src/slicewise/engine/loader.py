@@ -79,7 +79,7 @@ class LoaderState:
         passes = Passes(Prover(step.module, independent), declared, room)
         self.room, self.remedies = room, Remedies(activations, heads, room)
         self.planner = Planner(asked, room, self.remedies)
-        self._cap = CapGuard(room, batches_vary=not settings.is_dry)
+        self._cap = CapGuard(room, self.planner.probes.skips, batches_vary=not settings.is_dry)
         self.routine, self.stopwatch = Routine(), stopwatch
         self.unobservable: str | None = None
         self.in_pieces: bool | None = None
@@ -115,6 +115,7 @@ class LoaderState:
         """Surrounds a batch: finds its samples, and installs the lasting remedies."""
         samples = self._read(step)
         self.planner.begin_batch()
+        self._forget_if(self.room.has_overrun())
         if self.room.is_strict:
             self.update_room(step)
         with signals_deferred(), ExitStack() as stack:

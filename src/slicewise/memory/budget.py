@@ -36,6 +36,7 @@ class Budget:
         for_new_kernels: The least that is left to them, even by an attempt as stock.
         margin: The part of it that plans leave besides.
         peak: The real peak of the last batch that went over the cap.
+        overruns: How many batches have.
         is_tuning: The running batch may compile code or try out kernels, so its peak says nothing of later ones.
     """
 
@@ -44,7 +45,7 @@ class Budget:
         self.cap = None if cap is None else cap.amount * (devices.capacity(device) if cap.relative else 1)
         self.total = self.left = self.cap or math.inf
         self.reserve = self.for_new_kernels = self.margin = 0.0
-        self.peak = self._batch = 0
+        self.peak = self.overruns = self._batch = 0
         self.is_tuning = False
         self._earlier_peak: int | None = None
         self._lasting = 0  # the bytes of tensors that the running batch leaves, at least
@@ -118,7 +119,7 @@ class Budget:
             peak += self._lasting - max(resident, devices.resident())
             tolerated += _PROCESS_NOISE + _PROCESS_SLACK * self.cap
         if peak > tolerated:
-            self.peak = peak
+            self.peak, self.overruns = peak, self.overruns + 1
             self._unseen += peak - self.cap
 
     def _note_growth(self, held: float, cap: float) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from slicewise.memory import device as devices
@@ -33,6 +34,7 @@ _TUNERS = ("triton.testing", "triton.runtime.autotuner", "torch._inductor.runtim
 _OPTIONS = (int, float, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _DROPOUT_STATE = "_cudnn_init_dropout_state"  # cuDNN keeps one, in place of the last
 _DEPENDS_ON_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
+_MAKE_ZEROS = frozenset({"sum", "mean", "mul", "view", "select", "detach"})
 _PACKING = "_pack_padded_sequence"  # it lacks such a tag
 
 
@@ -62,6 +64,8 @@ class Meter(Interceptor):
     Attributes:
         trace: The most held during each operation.
         highest: The most held anywhere.
+        saw_layers: An operation has used a weight, other than to make a zero of it, as a step may that skips its batch.
+        saw_backward: One has run in a backward pass.
     """
 
     sees_inside_composites = True
@@ -75,6 +79,7 @@ class Meter(Interceptor):
         super().__init__()
         self.device, self.limit, self.guards, self.sees_trials = device, limit, guards, not guards
         self.highest = 0
+        self.saw_layers = self.saw_backward = False
         self._selections: list[tuple[int, float]] = []  # the level before each, and how much larger it could have been
         self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
         self.trace: list[int] = []
@@ -126,8 +131,11 @@ class Meter(Interceptor):
 
     @override
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if not self.saw_layers and not self.paused and operation.name not in _MAKE_ZEROS:
+            self.saw_layers = any(isinstance(leaf, torch.nn.Parameter) for leaf in tree_leaves(args))
         if operation.is_view or operation.name == _DROPOUT_STATE or self.paused or _times_a_kernel(operation):
             return self.proceed(operation, args, kwargs)
+        self.saw_backward = self.saw_backward or torch._C._current_graph_task_id() != -1
         before = self.level
         given: list[Tensor] = []
         with torch._C.DisableTorchFunction():

@@ -17,6 +17,7 @@ from slicewise.batch.samples import Samples
 from slicewise.memory.meter import Meter
 from slicewise.planning.curves import Shape, growth
 from slicewise.planning.room import Room
+from slicewise.planning.skips import Skips
 from slicewise.step.step import Step
 
 _MOST_KEPT = 64  # sizes for each kind of plan
@@ -60,8 +61,8 @@ class _Passed:
 class CapGuard:
     """Knows which attempts at one loader's batches have passed, and meters the others."""
 
-    def __init__(self, room: Room, batches_vary: bool) -> None:
-        self._room, self._batches_vary = room, batches_vary
+    def __init__(self, room: Room, skips: Skips, batches_vary: bool) -> None:
+        self._room, self._skips, self._batches_vary = room, skips, batches_vary
         self._passed: dict[Hashable, list[_Passed]] = defaultdict(list)
         self._seen: deque[AttemptSize] = deque(maxlen=_MOST_KEPT)
         self._batches = 0
@@ -99,7 +100,7 @@ class CapGuard:
         self, step: Step, extent: AttemptSize, copies: Callable[[], list[Tensor]], metered: bool, as_stock: bool
     ) -> Iterator[None]:
         """Surrounds an attempt, with its backward pass. `copies` gives what is kept to undo it."""
-        room, held, peak = self._room, 0, 0.0
+        room, held, peak, was_skipped = self._room, 0, 0.0, False
         if metered:
             with ExitStack() as stack:
                 # The meter cannot see inside compiled code.
@@ -109,10 +110,12 @@ class CapGuard:
                 with meter:
                     yield
             held, peak = meter.highest, meter.worst if room.cap else meter.highest
+            self._skips.note(meter)
+            was_skipped = bool(room.cap) and (self._skips.is_skipping or (step.resumes and not meter.saw_backward))
         else:
             yield
         self._batches += 1
-        if metered or not (room.is_strict or self.covers(extent)):
+        if not was_skipped and (metered or not (room.is_strict or self.covers(extent))):
             others = [passed for passed in self._passed[extent.kind] if passed.extent != extent]
             self._passed[extent.kind] = [*others[-_MOST_KEPT:], _Passed(extent, held, peak, room.gradients)]
 

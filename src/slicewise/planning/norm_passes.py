@@ -98,7 +98,7 @@ class NormPlanner:
             for plan in blocks.plans(False, frozenset(self._chains.broken))
             if plan.time + blocks.overhead(plan.norms, scale) / _LARGEST_SLICE <= _SLOW
         )
-        enough = _HEADROOM * scale * min(quick, default=blocks.plain)
+        enough = scale * min(_HEADROOM * min(quick, default=math.inf), blocks.plain)
         if room.bytes is None or asks_for_norm_passes(self._planner.settings, samples):
             memory = f"Automatic `size` and `recompute`, with about {readable(enough)} for activations,"
             group = max(2, int(size))

@@ -119,7 +119,9 @@ class Planner:
             backoff.count_batch()
 
     def end_batch(self) -> None:
-        """Let go of the batch."""
+        """Let go of the batch, and of what was measured on one that the step has skipped."""
+        if self.probes.skips.end_batch():
+            self.forget()
         self.refused = self._cut = None
 
     def update_room(self, step: Step) -> None:

@@ -15,6 +15,7 @@ from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import size_of
 from slicewise.memory.meter import Meter
 from slicewise.memory.oom import is_out_of_memory
+from slicewise.planning.skips import Skips
 from slicewise.rejection import Rejected, repeatable_errors
 from slicewise.state import graph
 from slicewise.state.gradients import consumed
@@ -32,11 +33,12 @@ class MemoryProbes:
         edits_batch: It edits its batch in place.
         communicates: It calls a collective.
         output: The bytes that it returns for each sample.
+        skips: The batches on which it returns early.
     """
 
     def __init__(self) -> None:
         self.edits_batch = self.communicates = False
-        self.output = 0.0
+        self.output, self.skips = 0.0, Skips()
 
     def look_first(self, step: Step, samples: Samples, count: int, limit: float) -> bool:
         """Let lazy layers initialise, and see what the step writes and if it communicates. False if needless."""
@@ -95,6 +97,7 @@ class MemoryProbes:
                     with no_autocast(step.device), users_code():
                         result.loss.backward(retain_graph=older_graph)
             self.communicates |= running.collectives.count > 0
+        self.skips.note(meter)
         return meter
 
     def trace(

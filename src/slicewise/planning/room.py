@@ -42,13 +42,18 @@ class Room:
         self.limit, self.gradients = math.inf, 0
         self._budget, self._updates = budget, 0
         self._counted: object = None  # what was trained at the last count
-        self._most_trained = 0
+        self._most_trained, self._overruns = 0, budget.overruns
         self._wide_sums, self._reserved = 0, False
 
     @property
     def total(self) -> float:
         """The whole budget."""
         return self._budget.total
+
+    def has_overrun(self) -> bool:
+        """Whether a batch has been seen to pass the cap since the last call, so that measurements are wrong."""
+        earlier, self._overruns = self._overruns, self._budget.overruns
+        return earlier < self._overruns
 
     def for_tensors(self, as_stock: bool) -> float:
         """The `limit`, less what is left to a CPU's libraries. A batch that may fit as it is leaves them the least."""
