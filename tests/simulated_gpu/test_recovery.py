@@ -1,6 +1,7 @@
 """Memory really runs out, at any point of a batch."""
 
 import copy
+import gc
 
 import lightning as L
 import pytest
@@ -32,11 +33,11 @@ def test_a_card_of_any_size(card, share, middle, route):
 
 
 @pytest.mark.filterwarnings("ignore:slicewise. Batch norm runs in slices")
-@pytest.mark.parametrize(("share", "sliced"), [(0.1, "body.1 to body.4"), (0.4, "body.3.conv to body.3.pool")])
-def test_batch_norm_runs_in_slices_on_a_card_that_is_too_small_for_its_stem(card, share, sliced):
+@pytest.mark.parametrize(("share", "blocks"), [(0.1, 2), (0.4, 0)])
+def test_batch_norm_runs_in_slices_on_a_card_that_is_too_small_for_its_stem(card, share, blocks):
     card.caching = False
     got, _ = fit_short(card, stemmed, clips(64, 32, 2), share, MicroBatch())
-    assert got.reports[-1].submodules == (sliced,)
+    assert got.reports[-1].submodules == ("body.3.conv to body.3.pool", *(f"body.3.blocks.{n}" for n in range(blocks)))
 
 
 @pytest.mark.parametrize("size", [26, 44, 50])
@@ -144,6 +145,20 @@ def test_a_cap_counts_whole_blocks(card, samples):
     got = fit(deep(step=step)(), data, MicroBatch(memory="140MiB"), needs := Needs(), accelerator="cuda")
     assert needs.peak <= 140 * MIB
     assert got.routes == ["slices"] * 2
+
+
+def test_a_cap_counts_what_a_library_allocates_out_of_sight(card):
+    def step(m, batch):
+        with torch._C._DisableTorchDispatch():
+            workspace[:] = workspace or [torch.zeros(MIB // 2, dtype=torch.uint8, device="cuda")]
+        return pooled(m, batch)
+
+    workspace, plain = [], Needs()
+    fit(deep()(), data := clips(16, 64, 2), plain, accelerator="cuda")
+    gc.collect()
+    cap = plain.peak + MIB // 4
+    fit(deep(step=step)(), data, MicroBatch(memory=cap), needs := Needs(), accelerator="cuda")
+    assert needs.peak <= cap
 
 
 def test_a_cap_just_above_stocks_peak_changes_nothing(card):

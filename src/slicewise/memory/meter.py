@@ -136,11 +136,13 @@ class Meter(Interceptor):
         if operation.is_view or operation.name == _DROPOUT_STATE or self.paused or _times_a_kernel(operation):
             return self.proceed(operation, args, kwargs)
         self.saw_backward = self.saw_backward or torch._C._current_graph_task_id() != -1
-        before = self.level
+        before, unseen = self.level, 0
         given: list[Tensor] = []
         with torch._C.DisableTorchFunction():
             call = operation, _describe((*args, *kwargs.values()), given)
         if self.limit < math.inf and before + most_bytes(operation, given, self.device) > self.limit:
+            unseen = self._unseen()
+            before += unseen
             self._foresee(operation, args, kwargs, call, before)
         # Looking for a workspace costs more than most operations do, and deep models repeat their calls.
         if call in self._without_workspace or self._autotunes(operation):
@@ -154,8 +156,16 @@ class Meter(Interceptor):
             self._without_workspace.add(call)
         if by_values and given and (operation.name != "index" or any(t.dtype is torch.bool for t in given[1:])):
             self._note_selection(before, given[0], result)
-        self._record(call, self.level, before + (made if during is None else during), grew=bool(made or during))
+        self._record(
+            call, self.level + unseen, before + (made if during is None else during), grew=bool(made or during)
+        )
         return result
+
+    def _unseen(self) -> int:
+        """What the allocator has handed out beyond the count, as to a trial or to a library. It is slow to ask."""
+        if self._allocated is None:
+            return 0
+        return max((devices.allocated(self.device) or 0) - self._allocated - self.level, 0)
 
     def _note_selection(self, level: int, source: Tensor, result: Any) -> None:
         selected = result[0] if isinstance(result, tuple) else result
@@ -205,8 +215,7 @@ class Meter(Interceptor):
         if self._kind not in ("cpu", "meta"):
             followed.size = math.ceil(followed.size / _CUDA_BLOCK) * _CUDA_BLOCK
         if self._allocated is not None and followed.size > _UNSPLIT:
-            uncounted = (devices.allocated(self.device) or 0) - self._allocated - self.level - followed.size
-            followed.size += min(max(uncounted, 0), _UNSPLIT)
+            followed.size += min(max(self._unseen() - followed.size, 0), _UNSPLIT)
         self._level += followed.size
         return int(followed.size)
 
