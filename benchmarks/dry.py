@@ -14,7 +14,7 @@ from benchmarks.page import Row, Section, mib, table
 from benchmarks.recipes import RECIPES, Recipe, build_run, samples_of, train
 from slicewise import DryRun, MicroBatch
 
-_CHOSEN = ("Llama", "CLIP", "SimCLR")  # one for each route; a recipe takes a minute
+_CHOSEN = ("Llama", "CLIP", "SimCLR")  # one for each route; a recipe takes minutes
 _MEMORY, _SLOWDOWN = 0.10, 0.25
 _COLUMNS = "recipe", "row", "memory", "real peak", "of tensors", "slowdown", "real slowdown"
 
