@@ -112,8 +112,8 @@ def process_memory() -> int:
 def file_backed(tensors: Iterable[Tensor]) -> int:
     """The bytes of the tensors that are mapped from files. They join `process_memory` when they are first written."""
     spans = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:  # read whole, it would add MiBs to the process that is being kept within a cap
             addresses, _, _, _, inode, *_ = line.split()
             if inode != b"0":
                 spans.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
