@@ -88,12 +88,13 @@ class RecordedCall:
         return self._is_discarded or self.has_edited_inputs or bool(self.snapshot.lost())
 
     def discard(self) -> None:
-        """No replay will come. Let go of the objects among the arguments.
+        """No replay will come. Let go of all that the call has found, since any of it may lead to the call's graph.
 
-        A key-value cache holds the call's own results, and their graph holds the call until backward has run. No
-        collector sees a cycle through a graph.
+        A key-value cache holds the call's own results, and so does the trace behind a patched `forward`. Their graph
+        holds the call until backward has run, and no collector sees a cycle through a graph.
         """
         self._is_discarded, self._arguments, self.snapshot = True, None, Snapshot(None, [], for_replay=True)
+        self._makers, self._forwards = {}, {}
 
     def begin(self, piece: int = 0) -> None:
         """A piece of the call is about to run."""
@@ -163,3 +164,13 @@ def discard_calls_of_this_batch() -> None:
     """An attempt has failed."""
     for call in list(_living.of_this_batch):
         call.discard()
+
+
+@contextmanager
+def calls_discarded() -> Iterator[None]:
+    """A block whose graphs get no backward pass once it has ended, however it ends."""
+    with patched(_living, "of_this_batch", weakref.WeakSet[RecordedCall]()):
+        try:
+            yield
+        finally:
+            discard_calls_of_this_batch()

@@ -14,6 +14,7 @@ from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import Holdings
+from slicewise.replay.recorded import calls_discarded
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
@@ -222,6 +223,7 @@ class Step:
         manual = self.optimization.manual
         with (
             ExitStack() as stack,
+            calls_discarded(),
             self.gradients.trial(),
             manual.disabled() if manual else nullcontext(),
             self.norms.silent(None),
