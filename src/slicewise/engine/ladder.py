@@ -183,16 +183,18 @@ def _is_crowded(now: Situation) -> bool:
 
     The rungs that are left would find out by many failed attempts that they need that room too.
     """
-    updates, planner = now.step.optimization.updates, now.planner
-    if updates is None or planner.refused is None:
-        return False
-    return updates.movable() > max(planner.room.measured(now.step), 0)
+    return now.planner.refused is not None and _state_takes(now, share=1)
 
 
 def _state_is_in_the_way(now: Situation) -> bool:
     """Batch norm would get clearly more room if optimizer state moved."""
+    return _blocks(now) and _state_takes(now, _MORE_ROOM)
+
+
+def _state_takes(now: Situation, share: float) -> bool:
+    """Whether optimizer state that could move takes more than a share of what activations get."""
     updates = now.step.optimization.updates
-    return _blocks(now) and updates is not None and updates.movable() > _MORE_ROOM * now.planner.room.measured(now.step)
+    return updates is not None and updates.movable() > share * max(now.planner.room.measured(now.step), 0)
 
 
 def _as_stock(now: Situation) -> bool:

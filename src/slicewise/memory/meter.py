@@ -22,6 +22,7 @@ from typing_extensions import override
 
 from slicewise.memory import device as devices
 from slicewise.memory.foresight import Rehearsals, most_bytes, result_bytes
+from slicewise.state import graph
 from slicewise.state.collectives import is_reducing
 from slicewise.state.operations import Interceptor, Operation, active_interceptors, is_plain
 from slicewise.state.patch import patched
@@ -135,7 +136,7 @@ class Meter(Interceptor):
             self.saw_layers = any(isinstance(leaf, torch.nn.Parameter) for leaf in tree_leaves(args))
         if operation.is_view or operation.name == _DROPOUT_STATE or self.paused or _times_a_kernel(operation):
             return self.proceed(operation, args, kwargs)
-        self.saw_backward = self.saw_backward or torch._C._current_graph_task_id() != -1
+        self.saw_backward = self.saw_backward or graph.in_backward()
         before, unseen = self.level, 0
         given: list[Tensor] = []
         with torch._C.DisableTorchFunction():

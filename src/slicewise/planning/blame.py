@@ -11,6 +11,7 @@ from typing_extensions import override
 from slicewise.planning.forecast import Forecast, Span
 from slicewise.planning.profile import NEVER, Profile, Recorder
 from slicewise.replay.savings import name_of
+from slicewise.state import graph
 from slicewise.state.operations import Operation, is_plain
 
 
@@ -29,7 +30,7 @@ class Blame(Recorder):
     def intercept(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         result = super().intercept(operation, args, kwargs)
         is_dense = isinstance(result, Tensor) and is_plain(result) and not result.is_nested
-        if is_dense and not operation.is_view and torch._C._current_graph_task_id() != -1:
+        if is_dense and not operation.is_view and graph.in_backward():
             self._gradients[self._now() - 1] = self._by_shape.get(result.shape, [])
         return result
 

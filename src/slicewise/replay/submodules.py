@@ -36,6 +36,7 @@ from slicewise.replay.saved import top_pack_hook
 from slicewise.replay.savings import name_of
 from slicewise.replay.sliced_call import Callee, RowCut, SlicedCall
 from slicewise.replay.slicing import Slicing
+from slicewise.state import graph
 from slicewise.state.hooks import has_backward_hooks, has_forward_hooks, is_collecting
 from slicewise.state.operations import is_transformed
 from slicewise.state.patch import patched
@@ -171,7 +172,7 @@ class Submodules:
         if kind not in self._provers:
             independent = [layer for layer in self._independent if layer in callee.inside]
             self._provers[kind] = Prover(callee.module, independent, closes_over=True)
-        trace, is_replay = following(), kind in self._sliced and torch._C._current_graph_task_id() != -1
+        trace, is_replay = following(), kind in self._sliced and graph.in_backward()
         call: SlicedCall
 
         def shrink(_: Exception) -> bool:

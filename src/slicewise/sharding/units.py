@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from slicewise.sharding.entries import Entries
+from slicewise.state import graph
 from slicewise.state.patch import patched
 from slicewise.state.shards import local
 
@@ -152,7 +153,7 @@ class Unit:
 
     def _gathering(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def gathering(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+            if not torch.compiler.is_compiling() and graph.in_backward():
                 self.gather()
                 for member in self._members:  # a replay begins with the parameters that the first call found
                     member._setattr_on_modules(member._unsharded_param)

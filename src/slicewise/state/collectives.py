@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from slicewise.batch import tree
+from slicewise.state import graph
 
 _GATHERING = ("allgather", "_allgather_base", "all_gather_single", "gather")
 _SCATTERING = ("scatter", "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single")
@@ -90,7 +91,7 @@ class Collectives:
 
 def is_reducing() -> bool:
     """Whether a backward pass is storing a gradient or ending, which is where DDP's reducer works."""
-    if torch._C._current_graph_task_id() == -1:
+    if not graph.in_backward():
         return False
     node = torch._C._current_autograd_node()
     return node is None or type(node).__name__ == "AccumulateGrad"
@@ -115,7 +116,7 @@ def _intercepted(choose: Callable[[Answer, Answer], Any]) -> Iterator[None]:
 
 def _answer(real: Answer, faked: Answer) -> Any:
     """Ask the blocks, from the innermost out. Another thread's collectives, as of a checkpoint, are not the step's."""
-    in_backward = torch._C._current_graph_task_id() != -1  # which a device runs on a thread of its own
+    in_backward = graph.in_backward()  # which a device runs on a thread of its own
     for block in _blocks:
         if in_backward or block.thread == threading.get_ident():
             real = partial(block.choose, real, faked)

@@ -98,6 +98,11 @@ def is_wanted(node: Any) -> bool:
         return True
 
 
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass was asked to retain the graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
