@@ -123,3 +123,26 @@ def test_flex_attention(score, route):
     got, want = (fit(Net(step, dtype=torch.float32), data, *own) for own in ([MicroBatch(5)], []))
     assert distance(got.moved, want.moved) < 1e-4
     assert got.routes == [route]
+
+
+def test_the_refusal_names_the_submodule_that_applies_an_autograd_function():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(out := x.tanh())
+            return out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.nan_to_num(gradient * (1 - ctx.saved_tensors[0] ** 2))
+
+    class Fused(nn.Module):
+        def forward(self, x):
+            return Tanh.apply(x)
+
+    def step(m, batch):
+        return out_of_memory() if len(batch[0]) > 5 else classify(m, batch)
+
+    with pytest.raises(SlicingError, match=r'independent=\["Fused"\]'):
+        fit(Net(step, Fused()), points(12), MicroBatch(5))
+    like_stock(mean, SLICES, middle=[Fused()], options={"independent": ["Fused"]})

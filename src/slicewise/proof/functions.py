@@ -62,8 +62,7 @@ def _node_made(node: Any) -> None:
 
 
 def _rule_out(trace: Trace, reason: str, function: type, frame: FrameType) -> None:
-    layer = running_layer()
-    trace.object(Mixed(reason, function.__name__, caller(frame).place, None if layer is None else type(layer).__name__))
+    trace.object(Mixed(reason, function.__name__, caller(frame).place, running_layer()))
 
 
 @never_compiled
