@@ -11,8 +11,9 @@ from torchmetrics import wrappers
 from torchmetrics.image import StructuralSimilarityIndexMeasure
 
 from slicewise import MicroBatch
-from tests.proof.steps import ONE_CALL, SLICES, like_stock, train, with_column
-from tests.support import points
+from tests.capped import fit_capped
+from tests.proof.steps import ONE_CALL, SLICES, assert_same, like_stock, train, with_column
+from tests.support import Net, points
 
 pytestmark = pytest.mark.filterwarnings("ignore:No positive samples", "ignore:Metric .* will save all")
 
@@ -89,6 +90,16 @@ def test_values_of_steps_and_of_the_epoch(name, use):
 def test_the_same_from_states_that_are_merged(name, use, monkeypatch):
     monkeypatch.setattr("slicewise.outputs.metrics._MOST_KEPT", 0)
     like_stock(scoring(USES[use]), SLICES, points(7, 10, 6), metric=METRICS[name]())
+
+
+def test_a_metric_that_has_no_room_for_the_whole_batch():
+    def build():
+        step = scoring(lambda metric, out, y: metric(out[:, 0].sigmoid(), y % 2))
+        return Net(lambda m, batch: step(m, *batch), metric=classes.BinaryAUROC(thresholds=500))
+
+    got, want = fit_capped(build, points(2000, 2000), 0.25, route=SLICES)
+    assert_same(got.logs, want.logs, "logs")
+    assert_same(got.module.metric, want.module.metric, "metric")
 
 
 def images(out):

@@ -2,7 +2,8 @@
 
 A slice's call works on a copy of the metric's state, and its arguments are kept. In the end they are joined, and the
 call is made for real. Arguments that are too large to keep, such as logits, are turned into a state of their own
-instead, and the states are merged as torchmetrics merges those of batches.
+instead, and the states are merged as torchmetrics merges those of batches. So are those of a call that has had no room
+for the whole batch, as a metric with many thresholds may.
 """
 
 import copy
@@ -20,12 +21,13 @@ from torchmetrics.utilities import data as reductions
 
 from slicewise.batch import tree
 from slicewise.memory.failures import users_code
+from slicewise.memory.oom import is_out_of_memory
 from slicewise.proof.numbers import is_number
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Differs, Each
 from slicewise.proof.tape import Key
 from slicewise.proof.trace import Trace, rejected
-from slicewise.rejection import Cause
+from slicewise.rejection import Cause, Restart
 from slicewise.state.methods import replaced
 from slicewise.state.patch import never_compiled, patched
 
@@ -36,7 +38,7 @@ _METHODS = ("forward", "update", "compute", "reset", "to", "_compute_groups_crea
 _NOT_STATE = frozenset({*vars(nn.Module()), *_METHODS})
 _MERGING = reductions.dim_zero_sum, reductions.dim_zero_max, reductions.dim_zero_min, reductions.dim_zero_cat
 _BY_ELEMENT = tuple(f"torchmetrics.{name}" for name in ("classification", "regression", "aggregation", "text"))
-_MOST_KEPT = 2**20  # bytes of arguments for a batch
+_MOST_KEPT, _SHARE_KEPT = 2**20, 1 / 16  # bytes of a call's arguments for a batch, and a share of the room
 
 
 class _CallSummary(NamedTuple):
@@ -51,6 +53,10 @@ class _CallSummary(NamedTuple):
     has_probabilities: Tensor | None
 
 
+class NoRoomForMetric(Restart):
+    """A metric's call on the whole batch has run out of memory, and states that are merged could take its place."""
+
+
 class MetricCalls:
     """Follows the metrics of a module through the parts of one batch.
 
@@ -59,18 +65,26 @@ class MetricCalls:
         collections: The collections that some of them are in.
         samples: The samples in the batch.
         ragged: The parts differ in length, so that their tensors cannot be joined as they are.
+        room: The bytes that activations have. Arguments are kept only if they take a small part of that.
     """
 
     def __init__(
-        self, metrics: Mapping[str, Metric], collections: Sequence[MetricCollection], samples: int, ragged: bool
+        self,
+        metrics: Mapping[str, Metric],
+        collections: Sequence[MetricCollection],
+        samples: int,
+        ragged: bool,
+        room: float,
     ) -> None:
         self._samples, self._ragged = samples, ragged
+        self._most_kept = min(_MOST_KEPT, _SHARE_KEPT * room)
         self._scorers: list[tuple[str, Scorer]] = list(metrics.items())
         names = {id(metric): name for name, metric in metrics.items()}
         for collection in filter(len, collections):
             member = names.get(id(next(collection.children())), "")
             self._scorers.append((member.rpartition(".")[0], collection))
         self._summarised: dict[str, bool] = {}  # for each call, as the first part decided
+        self._could_merge: set[str] = set()
         self._left: dict[int, Attributes] = {}  # each scorer as its last call has left it
         self._edited: str | None = None
 
@@ -104,8 +118,13 @@ class MetricCalls:
                 args, kwargs = call if isinstance(call, tuple) else ((), {})
                 if not isinstance(call, tuple):
                     stack.enter_context(_updated_by(name, scorer, call))
-                with users_code():
-                    result = getattr(scorer, method)(*args, **kwargs)
+                try:
+                    with users_code():
+                        result = getattr(scorer, method)(*args, **kwargs)
+                except Exception as error:
+                    if is_out_of_memory(error) and key in self._could_merge and not self._summarised[key]:
+                        raise NoRoomForMetric(f"the metric `{name}` has no room for the whole batch") from error
+                    raise
             for path, leaf in tree.leaves(result):
                 if isinstance(leaf, Tensor):
                     given[((key, path, leaf.shape), "given"), 0] = leaf
@@ -166,12 +185,13 @@ class MetricCalls:
             can_join = sum(isinstance(role.order, int) for role in splits) == len(roles)
             in_order = sum((role.dim, role.order) == (0, 1) for role in splits) == len(roles)
             size = sum(tensor.nbytes for tensor in tensors) * self._samples / trace.run.extent.size
-            self._summarised[key] = (
-                (size > _MOST_KEPT or not can_join)
-                and all(_adds_up(metric, in_order) for metric in _members(scorer))
+            if (
+                all(_adds_up(metric, in_order) for metric in _members(scorer))
                 and all(tensor.ndim for tensor in tensors)
                 and not any(is_number(leaf) for _, leaf in tree.leaves(arguments))  # it may be the size of the slice
-            )
+            ):
+                self._could_merge.add(key)
+            self._summarised[key] = key in self._could_merge and (size > self._most_kept or not can_join)
         return self._summarised[key]
 
 

@@ -1,5 +1,6 @@
 """Runs the step on each part of a batch, under the proof, and gives what it would have given for the whole."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Samples
 from slicewise.memory.failures import users_code
 from slicewise.outputs.effects import Effects
-from slicewise.outputs.metrics import MetricCalls
+from slicewise.outputs.metrics import MetricCalls, NoRoomForMetric
 from slicewise.planning.room import Room
 from slicewise.proof import ranks
 from slicewise.proof.arguments import give
@@ -212,6 +213,7 @@ class Passes:
         self.always_counts = self.is_ragged = False
         self._counting = 0  # batches for which the counting pass is kept
         self._scale, self._is_mean = 1.0, True
+        self._merges_metrics = False
 
     def run(self, step: Step, start: Rollback, parts: Parts, finish: Callable[[Done], T], learns: bool = True) -> T:
         """Run a batch, and have `finish` make something of it. Unless it `learns`, there is no backward pass."""
@@ -236,7 +238,7 @@ class Passes:
         def attempt(proof: Proof) -> T:
             nonlocal known
             snapshot = start.snapshot
-            metrics = MetricCalls(snapshot.metrics(), snapshot.collections(), samples, ragged)
+            metrics = MetricCalls(snapshot.metrics(), snapshot.collections(), samples, ragged, self._room_for_metrics())
             effects = Effects(step, start, metrics, guards_state=not self.declared)
             accumulator = Accumulator(step, known, self._scale, self._is_mean) if learns else None
             sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
@@ -248,11 +250,19 @@ class Passes:
                         proof.run_again()
                     done = self._done(sweep, counted=known is not None)
                 return finish(done)
+            except NoRoomForMetric:
+                self._merges_metrics = True
+                raise
             finally:
                 known = accumulator.truth if accumulator and proof.runs_again else None
                 self._scale = accumulator.scale if accumulator and 1e-30 < abs(accumulator.scale) < 1e30 else 1.0
 
         return self.prover.prove(begin, attempt, start.restore)
+
+    def _room_for_metrics(self) -> float:
+        if self._merges_metrics:
+            return 0
+        return math.inf if self._room.bytes is None else self._room.bytes
 
     def _done(self, sweep: Sweep, counted: bool) -> Done:
         step, proof, accumulator = sweep.step, sweep.proof, sweep.accumulator
