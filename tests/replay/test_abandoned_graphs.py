@@ -53,10 +53,11 @@ def fails_in_a_trial(module, batch):
     return loss_of(module, hidden, batch[1])
 
 
-def only_logs_a_block(module, batch):
-    hidden = module.body[1](batch[0])
-    module.log("unused", module.block(hidden).square().mean())
-    return loss_of(module, hidden, batch[1])
+def needs_counting(module, batch):
+    """The first pass ends before its last backward pass, and the counting pass of the next batch runs none."""
+    assert living_blocks() <= module.blocks_before
+    hidden = features(module, batch[0], Cache())
+    return loss_of(module, hidden, batch[1]) * hidden.square().mean()
 
 
 def living_blocks():
@@ -65,23 +66,23 @@ def living_blocks():
 
 
 @pytest.mark.parametrize(
-    ("step", "arguments"),
+    ("step", "arguments", "route"),
     [
-        (fails_after_its_loss, {"size": 8}),
-        (fails_with_a_cache, {"size": 8}),
-        (fails_in_a_trial, {"memory": "1MiB"}),
-        (only_logs_a_block, {"size": 4}),
+        (fails_after_its_loss, {"size": 8}, "slices"),
+        (fails_with_a_cache, {"size": 8}, "slices"),
+        (fails_in_a_trial, {"memory": "1MiB"}, "slices"),
+        (needs_counting, {"size": 8}, "counted slices"),
     ],
 )
-def test_no_block_outlives_its_batch(step, arguments):
+def test_no_block_outlives_its_batch(step, arguments, route):
     limits, living, before = iter([None, 4]), [], living_blocks()
 
     def build():
         torch.manual_seed(0)
-        return Net(step, block=Caching(nn.Identity()), limit=Gate(next(limits), "backward"))
+        return Net(step, block=Caching(nn.Identity()), limit=Gate(next(limits), "backward"), blocks_before=before)
 
     counter = LambdaCallback(on_train_batch_end=lambda *_: living.append(living_blocks() - before))
     callback = MicroBatch(checkpoint_activations=["block"], **arguments)
-    fit_both(build, clips(16, 100), callback, counter, route="slices", accelerator="cpu")
+    fit_both(build, clips(16, 100), callback, counter, route=route, accelerator="cpu")
     assert callback.report.checkpointed == ("block",)
     assert living == [0, 0]

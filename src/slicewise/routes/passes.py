@@ -26,6 +26,7 @@ from slicewise.proof.trace import Trace, rejected
 from slicewise.proof.tracer import Function
 from slicewise.proof.whole import LOSS
 from slicewise.rejection import Cause, Rejected
+from slicewise.replay.recorded import calls_discarded
 from slicewise.routes.accumulator import Accumulator, Coefficients
 from slicewise.routes.reduction import Declared
 from slicewise.step.result import StepResult, is_differentiable
@@ -244,7 +245,7 @@ class Passes:
             sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
             try:
                 with step.collectives.watched(_refuse_collective), step.norms.pooled():
-                    with timed("extra passes") if sweep.counts else nullcontext():
+                    with calls_discarded(), timed("extra passes") if sweep.counts else nullcontext():
                         parts.run(sweep)
                     if sweep.counts:
                         proof.run_again()

@@ -17,6 +17,7 @@ from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Extent
 from slicewise.proof.trace import Trace
 from slicewise.rejection import Cause
+from slicewise.replay.recorded import calls_discarded
 from slicewise.routes.passes import Part, Sweep
 from slicewise.step.cut import Cut
 from slicewise.step.result import StepResult
@@ -76,7 +77,7 @@ class SliceParts:
                     trace.object(role if isinstance(role, Mixed) else Mixed("the step overwrites its batch"))
             return result
 
-        with repeats.one(batch), self._step.norms.slice(self.extents[index].size):
+        with calls_discarded(), repeats.one(batch), self._step.norms.slice(self.extents[index].size):
             sweep.backward(sweep.forward(Part(batch, samples, call), partial(self._other, index)), index)
         for path, tensor in own.items():
             if tensor._version != versions[path] and tensor.shape[1:] == tree.at(samples.batch, path).shape[1:]:
