@@ -10,9 +10,11 @@ import warnings
 from dataclasses import replace
 
 import pytest
+import torch
 
 from slicewise import MicroBatch
 from slicewise.errors import DoesNotFit
+from slicewise.memory.oom import release
 from tests.simulated_gpu.shortage import Needs, Shrink
 from tests.support import Net, fit, points
 from tests.test_differential import assert_same, draw, may_refuse, train
@@ -30,6 +32,12 @@ def lasting_tables():
     fit(Net(), points(8), MicroBatch(4), accelerator="cuda")
 
 
+def sees_whole_batch(case):
+    """Whether the step must be called once. Its loss alone may then need more than the card has."""
+    has_plain_norm = case.any_kind("norms") and "ghost" not in case.others
+    return case.any_kind("one_call") or has_plain_norm or case.asks("recompute") is True
+
+
 def compare(card, seed):
     """Tensors here are far smaller than the allocator's segments, so each gets its own, and batches are larger."""
     case, chance = draw(seed), random.Random(seed)
@@ -45,7 +53,7 @@ def compare(card, seed):
         try:
             got = train(case, False, Shrink(card, needs.at(share), from_batch), accelerator="cuda")
         except (RuntimeError, IndexError) as error:
-            if not (isinstance(error, DoesNotFit) or may_refuse(case, error)):
+            if not ((isinstance(error, DoesNotFit) and sees_whole_batch(case)) or may_refuse(case, error)):
                 raise
             print(error)
             got = None
@@ -55,7 +63,12 @@ def compare(card, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_step_trains_as_in_stock_lightning_or_is_refused(card, seed):
+    before = card.allocated
     print("RESULT", compare(card, seed))
+    for _ in range(3):  # a graph that one collection frees can let go of another cycle
+        if card.allocated > before:
+            release(torch.device("cuda"), thorough=True)
+    assert card.allocated <= before, "the run has left tensors on the device"
 
 
 def test_most_drawn_steps_recover_from_a_real_shortage(card):
