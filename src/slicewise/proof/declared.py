@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.proof.call import Reduced
+from slicewise.proof.origins import note_made, note_use
 from slicewise.proof.places import caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace, running
@@ -43,6 +44,7 @@ class Rows:
             self._place = caller(sys._getframe(3)).place
             with torch._C.DisableTorchFunction():
                 self._role = self._agreed(trace, inputs)
+                self._origin = note_use(trace, self._place, [tensor for tensor, _ in inputs if tensor is not None])
 
     def _agreed(self, trace: Trace, inputs: Sequence[Axes]) -> Any:
         found, shared, mixes = set(), [], partial(Mixed, "mixes samples", self._name, self._place)
@@ -75,6 +77,7 @@ class Rows:
             role = self._role
             with torch._C.DisableTorchFunction():
                 self._trace.assign(tensor, role.at(names.index(role.dim)) if isinstance(role, Split) else role)
+                self._trace.marks.originate([tensor], self._origin)
         return tensor
 
     def total(self, tensor: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -88,6 +91,7 @@ class Rows:
                 node = trace.run.tape.reduced(how, self._place, tensor, tensor.requires_grad)
             trace.events += 1
             trace.assign(tensor, trace.run.tape.total(node, tensor))
+            trace.marks.originate([tensor], self._origin)
         return tensor
 
 
@@ -106,7 +110,7 @@ def row_by_row(name: str, *inputs: Axes) -> Iterator[Rows]:
             yield rows
 
 
-def vouched(trace: Trace, name: str, call: Callable[[], Any], arguments: Any) -> Any:
+def vouched(trace: Trace, layer: nn.Module, call: Callable[[], Any], arguments: Any) -> Any:
     """Make a call that is said to treat rows independently, and find the rows in its outputs by their number."""
     with torch._C.DisableTorchFunction():
         given = [(tensor, trace.role(tensor)) for tensor in tree.tensors(arguments, objects=True)]
@@ -114,18 +118,20 @@ def vouched(trace: Trace, name: str, call: Callable[[], Any], arguments: Any) ->
     others = [role for _, role in given if role is not None and not isinstance(role, Split)]
     if others and not split:
         return call()
-    place, events = caller(sys._getframe(1)).place, trace.events
+    name, place, events = type(layer).__name__, caller(sys._getframe(1)).place, trace.events
     with patched(trace, "trusted", True):
         output = call()
     trace.events = events
     mixed = others and (others[0] if isinstance(others[0], Mixed) else Mixed("takes a total", name, place))
     with torch._C.DisableTorchFunction():
-        for tensor in tree.tensors(output, objects=True) if split else ():
+        outputs = tree.tensors(output, objects=True)
+        for tensor in outputs if split else ():
             role = trace.role(tensor)
             if mixed or not isinstance(role, Split) or role.selected:
                 found = mixed or _rows_of(tensor, split)
                 if found or role is not None or tensor.requires_grad:
                     trace.assign(tensor, found or Mixed("returns a tensor without the rows of its input", name, place))
+    note_made(trace, place, [tensor for tensor, _ in given], outputs, (id(layer),))
     return output
 
 

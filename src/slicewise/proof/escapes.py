@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 from typing_extensions import override
 
 from slicewise.batch import tree
+from slicewise.proof.origins import note_call
 from slicewise.proof.places import caller
 from slicewise.proof.recall import readers, through_memo
 from slicewise.proof.roles import Mixed, Split
@@ -111,7 +112,11 @@ class _Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in readers:
             return with_sizes_checked(trace, func, args, kwargs)
-        return through_memo(trace, func, args, kwargs, with_sizes_checked)
+        start = len(trace.run.signature)
+        result = through_memo(trace, func, args, kwargs, with_sizes_checked)
+        if trace.strict and not trace.trusted:
+            note_call(trace, start, (*args, *kwargs.values()) if kwargs else args, result)
+        return result
 
 
 def with_sizes_checked(trace: Trace, func: Any, args: Any, kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from slicewise.batch import tree
 from slicewise.batch.splitters import packed_lengths
 from slicewise.proof.declared import following
+from slicewise.proof.origins import note_made
 from slicewise.proof.places import Place, caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace
@@ -70,7 +71,7 @@ def _pack(
     with trace.pausing():
         packed = original(input, lengths, batch_first, enforce_sorted)
     declare(trace, packed, input.shape[1 if batch_first else 0])
-    _sign(trace, "pack_padded_sequence")
+    note_made(trace, _sign(trace, "pack_padded_sequence"), (input, lengths), packed.data)
     return packed
 
 
@@ -92,6 +93,7 @@ def _recur(trace: Trace, original: Any, layer: nn.RNNBase, input: Any, hx: Any =
     trace.assign(output.data, packing.rows)
     for state in tree.tensors(states):
         trace.assign(state, Split(1))
+    note_made(trace, place, (input.data, hx, layer.all_weights), (output.data, states))
     return output, states
 
 
@@ -106,7 +108,7 @@ def _pad(
     if (packing := _packing_of(trace, sequence)) is None:
         return original(sequence, batch_first, padding_value, total_length)
     longest = _longest(trace, sequence, packing.steps) if total_length is None and not trace.lengths_vary else None
-    _sign(trace, "pad_packed_sequence", padding_value, None if trace.lengths_vary else longest or total_length)
+    place = _sign(trace, "pad_packed_sequence", padding_value, None if trace.lengths_vary else longest or total_length)
     with trace.pausing():
         if longest is None:
             padded, lengths = original(sequence, batch_first, padding_value, total_length)
@@ -115,6 +117,7 @@ def _pad(
             padded, lengths = padded.narrow(1 if batch_first else 0, 0, longest), lengths.clamp(max=longest)
     trace.assign(padded, Split(0 if batch_first else 1))
     trace.assign(lengths, Split(0))
+    note_made(trace, place, sequence.data, (padded, lengths))
     return padded, lengths
 
 

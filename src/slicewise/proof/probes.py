@@ -112,7 +112,7 @@ class Probes:
                 del shown.witnesses[next(iter(shown.witnesses))]
             shown.witnesses[key] = witness
             if witness is not None:
-                witness.signature, witness.places, witness.sizes, witness.nbytes = [], [], {}, []
+                witness.signature, witness.places, witness.uses, witness.sizes, witness.nbytes = [], [], [], {}, []
 
     def _first_that_runs(
         self, like: Run, sizes: Sequence[int], for_sizes: bool = False, tensors: list[Any] | None = None

@@ -9,13 +9,13 @@ The role is kept on the storage, so that a write through one view reaches all th
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
 from slicewise.proof.places import Place, own_code
@@ -114,12 +114,14 @@ class Mark:
         layout: That of the same tensor, if it is split.
         views: Where they can differ: for each layout in which it is looked at, the role of each such tensor.
         visit: The call that made it; None if it is older than the trace, and so may not be written to.
+        origin: What tells it from others, and is the same in each slice. See `origins.py`.
     """
 
-    __slots__ = ("__weakref__", "_tensor", "layout", "role", "serial", "views", "visit")
+    __slots__ = ("__weakref__", "_tensor", "layout", "origin", "role", "serial", "views", "visit")
 
     def __init__(self, serial: int, tensor: Tensor, role: Role, visit: Visit | None) -> None:
         self.serial, self.visit = serial, visit
+        self.origin: Hashable = None
         self.reset(tensor, role)
 
     def reset(self, tensor: Tensor, role: Role) -> None:
@@ -190,6 +192,19 @@ class Marks:
             return _FOREIGN if leaf is None or self.role(leaf) is not None else None
         return _FOREIGN
 
+    def origin(self, tensor: Tensor) -> Hashable:
+        """What tells a tensor's storage from others, and is the same in each slice."""
+        mark = self.of(tensor)
+        if mark is None or (mark.origin is None and mark.visit is None) or isinstance(tensor, nn.Parameter):
+            return identity(tensor)
+        return mark.origin
+
+    def originate(self, tensors: Iterable[Tensor], origin: Hashable) -> None:
+        """Give an origin to those of some results that are new."""
+        for mark in map(self.of, tensors):
+            if mark is not None and mark.origin is None and mark.visit is not None:
+                mark.origin = origin
+
     def new(self, tensor: Tensor, role: Role) -> None:
         """A tensor has been made, in memory of its own."""
         mark = Mark(self._serial, tensor, role, self.visit)
@@ -206,12 +221,13 @@ class Marks:
         if mark is not None:
             mark.add_view(tensor, role)
 
-    def given(self, tensor: Tensor, role: Split | Mixed | None, writable: bool) -> None:
+    def given(self, tensor: Tensor, role: Split | Mixed | None, writable: bool, origin: Hashable) -> None:
         """A tensor is an argument of the function. Its storage gets its earlier mark back at `release`."""
         if self.of(tensor) is None:
             holder = _holder(tensor)
             self._borrowed.append((WeakIdRef(holder), getattr(holder, _ATTRIBUTE, None)))
-            setattr(holder, _ATTRIBUTE, Mark(self._serial, tensor, role, self.visit if writable else None))
+            setattr(holder, _ATTRIBUTE, mark := Mark(self._serial, tensor, role, self.visit if writable else None))
+            mark.origin = origin
         self.view(tensor, role)
 
     def release(self) -> None:
@@ -220,6 +236,11 @@ class Marks:
             if (holder := reference()) is not None:
                 setattr(holder, _ATTRIBUTE, mark)
         self._borrowed.clear()
+
+
+def identity(tensor: Tensor) -> tuple[int]:
+    """The origin of a tensor that is older than the trace. `flatten_parameters` gives weights another storage."""
+    return ((tensor if isinstance(tensor, nn.Parameter) else _holder(tensor))._cdata,)
 
 
 def covers(tensor: Tensor) -> bool:

@@ -55,6 +55,10 @@ class Entry(NamedTuple):
     sizes: tuple[float, ...] = ()
 
 
+Use = tuple[Place, tuple[Hashable, ...]]
+"""A call, and the origins of the tensors that it is given."""
+
+
 class Pull(NamedTuple):
     """A total that went to Python: its node, the value that Python was given, and the operations before it."""
 
@@ -89,6 +93,7 @@ class Run:
         extent: How much of the batch it got.
         signature: Its operations.
         places: Where each of those is.
+        uses: Which tensors they are given.
         tape: Its operations on totals.
         numbers: The Python numbers in those.
         pulls: The totals that went to Python.
@@ -111,6 +116,7 @@ class Run:
     extent: Extent
     signature: list[Entry] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
     tape: Tape = field(default_factory=Tape)
     numbers: list[Hashable] = field(default_factory=list)
     pulls: dict[Key, Pull] = field(default_factory=dict)

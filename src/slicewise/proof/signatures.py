@@ -10,7 +10,7 @@ from torch import Tensor
 from slicewise.proof import views
 from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split
-from slicewise.proof.run import Entry, Run
+from slicewise.proof.run import Entry, Run, Use
 from slicewise.state.operations import Operation
 
 _SIZED = frozenset({"size", "stride", "repeats", "N", "input_size", "input_sizes"})
@@ -18,6 +18,7 @@ _SIZED = frozenset({"size", "stride", "repeats", "N", "input_size", "input_sizes
 _PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"})
 _BROADCASTS = frozenset({"expand", "as_strided", "as_strided_"})
 _BY_SHAPE = _PRODUCTS | _BROADCASTS | {"view", "permute", "t", "transpose", "squeeze", "squeeze_", "unsqueeze"}
+ONLY_VIEWS = _BY_SHAPE - _PRODUCTS
 
 
 def entry(operation: Operation, args: Any, kwargs: Any, role: Any, sizes: tuple[float, ...]) -> Entry:
@@ -45,14 +46,18 @@ def comparable(value: Any) -> Hashable:
 
 
 def difference(first: Run, second: Run) -> Mixed | None:
-    """The first place at which two slices have run other operations, or have given one other numbers."""
+    """The first place at which two slices have run other operations, or have given one other numbers or tensors."""
+    return _other_operations(first, second) or _other_tensors(first, second)
+
+
+def _other_operations(first: Run, second: Run) -> Mixed | None:
     if first.signature == second.signature:
         return None
     ours, theirs = _by_place(first), _by_place(second)
     for place in {**ours, **theirs}:
         one, other = ours[place], theirs[place]
         if _names(one) != _names(other):
-            only_views = all(each.name in _BY_SHAPE - _PRODUCTS for each in (*one, *other))
+            only_views = all(each.name in ONLY_VIEWS for each in (*one, *other))
             one, other = (_without(_BROADCASTS if only_views else _BY_SHAPE, own) for own in (one, other))
         if first.extent.steps != second.extent.steps:  # so do the numbers, and the rounds of a loop over time
             one, other = (list(dict.fromkeys(Entry(*each[:2], ()) for each in own)) for own in (one, other))
@@ -62,6 +67,21 @@ def difference(first: Run, second: Run) -> Mixed | None:
             reason = "depends on the number of samples, or on values that Python has of them"
             return Mixed(reason, name, place)
     return None
+
+
+def _other_tensors(first: Run, second: Run) -> Mixed | None:
+    if first.uses == second.uses:
+        return None
+    ours, theirs = first.uses, second.uses
+    if first.extent.steps != second.extent.steps:  # a loop over time has other rounds, so only older tensors count
+        ours, theirs = _of_older_tensors(ours), _of_older_tensors(theirs)
+    differing = set(ours) ^ set(theirs)
+    place = next((use[0] for use in (*ours, *theirs) if use in differing), None)
+    return place and Mixed("the step does not choose the same tensors for every slice", place=place)
+
+
+def _of_older_tensors(uses: list[Use]) -> list[Use]:
+    return [(place, (origin,)) for place, origins in uses for origin in origins if type(origin) is tuple]
 
 
 def structure(run: Run) -> frozenset[Hashable]:

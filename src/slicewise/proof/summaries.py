@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from slicewise.proof.declared import vouched
 from slicewise.proof.numbers import is_number
 from slicewise.proof.places import Place
 from slicewise.proof.roles import Mixed, Split, Visit
-from slicewise.proof.run import Draw, Entry
+from slicewise.proof.run import Draw, Entry, Use
 from slicewise.proof.trace import Trace, running
 from slicewise.rejection import Cause, Rejected
 from slicewise.state.methods import Replacement, replaced
@@ -29,17 +29,24 @@ from slicewise.state.patch import never_compiled
 _UNEXPECTED = Mixed("a submodule returns other tensors than it did for another slice")
 
 
+class _Output(NamedTuple):
+    role: Split | Mixed | None
+    is_new: bool = True
+    origin: Hashable = None
+
+
 @dataclass(frozen=True)
 class _Summary:
-    """A stretch that needs no tracing: the roles of its outputs, whether each is new, and what it adds to a run.
+    """A stretch that needs no tracing: what its outputs are, and what it adds to a run.
 
     Its `layers` are the one at whose call it begins, and the one whose call it ends with.
     """
 
     layers: tuple[nn.Module, nn.Module]
-    outputs: list[tuple[Split | Mixed | None, bool]]
+    outputs: list[_Output]
     signature: list[Entry]
     places: list[Place]
+    uses: list[Use]
     draws: list[Draw]
 
 
@@ -49,6 +56,7 @@ class _Stretch:
     def __init__(self, trace: Trace, key: Hashable, layers: tuple[nn.Module, nn.Module], parent: Visit | None) -> None:
         self.key, self.layers, self.has_gradients = key, layers, torch.is_grad_enabled()
         self.events, self.start, self.drawn = trace.events, len(trace.run.signature), len(trace.run.draws)
+        self.used = len(trace.run.uses)
         self.visit = trace.marks.visit = Visit(parent)
 
 
@@ -103,7 +111,7 @@ class Summaries:
             given = _described(trace, (*args, *kwargs, *kwargs.values()))
         key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
         if layer in self._vouched:
-            return calls.make(layer, key, partial(vouched, trace, type(layer).__name__, call, (args, kwargs)), call)
+            return calls.make(layer, key, partial(vouched, trace, layer, call, (args, kwargs)), call)
         return calls.make(layer, key, call, call)
 
 
@@ -132,13 +140,14 @@ class _Recorder:
         with torch._C.DisableTorchFunction():
             for tensor in _tensors_in(output):
                 mark = marks.of(tensor)
-                outputs.append((marks.role(tensor, uses=False), mark is not None and mark.visit is not None))
+                role: Any = marks.role(tensor, uses=False)
+                outputs.append(_Output(role, mark is not None and mark.visit is not None, marks.origin(tensor)))
                 if mark is not None and mark.visit is stretch.visit:
                     mark.visit = parent
         stretch.visit.closed, summary, run = True, None, trace.run
-        if trace.events == stretch.events and all(_repeats(role) for role, _ in outputs):
-            added = run.signature[stretch.start :], run.places[stretch.start :], run.draws[stretch.drawn :]
-            summary = _Summary(stretch.layers, outputs, *added)  # type: ignore[arg-type]
+        if trace.events == stretch.events and all(_repeats(one.role) for one in outputs):
+            added = run.signature[stretch.start :], run.places[stretch.start :], run.uses[stretch.used :]
+            summary = _Summary(stretch.layers, outputs, *added, run.draws[stretch.drawn :])
         self._ended.append((stretch, summary))
         return output
 
@@ -185,15 +194,17 @@ def _apply(summary: _Summary, trace: Trace, output: Any) -> None:
     run, marks = trace.run, trace.marks
     run.signature += summary.signature
     run.places += summary.places
+    run.uses += summary.uses
     run.draws += summary.draws
     with torch._C.DisableTorchFunction():
         tensors = _tensors_in(output)
-        outputs = summary.outputs if len(tensors) == len(summary.outputs) else [(_UNEXPECTED, True)] * len(tensors)
-        for tensor, (role, is_new) in zip(tensors, outputs, strict=True):
+        outputs = summary.outputs if len(tensors) == len(summary.outputs) else [_Output(_UNEXPECTED)] * len(tensors)
+        for tensor, (role, is_new, origin) in zip(tensors, outputs, strict=True):
             if isinstance(role, Split) and role.dim >= tensor.ndim:
                 role = _UNEXPECTED
             if is_new and marks.of(tensor) is None:
                 trace.assign(tensor, role)
+                marks.originate([tensor], origin)
             else:
                 marks.view(tensor, role)
 
@@ -220,7 +231,8 @@ def _described(trace: Trace, value: Any) -> Hashable:
         return value
     if isinstance(value, Tensor):
         role = trace.marks.role(value)
-        return (Mixed if isinstance(role, Mixed) else role, value.ndim) if _repeats(role) else object()
+        origin = trace.marks.origin(value) if trace.strict else None
+        return (Mixed if isinstance(role, Mixed) else role, value.ndim, origin) if _repeats(role) else object()
     if type(value) is tuple:
         return tuple(_described(trace, member) for member in value)
     leaves = (leaf for _, leaf in tree.coarse_leaves(value))

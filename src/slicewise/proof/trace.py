@@ -168,9 +168,9 @@ class Trace(Interceptor):
             self.objection = self.objection or rejected(why, cause)
             raise self.objection
 
-    def give(self, tensor: Tensor, role: Split | Mixed | None, writable: bool = True) -> None:
+    def give(self, tensor: Tensor, role: Split | Mixed | None, writable: bool = True, origin: Hashable = 0) -> None:
         """A tensor is an argument of the call."""
-        self.marks.given(tensor, role, writable)
+        self.marks.given(tensor, role, writable, origin)
         if isinstance(role, Split):
             self.lengths[tensor.shape[role.dim]] = role.order
 
@@ -531,6 +531,7 @@ class Trace(Interceptor):
             if not role.is_size:
                 self.object(role)
             return tensor
+        self.run.uses.append((by.place, (self.marks.origin(tensor),)))
         key = by.place, self._pulled[by.place]
         self._pulled[by.place] += 1
         with self.pausing():

@@ -16,6 +16,7 @@ from slicewise.proof.draws import Generators
 from slicewise.proof.escapes import escapes_watched, sizes_watched
 from slicewise.proof.functions import functions_proved
 from slicewise.proof.memo import Memo
+from slicewise.proof.origins import note_use
 from slicewise.proof.packed import packing_followed
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.run import Run, described, rebuilt
@@ -94,26 +95,33 @@ def _read_report(trace: Trace, report: Any) -> None:
     run = trace.run
     if not all(equal(column.before, column.value, values=False) for column in trace.columns):
         trace.object(Mixed("the step edits a list or an array of its batch"))
-    _read(trace, report, (), ())
+    tensors: dict[Path, Tensor] = {}
+    _read(trace, report, (), (), tensors)
     with trace.pausing():
         run.report = rebuilt(report, run.leaves)
     kinds = [(path, role.dim if isinstance(role, Split) else None) for path, role in run.roles.items()]
     shared = {path: leaf for path, leaf in run.leaves.items() if path not in run.roles}
     shapes = [tuple(leaf.shape) for leaf in shared.values() if isinstance(leaf, Tensor)]
     trace.sign("the result", None, *kinds, *shapes, *(path for path in shared if path[0] == "state"))
+    with torch._C.DisableTorchFunction():
+        for path, tensor in tensors.items():
+            note_use(trace, run.places[-1], [tensor], path)
 
 
-def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...]) -> None:
+def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...], tensors: dict[Path, Tensor]) -> None:
+    """`tensors` gets those that the call has made."""
     axis = next((column.axis for column in trace.columns if column.value is node), None)
     members = None if axis is not None or id(node) in above else tree.children(node, objects=True)
     for key, member in (members or {}).items():
-        _read(trace, member, (*path, str(key)), (*above, id(node)))
+        _read(trace, member, (*path, str(key)), (*above, id(node)), tensors)
     if members:
         return
     role: Split | Node | Mixed | None = None if axis is None else Split(axis)
     if isinstance(node, Tensor):
         with torch._C.DisableTorchFunction():
             role = trace.role(node)
+            if trace.marks.of(node):
+                tensors[path] = node
         with trace.pausing():
             node = keep(node)
     if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):

@@ -230,7 +230,7 @@ def _observed(
     if following() is None:
         return by_groups()
     axes = [0, *[None] * (x.ndim - 1)]
-    with row_by_row("batch_norm", (x, axes)) as declared:
+    with row_by_row("batch_norm", (x, axes), (weight, [None]), (bias, [None])) as declared:
         declared.require_groups(mode.ghost and (mode.samples or len(x)), len(x))
         return declared.result(by_groups(), axes)
 
