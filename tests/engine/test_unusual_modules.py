@@ -1,14 +1,18 @@
 """Modules that are built as some libraries build theirs, against stock Lightning."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader
 
 from slicewise import MicroBatch, SlicingError
 from tests.support import (
     ROUNDING,
+    Gate,
     Net,
     Witness,
     distance,
@@ -59,6 +63,46 @@ def test_a_lazy_layer_starts_with_the_weights_that_it_draws(size, first_call):
     got, want = train(callback), train()
     assert distance(weights(got), weights(want)) < ROUNDING
     assert (got.body[3].width, callback.report.route) == (12, "whole" if size == "auto" else "slices")
+    assert not got.body[3]._forward_pre_hooks
+
+
+class LazyCentre(LazyModuleMixin, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centre, self.calls, self.kept = nn.UninitializedBuffer(), 0, ["as it is"]
+
+    def initialize_parameters(self, x):
+        self.centre.materialize(x.shape[1:], dtype=x.dtype)
+        self.centre.zero_()
+
+    def forward(self, x):
+        self.calls += 1
+        self.centre.lerp_(x.detach().mean(0), 0.1)
+        return x - self.centre.clone()
+
+
+@pytest.mark.parametrize("arguments", [{}, {"size": 4}, {"memory": "4MiB"}], ids=str)
+@pytest.mark.parametrize("layer", [nn.LazyBatchNorm1d, LazyCentre])
+def test_a_lazy_layer_keeps_nothing_of_a_failed_attempt(layer, arguments):
+    def train(most, *callbacks):
+        torch.manual_seed(0)
+        tail = nn.Sequential(nn.Linear(12, 12), Gate(most), nn.Tanh())
+        return fit(Net(None, layer(), tail), points(12), *callbacks)
+
+    got, want = train(4, MicroBatch(**arguments)), train(None)
+    assert got.routes == ["recompute"]
+    assert distance(got.moved, want.moved) < ROUNDING
+    torch.testing.assert_close(got.module.state_dict(), want.module.state_dict())
+    for name in ("calls", "kept"):
+        assert getattr(got.module.body[3], name, None) == getattr(want.module.body[3], name, None)
+
+
+def test_a_lazy_layer_that_is_never_called_is_left_with_its_own_hooks():
+    module = Net(None, unused=nn.LazyLinear(3))
+    hooks = dict(module.unused._forward_pre_hooks)
+    make_trainer(MicroBatch(4)).fit(module, serve(points(12, 12)))
+    gc.collect()
+    assert module.unused._forward_pre_hooks == hooks
 
 
 class Degree(tuple):

@@ -95,7 +95,7 @@ class Inventory:
         metrics: The torchmetrics objects by name.
         collections: The collections of those.
         layers: The attributes of each module, by its name.
-        lazy: The layers that are left out until their first call, which initialises them and must not be undone.
+        lazy: By name, the layers that are left out until they have been initialised, which must not be undone.
         restless: The attributes that were left out, since they would soon be out of date.
         seen: The ids of all that has been visited.
     """
@@ -107,7 +107,7 @@ class Inventory:
         self.metrics: dict[str, Metric] = {}
         self.collections: list[MetricCollection] = []
         self.layers: dict[str, dict[str, Any]] = {}
-        self.lazy: list[nn.Module] = []
+        self.lazy: dict[str, nn.Module] = {}
         self.restless: list[Attribute] = []
         self.seen: set[int] = set()
         self._habits, self._covered, self._strict = habits, covered, strict
@@ -170,7 +170,7 @@ class Inventory:
 
     def _add_module(self, module: nn.Module, name: str, options: SaveOptions) -> None:
         if is_uninitialized(module):
-            self.lazy.append(module)
+            self.lazy[name] = module
             return
         self.layers[name] = vars(module)
         if isinstance(module, Metric):

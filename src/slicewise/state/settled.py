@@ -74,7 +74,7 @@ class Settled:
             return names + [self.tensors.named[at].name for at in self.tensors.moved()[0]]
 
     def _is_current(self, routine: bool) -> bool:
-        if self.near.touched() or not all(map(is_uninitialized, self.inventory.lazy)):
+        if self.near.touched() or not all(map(is_uninitialized, self.inventory.lazy.values())):
             return False
         if routine:
             return all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values))

@@ -17,6 +17,7 @@ from slicewise.batch import tree
 from slicewise.errors import SlicingError
 from slicewise.state.containers import MISSING, CopyGroup, DictCopy, ShallowCopy
 from slicewise.state.inventory import Habits, Inventory, SaveOptions
+from slicewise.state.lazy import when_initialized
 from slicewise.state.methods import Forwards
 from slicewise.state.operations import Observer, Operation
 from slicewise.state.redo import Redo
@@ -77,10 +78,12 @@ class Snapshot:
             self._inventories.append(settled.inventory)
             self._groups[:0] = [settled.near] if routine else [settled.near, settled.far]
             tables.append(settled.tensors)
-        most_copied = 0 if for_replay else _MOST_COPIED_AS_ROUTINE if routine else float("inf")
-        self._tensors = [SavedTensors(table, most_copied) for table in tables]
+        self._most_copied = 0 if for_replay else _MOST_COPIED_AS_ROUTINE if routine else float("inf")
+        self._tensors = [SavedTensors(table, self._most_copied) for table in tables]
         self._forwards = [Forwards(found.layers) for found in self._inventories]
         self._resets = [reset for found in self._inventories for reset in map(_reset_of, found.generators)]
+        for found in () if for_replay else self._inventories:
+            self._await_lazy_layers(found)
 
     @property
     def partial(self) -> bool:
@@ -89,7 +92,7 @@ class Snapshot:
 
     def lazy(self) -> list[Tensor]:
         """The parameters that have yet to take shape."""
-        layers = [layer for found in self._inventories for layer in found.lazy]
+        layers = [layer for found in self._inventories for layer in found.lazy.values()]
         return [tensor for layer in layers for tensor in layer.parameters() if nn.parameter.is_lazy(tensor)]
 
     def watcher(self) -> Observer:
@@ -220,6 +223,20 @@ class Snapshot:
             yield
         finally:
             present.restore()
+
+    def _await_lazy_layers(self, inventory: Inventory) -> None:
+        for name, layer in inventory.lazy.items():
+            when_initialized(name, layer, self._add_layer)
+
+    def _add_layer(self, name: str, layer: nn.Module) -> None:
+        """A lazy layer has taken shape in the step. Save its attributes and its tensors, such as statistics."""
+        covered = {one for found in self._inventories for one in found.seen} - {id(layer)}
+        with torch._C.DisableTorchFunction():
+            found = Inventory(self._habits, covered, self._strict)
+            found.add(layer, name, SaveOptions())
+            self._groups.append(CopyGroup(found.copies[""]))
+            self._tensors.append(SavedTensors(TensorTable(found.tensors), self._most_copied))
+        self._await_lazy_layers(found)
 
     def _touched(self) -> list[ShallowCopy]:
         return [one for group in self._groups for one in group.touched()]
