@@ -75,6 +75,19 @@ def test_a_submodule_that_returns_no_rows_is_not_believed():
     like_stock(lambda m, x, y: m.loss(m.body(x), y), ONE_CALL, options={"independent": ["loss"]}, loss=Pooled())
 
 
+def test_a_selection_inside_the_submodule_has_no_bearing_on_what_follows():
+    class Router(nn.Module):
+        def forward(self, x):
+            out, chosen = x.clone(), x[:, 0] > 0
+            out[chosen] = x[chosen].tanh()
+            return out
+
+    def step(m, x, y):
+        return mean(m, m.router(x) + torch.ones(len(x), 4), y)
+
+    like_stock(step, SLICES, options={"independent": ["router"]}, router=Router())
+
+
 def test_the_refusal_names_the_cure_and_the_cure_works():
     def step(m, batch):
         return out_of_memory() if len(batch[0]) > 5 else classify(m, batch)

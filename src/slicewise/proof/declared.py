@@ -119,7 +119,8 @@ def vouched(trace: Trace, layer: nn.Module, call: Callable[[], Any], arguments: 
     if others and not split:
         return call()
     name, place, events = type(layer).__name__, caller(sys._getframe(1)).place, trace.events
-    with patched(trace, "trusted", True):
+    # A slice that skips this call must be left as one that makes it.
+    with patched(trace, "trusted", True), patched(trace, "has_selections", trace.has_selections):
         output = call()
     trace.events = events
     mixed = others and (others[0] if isinstance(others[0], Mixed) else Mixed("takes a total", name, place))
