@@ -69,6 +69,18 @@ def test_nor_is_it_for_a_compiled_step_which_no_meter_stops():
     assert_keeps(3 * MIB, build, clips(8, 400, 3))
 
 
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, Exception])
+@pytest.mark.parametrize("fallback", [None, 0])
+def test_a_step_that_catches_a_shortage_skips_no_batch_for_the_cap(kind, fallback):
+    def step(m, batch):
+        try:
+            return pooled(m, batch)
+        except kind:
+            return None if fallback is None else 0 * m.body[1].weight.sum()
+
+    assert assert_keeps(3 * MIB, deep(step=step, depth=3), clips(8, 400)).routes == ["slices"] * 2
+
+
 def test_a_frozen_teacher():
     def step(m, batch):
         return pooled(m, batch) + F.mse_loss(m.body[:2](batch[0]), m.teacher(batch[0])[..., :12])

@@ -67,6 +67,7 @@ class Meter(Interceptor):
         highest: The most held anywhere.
         saw_layers: An operation has used a weight, other than to make a zero of it, as a step may that skips its batch.
         saw_backward: One has run in a backward pass.
+        stop: Makes the error that it has raised last, until the attempt has been freed.
     """
 
     sees_inside_composites = True
@@ -81,6 +82,7 @@ class Meter(Interceptor):
         self.device, self.limit, self.guards, self.sees_trials = device, limit, guards, not guards
         self.highest = 0
         self.saw_layers = self.saw_backward = False
+        self.stop: Callable[[], OverBudget] | None = None
         self._selections: list[tuple[int, float]] = []  # the level before each, and how much larger it could have been
         self._allocated = devices.allocated(device) if guards and device.type == "cuda" else None
         self.trace: list[int] = []
@@ -190,8 +192,9 @@ class Meter(Interceptor):
         self.highest = max(self.highest, most)
         self.trace.append(most)
         if most > self.limit and grew and not (self.guards and is_reducing()):  # DDP could not go on from there
-            # Not through a local name: the error would refer to itself, and hold the call's tensors until a collection.
-            raise OverBudget(_USED_UP, by_workspace=tensors <= self.limit, call=hash(call), needed=most)
+            # The error itself is not kept: its traceback would hold the call's tensors.
+            self.stop = partial(OverBudget, _USED_UP, by_workspace=tensors <= self.limit, call=hash(call), needed=most)
+            raise self.stop()
 
     def _autotunes(self, operation: Operation) -> bool:
         """Whether cuDNN may try every algorithm here. It takes what is free for that, which is no measure of need."""
@@ -221,16 +224,30 @@ class Meter(Interceptor):
         return int(followed.size)
 
 
+def active_meters() -> list[Meter]:
+    """Those that see this thread's operations."""
+    return [mode for mode in active_interceptors() if isinstance(mode, Meter)]
+
+
+def raise_if_caught() -> None:
+    """A step has returned. If its own `except` has caught a meter's error, that was not meant for it."""
+    for meter in active_meters():
+        if meter.stop is not None:
+            raise meter.stop()
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A block that cannot be undone half way. If it passes a meter's limit, `OverBudget` comes after it."""
-    meters = [mode for mode in active_interceptors() if isinstance(mode, Meter)]
+    meters = active_meters()
     with ExitStack() as stack:
         for meter in meters:
             stack.enter_context(patched(meter, "limit", math.inf))
         yield
-    if any(meter.highest > meter.limit for meter in meters):
-        raise OverBudget(_USED_UP)
+    for meter in meters:
+        if meter.highest > meter.limit:
+            meter.stop = partial(OverBudget, _USED_UP)
+            raise meter.stop()
 
 
 def _times_a_kernel(operation: Operation) -> bool:

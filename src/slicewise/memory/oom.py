@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from slicewise.memory.meter import active_meters
+
 T = TypeVar("T")
 
 # Only CUDA, ROCm and XPU allocators raise `torch.OutOfMemoryError`; the rest raise a plain RuntimeError.
@@ -67,6 +69,8 @@ def release(device: torch.device, thorough: bool = False) -> None:
 
     A `thorough` collection looks at every object in the process, which can take a second.
     """
+    for meter in active_meters():
+        meter.stop = None
     for place in {torch.device("cpu"), device}:
         _drain(place)
     gc.collect(2 if thorough else 1)

@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdRef
 from typing_extensions import override
 
 from slicewise.batch import tree
-from slicewise.memory.meter import Meter
+from slicewise.memory.meter import Meter, active_meters
 from slicewise.planning.speeds import Speeds
 from slicewise.replay.blocks import possible_layers
 from slicewise.replay.checkpointer import LastOutput, is_ours_to_save
@@ -29,7 +29,7 @@ from slicewise.replay.interception import CallPatches
 from slicewise.replay.saved import SavedActivation, View, bytes_of, is_wrapper, storage_of
 from slicewise.state import graph
 from slicewise.state.collectives import Collectives
-from slicewise.state.operations import Interceptor, Operation, active_interceptors
+from slicewise.state.operations import Interceptor, Operation
 
 NEVER = sys.maxsize // 2
 _PIECE = 2**20  # bytes
@@ -136,7 +136,7 @@ class Recorder(Interceptor):
 
     def _now(self) -> int:
         if self.meter is None:
-            meters = [mode for mode in active_interceptors() if isinstance(mode, Meter)]
+            meters = active_meters()
             self.meter = meters[0] if meters else None
         return 0 if self.meter is None else len(self.meter.trace)
 

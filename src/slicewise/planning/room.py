@@ -11,9 +11,8 @@ from slicewise.batch import tree
 from slicewise.memory import device as devices
 from slicewise.memory.budget import Budget
 from slicewise.memory.holdings import Holdings, size_of
-from slicewise.memory.meter import Meter
+from slicewise.memory.meter import Meter, active_meters
 from slicewise.state.compare import HALF_TYPES
-from slicewise.state.operations import active_interceptors
 from slicewise.state.tensors import edits_seen
 from slicewise.step.step import Step
 
@@ -149,8 +148,7 @@ class Room:
         if not self.is_strict:
             return nullcontext()
         room = Room(self._budget).measured(step) if self.bytes is None else self.bytes  # this room stays unmeasured
-        outer = (mode for mode in active_interceptors() if isinstance(mode, Meter))
-        return Meter(step.device, min([room, *(meter.limit - meter.level for meter in outer)]), guards=True)
+        return Meter(step.device, min([room, *(meter.limit - meter.level for meter in active_meters())]), guards=True)
 
 
 def holdings(step: Step, earlier: Holdings | None = None) -> Holdings:

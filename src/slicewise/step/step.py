@@ -14,6 +14,7 @@ from slicewise.batch.tree import Path
 from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import Holdings
+from slicewise.memory.meter import raise_if_caught
 from slicewise.replay.recorded import calls_discarded
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
@@ -164,6 +165,7 @@ class Step:
         try:
             with self.gradients.shown():
                 output = (function or self.function.plain)(batch)
+            raise_if_caught()
             logs = list(self.function.logs)
         finally:
             self.function.logs.clear()
