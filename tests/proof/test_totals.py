@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from slicewise import MicroBatch
+from tests.capped import fit_capped
 from tests.proof.steps import COUNTED, SLICES, each, like_stock, mean, table
 from tests.support import Net, fit_both, points, sequences
 
@@ -122,3 +123,15 @@ def test_an_empty_slice_of_a_declared_mean_adds_no_nan():
 
     options = {"reduction": lambda batch: (batch[1] >= 0).sum()}
     like_stock(step, SLICES, with_lengths([0] * 3 + [7] * 9), 3, options=options)
+
+
+@pytest.mark.parametrize(("power", "route"), [(1, SLICES), (2, COUNTED)])
+def test_a_large_sum_is_held_once_and_not_for_each_slice(power, route):
+    def step(m, batch):
+        images = m.body(batch[0]).repeat(1, 1000).tanh()
+        return (images.mean(0) - m.target).pow(power).sum()
+
+    def build():
+        return Net(step, target=torch.linspace(0, 1, 6000).double())
+
+    fit_capped(build, points(256, 256), 0.04, route=route)

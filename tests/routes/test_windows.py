@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import vector_to_parameters
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchmetrics import MeanAbsoluteError
 
@@ -680,8 +681,11 @@ def test_a_draw_for_the_first_or_the_last_window_alone_may_stand_beside_dropout(
 
 def flattening(m, b):
     m.rnn.flatten_parameters()
-    for parameter in m.rnn.parameters() if m.device.type == "cpu" else ():  # what that does under cuDNN
-        parameter.data = parameter.data.clone()
+    if m.device.type == "cpu":  # what that does under cuDNN
+        weights = list(m.rnn.parameters())
+        with torch.no_grad():
+            flat = torch.cat([(weight + 0).flatten() for weight in weights])
+        vector_to_parameters(flat, weights)
     return every(m, b)
 
 

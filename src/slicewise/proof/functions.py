@@ -128,7 +128,8 @@ def _adds_up(trace: Trace, apply: Callable[..., Any], args: tuple[Any, ...], all
     with trace.pausing():
         generators.restore()
         trace.draws.lose_track()
-    trace.sign("numbers", None, comparable(trace.run.numbers[numbers:]))  # unlike others, they may not grow
+    own_numbers = comparable(trace.run.numbers[numbers:])  # unlike others, they may not grow
+    trace.sign("an autograd function", None, own_numbers)
     if linear.goes_to_python or len(trace.run.pulls) > pulls:  # backward itself would get the value of one slice
         return False
     has_rows = any(trace.role(out) is not None for out in outputs)

@@ -189,6 +189,8 @@ class Proof:
         self.generators.before(run.extent.window)
         self._tracer.trace(function, run, answer, lambda: pulls.had_the_same(run, first), made)
         self._first[run.extent.window] = first
+        if self.runs and self.runs[-1].extent.window == run.extent.window:
+            run.tape.take_over(self.runs[-1].tape)
         self.runs.append(run)
         self.generators.note(run.draws)
         why = signatures.difference(first, run) if self.strict else None

@@ -195,9 +195,10 @@ class Marks:
     def origin(self, tensor: Tensor) -> Hashable:
         """What tells a tensor's storage from others, and is the same in each slice."""
         mark = self.of(tensor)
-        if mark is None or (mark.origin is None and mark.visit is None) or isinstance(tensor, nn.Parameter):
+        if mark is None or (mark.origin is None and mark.visit is None):
             return identity(tensor)
-        return mark.origin
+        is_copy = type(mark.origin) is tuple  # of an older tensor, as after `deepcopy`
+        return identity(tensor) if isinstance(tensor, nn.Parameter) and not is_copy else mark.origin
 
     def originate(self, tensors: Iterable[Tensor], origin: Hashable) -> None:
         """Give an origin to those of some results that are new."""

@@ -65,7 +65,7 @@ def _other_operations(first: Run, second: Run) -> Mixed | None:
             return Mixed("the step does not do the same for every slice", place=place)
         if name := next((a.name for a, b in zip(one, other, strict=True) if a != b), None):
             reason = "depends on the number of samples, or on values that Python has of them"
-            return Mixed(reason, name, place)
+            return Mixed(reason, name, place) if name.isidentifier() else Mixed(f"{name} at {place} {reason}")
     return None
 
 

@@ -14,6 +14,8 @@ from slicewise.proof.places import Place
 from slicewise.proof.roles import Total
 from slicewise.state.operations import Operation, is_plain
 
+_LARGE = 1024  # elements
+
 Key = tuple[Hashable, int]
 """A place, and how many of its kind it has made before."""
 
@@ -106,6 +108,17 @@ class Tape:
         summed.factor, summed.value = count.value, torch.where(count.value == 0, 0, summed.value * count.value)
         return Derived(mean_of_sums, [summed, count], place, differentiable=summed.differentiable)
 
+    def take_over(self, earlier: "Tape") -> None:
+        """Add an earlier slice's large sums to this one's, and leave it zeros that take no memory.
+
+        The whole's sums stay as they were, and so do the values that count once, which are the last slice's.
+        """
+        for key, old in earlier.sources.items():
+            new = self.sources.get(key)
+            if is_large(old.value) and old.kind in ("sum", "once") and new and new.value.shape == old.value.shape:
+                new.value = new.value + old.value if old.kind == "sum" else new.value
+                old.value = old.value.new_zeros(()).expand_as(old.value)
+
     def find_roots(self) -> None:
         """Autograd gives a result its place in the graph after the operation, and an edit in place takes it away."""
         for source, tensor in self._unrooted:
@@ -184,6 +197,11 @@ def mean_of_sums(summed: Tensor, count: Tensor) -> Tensor:
     """As in torch, a mean over nothing is NaN, and its gradient is not."""
     empty = count == 0
     return summed / count.masked_fill(empty, 1) + torch.zeros_like(count).masked_fill(empty, torch.nan)
+
+
+def is_large(total: Tensor) -> bool:
+    """Whether one for each slice would take memory that matters, as the mean image of `error.mean(0).sum()` does."""
+    return total.numel() >= _LARGE
 
 
 def widened(value: Tensor, copy: bool = False) -> Tensor:

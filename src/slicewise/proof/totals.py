@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from slicewise.proof.numbers import Law, is_number, laws
 from slicewise.proof.run import Differs, Measures
-from slicewise.proof.tape import Derived, Node, Source, widened
+from slicewise.proof.tape import Derived, Node, Source, is_large, widened
 
 T = TypeVar("T")
 
@@ -154,6 +155,8 @@ class _Fold:
     def __call__(self, parts: list[Tensor]) -> Tensor:
         if any(part.shape != parts[0].shape for part in parts):
             raise Differs("a sum over the samples has another shape in each part of the batch")
+        if self.kind == "sum" and is_large(parts[0]):
+            return reduce(torch.add, parts)
         stacked = torch.stack(parts)
         if self.kind == "sum":
             return stacked.sum(0, dtype=stacked.dtype)

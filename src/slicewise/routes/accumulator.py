@@ -155,7 +155,7 @@ def common_factor(truth: Coefficients, used: Coefficients, bound: float) -> floa
     """The one factor that turns some coefficients into the true ones, if there is one. It is a host-device sync."""
     zeros = {at: torch.zeros_like(one) for at, one in (truth | used).items() if at not in truth or at not in used}
     truth, used = zeros | truth, zeros | used
-    filled = [(truth[at], used[at]) for at in truth]
+    filled = list({(id(truth[at]), id(used[at])): (truth[at], used[at]) for at in truth}.values())  # parts share them
     if not filled:
         return 1.0
     device = filled[0][0].device
