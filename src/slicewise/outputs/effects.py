@@ -26,6 +26,8 @@ from slicewise.step.result import Log, StepResult
 from slicewise.step.rollback import Rollback
 from slicewise.step.step import Step
 
+_REDUCING = "reduce_fx", "on_step", "on_epoch"
+
 Join = Callable[[str], Any]
 """Gives the whole's report under a key."""
 
@@ -79,7 +81,8 @@ class Effects:
                 trace.object(Mixed(f"the step keeps `{name}` with its graph"), Cause.CHANGES_STATE)
         logs, repeats = {}, Counter[str]()
         for log in result.logs:
-            logs[f"{log.name}#{repeats[log.name]}"] = log
+            # Parts must agree on the keys, and so on how a log is reduced.
+            logs["#".join(map(str, (log.name, repeats[log.name], *map(log.options.get, _REDUCING))))] = log
             repeats[log.name] += 1
         if not is_probe:
             self.changed, self._given, self._stop = changed, given, stop

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.proof.call import Reduced
-from slicewise.proof.origins import note_made, note_use
+from slicewise.proof.origins import note_use
 from slicewise.proof.places import caller
-from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.roles import Mixed, Older, Split
 from slicewise.proof.trace import Trace, running
 from slicewise.state.operations import operation_of
 from slicewise.state.patch import patched
@@ -44,7 +44,7 @@ class Rows:
             self._place = caller(sys._getframe(3)).place
             with torch._C.DisableTorchFunction():
                 self._role = self._agreed(trace, inputs)
-                self._origin = note_use(trace, self._place, [tensor for tensor, _ in inputs if tensor is not None])
+            self._inputs = [tensor for tensor, _ in inputs]
 
     def _agreed(self, trace: Trace, inputs: Sequence[Axes]) -> Any:
         found, shared, mixes = set(), [], partial(Mixed, "mixes samples", self._name, self._place)
@@ -77,7 +77,7 @@ class Rows:
             role = self._role
             with torch._C.DisableTorchFunction():
                 self._trace.assign(tensor, role.at(names.index(role.dim)) if isinstance(role, Split) else role)
-                self._trace.marks.originate([tensor], self._origin)
+            note_use(self._trace, self._place, self._inputs, tensor)
         return tensor
 
     def total(self, tensor: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -91,7 +91,7 @@ class Rows:
                 node = trace.run.tape.reduced(how, self._place, tensor, tensor.requires_grad)
             trace.events += 1
             trace.assign(tensor, trace.run.tape.total(node, tensor))
-            trace.marks.originate([tensor], self._origin)
+            note_use(trace, self._place, self._inputs, tensor)
         return tensor
 
 
@@ -132,7 +132,7 @@ def vouched(trace: Trace, layer: nn.Module, call: Callable[[], Any], arguments: 
                 found = mixed or _rows_of(tensor, split)
                 if found or role is not None or tensor.requires_grad:
                     trace.assign(tensor, found or Mixed("returns a tensor without the rows of its input", name, place))
-    note_made(trace, place, [tensor for tensor, _ in given], outputs, (id(layer),))
+    note_use(trace, place, [tensor for tensor, _ in given], outputs, Older(id(layer)))
     return output
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 from typing_extensions import override
 
 from slicewise.batch import tree
-from slicewise.proof.origins import note_call
+from slicewise.proof.origins import note_call, note_use
 from slicewise.proof.places import caller
 from slicewise.proof.recall import readers, through_memo
 from slicewise.proof.roles import Mixed, Split
@@ -22,6 +22,7 @@ from slicewise.state.patch import never_compiled, overridden, patched
 _BASE: Any = torch._C.TensorBase
 _GET_ITEM, _SET_ITEM = Tensor.__getitem__, Tensor.__setitem__
 _SIZES = frozenset({"shape", "nbytes", "size", "numel", "nelement", "__len__", "kl_div"})
+_SET_REQUIRES_GRAD = frozenset({_BASE.requires_grad_, _BASE.requires_grad.__set__})
 _PUSH_HOOKS = torch._C._autograd._push_saved_tensors_default_hooks
 
 
@@ -110,6 +111,8 @@ class _Calls(TorchFunctionMode):
         trace, kwargs = running.trace, kwargs or {}
         if trace is None or trace.paused or trace.function_mode is not self:
             return func(*args, **kwargs)
+        if func in _SET_REQUIRES_GRAD:  # the weight may be used in a call that later slices skip
+            note_use(trace, caller(sys._getframe(1)).place, args[0], None, *args[1:], *kwargs.values())
         if func in readers:
             return with_sizes_checked(trace, func, args, kwargs)
         start = len(trace.run.signature)

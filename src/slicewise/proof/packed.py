@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from slicewise.batch import tree
 from slicewise.batch.splitters import packed_lengths
 from slicewise.proof.declared import following
-from slicewise.proof.origins import note_made
+from slicewise.proof.origins import note_use
 from slicewise.proof.places import Place, caller
 from slicewise.proof.roles import Mixed, Split
 from slicewise.proof.trace import Trace
@@ -71,7 +71,7 @@ def _pack(
     with trace.pausing():
         packed = original(input, lengths, batch_first, enforce_sorted)
     declare(trace, packed, input.shape[1 if batch_first else 0])
-    note_made(trace, _sign(trace, "pack_padded_sequence"), (input, lengths), packed.data)
+    note_use(trace, _sign(trace, "pack_padded_sequence"), (input, lengths), packed.data)
     return packed
 
 
@@ -93,7 +93,7 @@ def _recur(trace: Trace, original: Any, layer: nn.RNNBase, input: Any, hx: Any =
     trace.assign(output.data, packing.rows)
     for state in tree.tensors(states):
         trace.assign(state, Split(1))
-    note_made(trace, place, (input.data, hx, layer.all_weights), (output.data, states))
+    note_use(trace, place, (input.data, hx, layer.all_weights), (output.data, states))
     return output, states
 
 
@@ -117,7 +117,7 @@ def _pad(
             padded, lengths = padded.narrow(1 if batch_first else 0, 0, longest), lengths.clamp(max=longest)
     trace.assign(padded, Split(0 if batch_first else 1))
     trace.assign(lengths, Split(0))
-    note_made(trace, place, sequence.data, (padded, lengths))
+    note_use(trace, place, sequence.data, (padded, lengths))
     return padded, lengths
 
 

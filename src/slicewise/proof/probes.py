@@ -113,6 +113,7 @@ class Probes:
             shown.witnesses[key] = witness
             if witness is not None:
                 witness.signature, witness.places, witness.uses, witness.sizes, witness.nbytes = [], [], [], {}, []
+                witness.leaves = {}  # one may be a module that the step has made
 
     def _first_that_runs(
         self, like: Run, sizes: Sequence[int], for_sizes: bool = False, tensors: list[Any] | None = None

@@ -9,7 +9,7 @@ The role is kept on the storage, so that a write through one view reaches all th
 """
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -96,6 +96,13 @@ _ALIAS = Mixed("the step reaches the memory of samples in a way that cannot be f
 _FOREIGN = Mixed("the step uses a graph that was made before it, or on another thread")
 
 
+class Older(NamedTuple):
+    """A tensor that was there before the trace: the address of it or of its storage, and where in that it begins."""
+
+    address: int
+    offset: int = 0
+
+
 class Visit:
     """One call of a submodule. It `leaks` if a tensor that it made, and did not return, is used after it."""
 
@@ -114,7 +121,7 @@ class Mark:
         layout: That of the same tensor, if it is split.
         views: Where they can differ: for each layout in which it is looked at, the role of each such tensor.
         visit: The call that made it; None if it is older than the trace, and so may not be written to.
-        origin: What tells it from others, and is the same in each slice. See `origins.py`.
+        origin: That of the tensor that it was made for.
     """
 
     __slots__ = ("__weakref__", "_tensor", "layout", "origin", "role", "serial", "views", "visit")
@@ -152,6 +159,7 @@ class Marks:
         self.made: list[weakref.ref[Mark]] | None = None
         self._serial, self._closes_over, self._start = next(_serials), closes_over, graph.now()
         self._borrowed: list[tuple[weakref.ref[Any], Mark | None]] = []
+        self._origins: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}  # of views, by their ids
 
     def of(self, tensor: Tensor) -> Mark | None:
         """The mark of a tensor's storage, if it has one from this trace."""
@@ -193,18 +201,20 @@ class Marks:
         return _FOREIGN
 
     def origin(self, tensor: Tensor) -> Hashable:
-        """What tells a tensor's storage from others, and is the same in each slice."""
+        """What tells a tensor from others, and is the same in each slice. See `origins.py`."""
+        known = self._origins.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
         mark = self.of(tensor)
-        if mark is None or (mark.origin is None and mark.visit is None):
-            return identity(tensor)
-        is_copy = type(mark.origin) is tuple  # of an older tensor, as after `deepcopy`
-        return identity(tensor) if isinstance(tensor, nn.Parameter) and not is_copy else mark.origin
+        return identity(tensor) if mark is None or (mark.origin is None and mark.visit is None) else mark.origin
 
-    def originate(self, tensors: Iterable[Tensor], origin: Hashable) -> None:
-        """Give an origin to those of some results that are new."""
-        for mark in map(self.of, tensors):
-            if mark is not None and mark.origin is None and mark.visit is not None:
-                mark.origin = origin
+    def set_origin(self, tensor: Tensor, origin: Hashable) -> None:
+        """A call has returned a tensor. A new storage gets its origin too, for views such as `.T` that are no call."""
+        mark = self.of(tensor)
+        if mark is not None and mark.origin is None and mark.visit is not None:
+            mark.origin = origin
+        elif origin != self.origin(tensor):
+            self._origins[id(tensor)] = weakref.ref(tensor), origin
 
     def new(self, tensor: Tensor, role: Role) -> None:
         """A tensor has been made, in memory of its own."""
@@ -230,6 +240,7 @@ class Marks:
             setattr(holder, _ATTRIBUTE, mark := Mark(self._serial, tensor, role, self.visit if writable else None))
             mark.origin = origin
         self.view(tensor, role)
+        self.set_origin(tensor, origin)
 
     def release(self) -> None:
         """The trace is over."""
@@ -237,11 +248,14 @@ class Marks:
             if (holder := reference()) is not None:
                 setattr(holder, _ATTRIBUTE, mark)
         self._borrowed.clear()
+        self._origins.clear()
 
 
-def identity(tensor: Tensor) -> tuple[int]:
+def identity(tensor: Tensor) -> Older:
     """The origin of a tensor that is older than the trace. `flatten_parameters` gives weights another storage."""
-    return ((tensor if isinstance(tensor, nn.Parameter) else _holder(tensor))._cdata,)
+    if isinstance(tensor, nn.Parameter) or (holder := _holder(tensor)) is tensor:
+        return Older(tensor._cdata)
+    return Older(holder._cdata, int(tensor.storage_offset()))
 
 
 def covers(tensor: Tensor) -> bool:

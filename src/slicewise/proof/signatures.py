@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slicewise.proof import views
 from slicewise.proof.places import Place
-from slicewise.proof.roles import Mixed, Split
+from slicewise.proof.roles import Mixed, Older, Split
 from slicewise.proof.run import Entry, Run, Use
 from slicewise.state.operations import Operation
 
@@ -81,7 +81,7 @@ def _other_tensors(first: Run, second: Run) -> Mixed | None:
 
 
 def _of_older_tensors(uses: list[Use]) -> list[Use]:
-    return [(place, (origin,)) for place, origins in uses for origin in origins if type(origin) is tuple]
+    return [(place, (origin,)) for place, origins in uses for origin in origins if type(origin) is Older]
 
 
 def structure(run: Run) -> frozenset[Hashable]:

@@ -27,6 +27,8 @@ from slicewise.state.methods import Replacement, replaced
 from slicewise.state.patch import never_compiled
 
 _UNEXPECTED = Mixed("a submodule returns other tensors than it did for another slice")
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_MOST_SETTINGS = 16  # in one list, such as that of a layer's active adapters
 
 
 class _Output(NamedTuple):
@@ -109,7 +111,8 @@ class Summaries:
             return call()
         with torch._C.DisableTorchFunction():
             given = _described(trace, (*args, *kwargs, *kwargs.values()))
-        key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), layer.training
+        state = _settings(layer) if trace.columns else layer.training
+        key = id(layer), self._by_position and len(trace.run.signature), given, torch.is_grad_enabled(), state
         if layer in self._vouched:
             return calls.make(layer, key, partial(vouched, trace, layer, call, (args, kwargs)), call)
         return calls.make(layer, key, call, call)
@@ -204,14 +207,25 @@ def _apply(summary: _Summary, trace: Trace, output: Any) -> None:
                 role = _UNEXPECTED
             if is_new and marks.of(tensor) is None:
                 trace.assign(tensor, role)
-                marks.originate([tensor], origin)
             else:
                 marks.view(tensor, role)
+            marks.set_origin(tensor, origin)
 
 
 def _has_python_numbers(trace: Trace) -> bool:
     """Those of the batch can reach a submodule by other ways than its arguments."""
     return any(is_number(next(tree.leaves(_first(column.value)), (0, None))[1]) for column in trace.columns)
+
+
+def _settings(layer: nn.Module) -> int:
+    """The step may set any of these by a string in its batch, and set it back after the call."""
+    values = (value for member in layer.modules() for value in (id(member), *vars(member).values()))
+    plain = (repr(value) if type(value) is list and _are_plain(value) else value for value in values)
+    return hash(tuple(value for value in plain if type(value) in _PLAIN))
+
+
+def _are_plain(values: list[Any]) -> bool:
+    return len(values) <= _MOST_SETTINGS and all(type(value) in _PLAIN for value in values)
 
 
 def _first(column: Any) -> Any:
@@ -231,7 +245,7 @@ def _described(trace: Trace, value: Any) -> Hashable:
         return value
     if isinstance(value, Tensor):
         role = trace.marks.role(value)
-        origin = trace.marks.origin(value) if trace.strict else None
+        origin = (trace.marks.origin(value), value.requires_grad) if trace.strict else None
         return (Mixed if isinstance(role, Mixed) else role, value.ndim, origin) if _repeats(role) else object()
     if type(value) is tuple:
         return tuple(_described(trace, member) for member in value)

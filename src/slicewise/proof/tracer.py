@@ -103,9 +103,8 @@ def _read_report(trace: Trace, report: Any) -> None:
     shared = {path: leaf for path, leaf in run.leaves.items() if path not in run.roles}
     shapes = [tuple(leaf.shape) for leaf in shared.values() if isinstance(leaf, Tensor)]
     trace.sign("the result", None, *kinds, *shapes, *(path for path in shared if path[0] == "state"))
-    with torch._C.DisableTorchFunction():
-        for path, tensor in tensors.items():
-            note_use(trace, run.places[-1], [tensor], path)
+    for path, tensor in tensors.items():
+        note_use(trace, run.places[-1], tensor, None, path)
 
 
 def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...], tensors: dict[Path, Tensor]) -> None:

@@ -103,8 +103,8 @@ class WindowCaller:
 
 
 def _give(trace: Trace, state: State) -> None:
-    for tensor, axis in zip(tree.tensors(state.nest, objects=True), state.axes, strict=False):
-        trace.give(tensor, None if axis is None else Split(axis))
+    for position, (tensor, axis) in enumerate(zip(tree.tensors(state.nest, objects=True), state.axes, strict=False)):
+        trace.give(tensor, None if axis is None else Split(axis), origin=("state", position))
 
 
 def _check(trace: Trace, state: State) -> None:

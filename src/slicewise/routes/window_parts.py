@@ -140,14 +140,14 @@ class WindowParts:
                 first.restore(self.windowing.repeated)
             proof.generators.before(self.extents[len(proof.runs)].window if scored else _SLICE - 1 - number)
             if replay:
-                caller.state = caller.state.detached(differentiable=last)
+                caller.state = caller.state.detached(differentiable=True)  # in all slices, whichever ends here
                 earlier = starts[-1].surroundings if starts else None
                 starts.append(_Start(caller.state, Surroundings(step.device, None, earlier)))
             if not scored:  # so it keeps no graph, and leaves no trace
                 with torch.no_grad(), step.norms.silent(len(window.rows)), sweep.unrecorded():
                     caller.call(window, _arrived(step, next_part()))
             else:
-                other = partial(self._other, step, window, caller.state_of(window).detached())
+                other = partial(self._other, step, window, caller.state_of(window).detached(), replay)
                 # Batch norm that windows do not change sees the same in each of them, and counts it once.
                 with (step.norms.slice if last and not self.first_window else step.norms.silent)(len(window.rows)):
                     run = sweep.forward(self._scored(caller, window, next_part()), other)
@@ -174,14 +174,15 @@ class WindowParts:
 
         return Part(batch, self.timeline.samples, call)
 
-    def _other(self, step: Step, window: Window, state: State, size: int) -> Part:
+    def _other(self, step: Step, window: Window, state: State, differentiable: bool, size: int) -> Part:
         """A window of so many of this one's samples."""
         chosen = np.sort(np.arange(size) % len(window.rows))
         start = window.start if isinstance(window.start, int) else window.start[chosen]
         lengths = None if window.lengths is None else window.lengths[chosen]
         with users_code():
             taken = self._part(Window(np.array(window.rows)[chosen].tolist(), start, window.size, lengths))
-        caller = WindowCaller(step, self.windowing, range(size), state.take(chosen.tolist(), zeros=True))
+        state = state.take(chosen.tolist(), zeros=True).detached(differentiable=differentiable)
+        caller = WindowCaller(step, self.windowing, range(size), state)
         return self._scored(caller, Window(range(size), start, window.size, lengths), step.move(taken))
 
     def _replay(
