@@ -1,12 +1,16 @@
 """Modules that are built as some libraries build theirs, against stock Lightning."""
 
+import copy
 import gc
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
 from slicewise import MicroBatch, SlicingError
@@ -259,3 +263,75 @@ def test_the_hooks_that_a_compiler_registers_while_it_traces_do_not_rule_out_sli
 
     torch.compiler.reset()
     fit_both(build, points(20), MicroBatch(5), route="slices")
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["in the step", "in a submodule"])
+def test_modes_that_are_set_by_hand_do_not_outlast_a_shortage(inside):
+    class Teacher(nn.Module):
+        def __init__(self, most):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(4, 6), Gate(most))
+
+        def forward(self, x):
+            return by_hand(self.layers, x) if inside else self.layers(x)
+
+    def by_hand(layers, x):
+        had_gradients, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+        torch.set_grad_enabled(False), torch.set_default_dtype(torch.bfloat16)
+        out = layers(x)
+        torch.set_grad_enabled(had_gradients), torch.set_default_dtype(dtype)
+        return out
+
+    def step(m, batch):
+        out = m.body(batch[0]) * torch.tensor(0.3)
+        out = out + (m.teacher(batch[0]) if inside else by_hand(m.teacher, batch[0]))
+        return (out @ out.T).square().mean()
+
+    def train(most, *callbacks):
+        torch.manual_seed(0)
+        return fit(Net(step, teacher=Teacher(most)), points(12, 12), *callbacks)
+
+    got, want = train(2, MicroBatch()), train(None)
+    assert got.routes == ["recompute"] * 2
+    assert distance(got.moved, want.moved) < ROUNDING
+
+
+def test_a_shortage_that_the_step_raises_another_error_from_is_recovered_from():
+    def step(m, batch):
+        try:
+            return F.cross_entropy(m.body(batch[0]), batch[1])
+        except RuntimeError as error:
+            raise ValueError("a bad batch") from error
+
+    got = fit(Net(step, gate=Gate(4)), points(12, 12), MicroBatch(), route="slices")
+    assert distance(got.moved, fit(Net(step), points(12, 12)).moved) < ROUNDING
+
+
+def test_a_parametrization_that_a_failed_attempt_has_registered_is_undone():
+    def step(m, batch):
+        if not parametrize.is_parametrized(m.body[1]):
+            parametrize.register_parametrization(m.body[1], "weight", nn.Tanh())
+        return F.cross_entropy(m.body(batch[0]), batch[1])
+
+    got = fit(Net(step, gate=Gate(4)), points(12, 12), MicroBatch(memory="4MiB"))
+    assert got.routes[0] != "whole"
+    assert distance(weights(got.module), weights(fit(Net(step), points(12, 12)).module)) < ROUNDING
+
+
+def test_no_copy_is_kept_of_a_module_that_the_first_step_makes():
+    made, living = [], []
+
+    def step(m, batch):
+        if not hasattr(m, "teacher"):
+            m.teacher = copy.deepcopy(m.body[3]).requires_grad_(False)
+            made.append(weakref.ref(m.teacher))
+        hidden = m.body[:3](batch[0])
+        return (m.body[3](hidden) - 0.5 * m.teacher(hidden)).square().mean()
+
+    def count(*_):
+        gc.collect()
+        living.append(sum(reference() is not None for reference in made))
+
+    make_trainer(MicroBatch(4), LambdaCallback(on_train_batch_end=count)).fit(Net(step), serve(points(12, 12)))
+    assert len(made) > 1
+    assert living == [1, 1]

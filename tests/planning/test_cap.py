@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from slicewise import MicroBatch
+from slicewise import MicroBatch, SlicingError
 from slicewise.memory.meter import Meter, OverBudget
 from tests.capped import Peak, clips, deep, pooled
 from tests.support import ROUNDING, Net, distance, fit, make_trainer, out_of_memory, serve
@@ -79,6 +79,31 @@ def test_a_step_that_catches_a_shortage_skips_no_batch_for_the_cap(kind, fallbac
             return None if fallback is None else 0 * m.body[1].weight.sum()
 
     assert assert_keeps(3 * MIB, deep(step=step, depth=3), clips(8, 400)).routes == ["slices"] * 2
+
+
+def test_nor_does_one_that_raises_an_error_of_its_own_pass_the_cap():
+    def step(m, batch):
+        try:
+            return pooled(m, batch)
+        except RuntimeError:
+            raise ValueError("a bad batch") from None
+
+    assert assert_keeps(3 * MIB, deep(step=step, depth=3), clips(8, 400)).routes == ["slices"] * 2
+
+
+def test_a_handler_in_backward_that_catches_the_cap_is_refused():
+    class Forgiving(Net):
+        def backward(self, loss):
+            try:
+                loss.backward()
+            except RuntimeError:
+                self.zero_grad()
+
+    def step(m, batch):  # the gradient of a view that repeats has all its memory
+        return m.body(batch[0])[..., None].expand(-1, -1, -1, 4000)[..., 0].square().mean()
+
+    with pytest.raises(SlicingError, match="handler in `backward`"):
+        fit(Forgiving(step), clips(8, 8), MicroBatch(memory=3 * MIB), accelerator="cpu")
 
 
 def test_a_frozen_teacher():

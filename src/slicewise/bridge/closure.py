@@ -12,6 +12,7 @@ from slicewise.bridge.hooks import HooksRunOnce
 from slicewise.bridge.packages import Trainer
 from slicewise.engine.batch import FAILURES, BatchRun
 from slicewise.errors import DoesNotFit
+from slicewise.memory.meter import active_meters
 from slicewise.state.patch import patched
 
 
@@ -51,6 +52,11 @@ class RetriedClosure:
             return backward(*args, **kwargs)
         self.batch.begin_backward()
         result = backward(*args, **kwargs)
+        if any(meter.stop for meter in active_meters()):
+            raise DoesNotFit(
+                "A handler in `backward` has caught the error by which `memory` stops a batch, and may have changed "
+                "the gradients. Remove it: slicewise recovers from a lack of memory in backward."
+            )
         self._finish()
         return result
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from slicewise.errors import SlicingError
 from slicewise.memory.oom import is_out_of_memory
 from slicewise.rejection import Cause, Rejected
+from slicewise.state.modes import modes_kept
 
 
 @contextmanager
@@ -15,7 +16,8 @@ def users_code() -> Iterator[None]:
     Only that code belongs inside. An error anywhere else is slicewise's own, and is reported as such.
     """
     try:
-        yield
+        with modes_kept():
+            yield
     except Exception as error:
         if not is_users(error):
             raise

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from slicewise.memory.meter import active_meters
+from slicewise.state.modes import modes_kept
 
 T = TypeVar("T")
 
@@ -45,10 +46,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error, or the error that it was raised from, is a failed allocation on any device."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    if type(error) is not RuntimeError and not type(error).__module__.startswith("torch"):
+    home, text = type(error).__module__, str(error).lower()
+    if home.startswith("slicewise.") or not isinstance(error, Exception):
         return False
-    text = str(error).lower()
-    if any(sign in text for sign in _SIGNS) and "primitive descriptor" not in text:
+    is_torchs = type(error) is RuntimeError or home.startswith("torch")
+    if is_torchs and any(sign in text for sign in _SIGNS) and "primitive descriptor" not in text:
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
@@ -57,7 +59,8 @@ def retry_smaller(attempt: Callable[[], T], shrink: Callable[[Exception], bool],
     """Repeat an attempt for as long as it runs out of memory and `shrink` can make it need less."""
     while True:
         try:
-            return attempt()
+            with modes_kept():
+                return attempt()
         except Exception as error:
             if not is_out_of_memory(error) or not shrink(error):
                 raise

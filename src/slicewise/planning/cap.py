@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from slicewise.batch.samples import Samples
-from slicewise.memory.meter import Meter
+from slicewise.memory.meter import Meter, raise_if_caught
 from slicewise.planning.curves import Shape, growth
 from slicewise.planning.room import Room
 from slicewise.planning.skips import Skips
@@ -109,6 +109,7 @@ class CapGuard:
                 meter.count([*step.gradients.earlier, *step.gradients.stale, *copies()])  # `zero_grad` frees some
                 with meter:
                     yield
+                    raise_if_caught()
             held, peak = meter.highest, meter.worst if room.cap else meter.highest
             self._skips.note(meter)
             was_skipped = bool(room.cap) and (self._skips.is_skipping or (step.resumes and not meter.saw_backward))

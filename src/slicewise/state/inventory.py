@@ -1,6 +1,7 @@
 """Finds all that a step can edit in place below some values, and copies the containers among it."""
 
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -95,6 +96,7 @@ class Inventory:
         metrics: The torchmetrics objects by name.
         collections: The collections of those.
         layers: The attributes of each module, by its name.
+        classes: The class of each module. A parametrization gives it another.
         lazy: By name, the layers that are left out until they have been initialised, which must not be undone.
         restless: The attributes that were left out, since they would soon be out of date.
         seen: The ids of all that has been visited.
@@ -107,6 +109,7 @@ class Inventory:
         self.metrics: dict[str, Metric] = {}
         self.collections: list[MetricCollection] = []
         self.layers: dict[str, dict[str, Any]] = {}
+        self.classes: list[tuple[weakref.ref[nn.Module], type]] = []
         self.lazy: dict[str, nn.Module] = {}
         self.restless: list[Attribute] = []
         self.seen: set[int] = set()
@@ -173,6 +176,7 @@ class Inventory:
             self.lazy[name] = module
             return
         self.layers[name] = vars(module)
+        self.classes.append((weakref.ref(module), type(module)))
         if isinstance(module, Metric):
             self.metrics[name] = module
         if isinstance(module, MetricCollection):

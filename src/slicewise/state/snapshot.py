@@ -202,6 +202,7 @@ class Snapshot:
                 if redo is not None and (now := one.again()):
                     redo.steps.append(now.restore)
                 one.restore()
+            self._restore_classes(redo)
             for reset in (*self._resets, *(forwards.restore for forwards in self._forwards)):
                 reset()
             for tensors in self._tensors:
@@ -223,6 +224,13 @@ class Snapshot:
             yield
         finally:
             present.restore()
+
+    def _restore_classes(self, redo: Redo | None) -> None:
+        for reference, kind in chain.from_iterable(found.classes for found in self._inventories):
+            if (layer := reference()) is not None and type(layer) is not kind:
+                if redo is not None:
+                    redo.steps.append(partial(setattr, layer, "__class__", type(layer)))
+                layer.__class__ = kind
 
     def _await_lazy_layers(self, inventory: Inventory) -> None:
         for name, layer in inventory.lazy.items():

@@ -15,10 +15,12 @@ from slicewise.layers.batchnorm.scopes import BatchNorms
 from slicewise.memory.failures import users_code
 from slicewise.memory.holdings import Holdings
 from slicewise.memory.meter import raise_if_caught
+from slicewise.memory.oom import is_out_of_memory
 from slicewise.replay.recorded import calls_discarded
 from slicewise.state import graph
 from slicewise.state.bounds import Trust, inputs_checked
 from slicewise.state.collectives import Collectives
+from slicewise.state.modes import modes_kept
 from slicewise.state.snapshot import Snapshot
 from slicewise.state.trial import Trial, trial
 from slicewise.step.gradients import Gradients
@@ -163,10 +165,14 @@ class Step:
         self.function.logs.clear()
         torch.clear_autocast_cache()  # a cast cached by an earlier call belongs to that call's graph
         try:
-            with self.gradients.shown():
+            with modes_kept(), self.gradients.shown():
                 output = (function or self.function.plain)(batch)
             raise_if_caught()
             logs = list(self.function.logs)
+        except Exception as error:
+            if not is_out_of_memory(error):  # a handler may have raised it in place of the meter's
+                raise_if_caught()
+            raise
         finally:
             self.function.logs.clear()
         self.gradients.notice(output.get("loss") if isinstance(output, Mapping) else output)
