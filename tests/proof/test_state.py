@@ -250,3 +250,23 @@ def test_a_hook_that_lists_the_sizes_of_calls_is_told_the_truth():
     module.body[1].register_forward_pre_hook(module.sizes)
     fit(module, points(13), MicroBatch(5), route=SLICES)
     assert module.sizes.seen == [5, 4, 4]
+
+
+@pytest.mark.parametrize("place", [nn.ModuleList, list])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_layer_that_the_first_step_makes_and_keeps(place, trains):
+    def step(m, x, y):
+        if not m.late:
+            torch.manual_seed(0)
+            m.late.append(nn.Linear(6, 6, dtype=x.dtype))
+            if trains:
+                m.optimizers().add_param_group({"params": m.late[0].parameters()})
+        out = m.body(x)
+        with torch.set_grad_enabled(trains):
+            extra = m.late[0](out)
+        return F.cross_entropy(out + extra, y)
+
+    got, want = (train(step, points(12, 12), *own, late=place()) for own in ([MicroBatch(4)], []))
+    assert got.routes[0] == (ONE_CALL if trains else SLICES)
+    torch.testing.assert_close(got.module.late[0].state_dict(), want.module.late[0].state_dict())
+    torch.testing.assert_close(got.module.state_dict(), want.module.state_dict())

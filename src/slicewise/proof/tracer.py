@@ -1,13 +1,13 @@
 """Makes one trace: sets up all that watches the call, and reads the role of each thing that came of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.batch.tree import Path
@@ -24,6 +24,8 @@ from slicewise.proof.sites import Sites
 from slicewise.proof.summaries import Summaries
 from slicewise.proof.tape import Node
 from slicewise.proof.trace import Informer, Trace, running
+from slicewise.rejection import Cause
+from slicewise.state import graph
 from slicewise.state.containers import equal
 from slicewise.state.hooks import new_hooks
 from slicewise.state.patch import patched
@@ -97,6 +99,8 @@ def _read_report(trace: Trace, report: Any) -> None:
         trace.object(Mixed("the step edits a list or an array of its batch"))
     tensors: dict[Path, Tensor] = {}
     _read(trace, report, (), (), tensors)
+    if name := _new_trained_layer(trace, tensors.values()):
+        trace.object(Mixed(f"{name} is a new layer, which each slice would train for itself"), Cause.CHANGES_STATE)
     with trace.pausing():
         run.report = rebuilt(report, run.leaves)
     kinds = [(path, role.dim if isinstance(role, Split) else None) for path, role in run.roles.items()]
@@ -105,6 +109,17 @@ def _read_report(trace: Trace, report: Any) -> None:
     trace.sign("the result", None, *kinds, *shapes, *(path for path in shared if path[0] == "state"))
     for path, tensor in tensors.items():
         note_use(trace, run.places[-1], tensor, None, path)
+
+
+def _new_trained_layer(trace: Trace, results: Iterable[Tensor]) -> str | None:
+    """Where a report has a module whose weights the call has made, and some of its `results` depend on."""
+    layers = {path: leaf for path, leaf in trace.run.leaves.items() if isinstance(leaf, nn.Module)}
+    if not layers:
+        return None
+    with trace.pausing(), torch._C.DisableTorchFunction():
+        leaves = graph.leaves_below(tensor for tensor in results if tensor.requires_grad)
+        new = {id(leaf) for leaf in leaves if (mark := trace.marks.of(leaf)) and mark.visit}
+    return next((described(path) for path, layer in layers.items() if new & set(map(id, layer.parameters()))), None)
 
 
 def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...], tensors: dict[Path, Tensor]) -> None:
