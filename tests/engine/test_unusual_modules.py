@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -335,3 +336,19 @@ def test_no_copy_is_kept_of_a_module_that_the_first_step_makes():
     make_trainer(MicroBatch(4), LambdaCallback(on_train_batch_end=count)).fit(Net(step), serve(points(12, 12)))
     assert len(made) > 1
     assert living == [1, 1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_iterator_of_a_submodule_advances_once_for_each_batch(recompute):
+    class Alternating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scales = itertools.cycle([0.5, 1, 2, 3, 4])
+
+        def forward(self, x):
+            return x * next(self.scales)
+
+    route, callback = "recompute" if recompute else "slices", MicroBatch(recompute=recompute)
+    got = fit(Net(None, Alternating(), Gate(4)), points(12, 12, 12), callback, route=route)
+    assert distance(got.moved, fit(Net(None, Alternating()), points(12, 12, 12)).moved) < ROUNDING
+    assert next(got.module.body[3].scales) == 3

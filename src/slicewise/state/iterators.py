@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -95,14 +96,16 @@ def has_iterators(module: nn.Module) -> bool:
 @contextmanager
 def rewindable_iterators(module: nn.Module) -> Iterator[None]:
     """For one batch. An iterator that trials have run ahead in keeps its wrapper until it has caught up."""
+    had_any = False
     for owner, key, value in _places(module):
         kind: type = type(value)
+        had_any |= hasattr(kind, "__next__")
         if _needs_wrapper(kind):
             owner[key] = _wrap(value, [])
     try:
         yield
     finally:
-        for owner, key, value in _places(module):
+        for owner, key, value in _places(module) if had_any else ():
             if isinstance(value, _Rewindable):
                 source, drawn = value.hidden()
                 del drawn[: value.position]
@@ -111,7 +114,11 @@ def rewindable_iterators(module: nn.Module) -> Iterator[None]:
 
 
 def _places(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
-    """The module's attributes, and the members of the short lists and dictionaries among them."""
+    """The module's attributes, the members of short lists and dictionaries among them, and submodules' iterators."""
+    tables = [vars(layer) for layer in module.modules() if layer is not module]
+    kinds = set(map(type, chain.from_iterable(map(dict.values, tables))))  # in C, since each batch pays for it
+    if iterators := {kind for kind in kinds if hasattr(kind, "__next__")}:
+        yield from ((table, *pair) for table in tables for pair in table.items() if type(pair[1]) in iterators)
     attributes = vars(module)
     for name, value in attributes.items():
         yield attributes, name, value
