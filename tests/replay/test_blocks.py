@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from slicewise import SlicingError
-from slicewise.replay.blocks import repeated_blocks
+from slicewise.replay.blocks import all_blocks, repeated_blocks
 from tests.replay.steps import Block, deep, manage
 
 
@@ -54,3 +54,10 @@ def test_names_need_not_know_of_compilation():
 def test_an_unknown_name_is_refused_with_some_that_would_do():
     with pytest.raises(SlicingError, match=r"`Blok`.*`Block`, `stem`"):
         manage(staged(), checkpoint=("Blok",))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_stack_among_the_blocks_is_no_error():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.GELU()))
+    stack = nn.Sequential(scripted, *(nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(2)))
+    assert ("2",) in all_blocks(stack)

@@ -1,5 +1,6 @@
 """Finds blocks from a model's structure, or from the names that the user gave."""
 
+import inspect
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -220,4 +221,4 @@ def _is_flat(stack: nn.Sequential) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward  # TorchScript's raises if read
