@@ -129,6 +129,8 @@ def test_offloading_makes_room_for_the_growth_of_the_process(monkeypatch, tmp_pa
     monkeypatch.setattr(budgets, "_REFRESH", -1)
     monkeypatch.setattr(budgets, "_LEAST_FOLLOWED", 0)
 
+    monkeypatch.setattr(device, "peak", lambda _: None)  # the test process has peaks of its own
+
     def peak(growth):
         grown = itertools.chain([0], itertools.repeat(growth))
         monkeypatch.setattr(device, "process_memory", lambda: next(grown))

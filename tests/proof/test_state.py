@@ -12,7 +12,7 @@ from torch import nn
 
 from slicewise import MicroBatch, SlicingError
 from tests.proof.steps import ONE_CALL, SLICES, assert_same, each, like_stock, mean, reason, train, with_column
-from tests.support import ROUNDING, Net, classify, distance, fit, out_of_memory, points
+from tests.support import ROUNDING, Gate, Net, classify, distance, fit, make_trainer, out_of_memory, points, serve
 
 # The first value, the new one from it and from the samples' losses, and the route.
 ASSIGNED = {
@@ -270,3 +270,139 @@ def test_a_layer_that_the_first_step_makes_and_keeps(place, trains):
     assert got.routes[0] == (ONE_CALL if trains else SLICES)
     torch.testing.assert_close(got.module.late[0].state_dict(), want.module.late[0].state_dict())
     torch.testing.assert_close(got.module.state_dict(), want.module.state_dict())
+
+
+def scales_after_adding(m, x, y):
+    m.seen += len(x)
+    return mean(m, x, y) * (0.1 if m.seen >= 24 else 1)
+
+
+def stops_after_adding(m, x, y):
+    m.seen += len(x)
+    m.trainer.should_stop = m.seen >= 24
+    return mean(m, x, y)
+
+
+def stops_before_adding(m, x, y):
+    m.trainer.should_stop = m.seen >= 16
+    m.seen += len(x)
+    return mean(m, x, y)
+
+
+def warms_up_before_adding(m, x, y):
+    loss = mean(m, x, y) * min(1, (1 + m.seen) / 30)
+    m.seen += len(x)
+    return loss
+
+
+def begins_again(m, x, y):
+    m.seen += len(x)
+    if m.seen >= 24:
+        m.seen = 0
+    return mean(m, x, y)
+
+
+@pytest.mark.parametrize("start", [0, 0.0])
+@pytest.mark.parametrize(
+    ("step", "second"),
+    [
+        (scales_after_adding, ONE_CALL),
+        (stops_after_adding, SLICES),
+        (stops_before_adding, SLICES),
+        (warms_up_before_adding, SLICES),
+        (begins_again, ONE_CALL),
+    ],
+)
+def test_a_threshold_on_a_count_of_samples(step, second, start):
+    run = like_stock(step, None, points(12, 12, 12, 12), 4, seen=start)
+    assert run.routes[:2] == [SLICES, second]
+
+
+def test_a_group_that_the_step_adds_to_the_optimizer_has_the_weights_themselves():
+    def step(m, x, y):
+        if m.global_step == 1:
+            m.late.requires_grad_(True)
+            m.optimizers().add_param_group({"params": m.late.parameters()})
+        return mean(m, m.late(x), y)
+
+    like_stock(step, SLICES, points(12, 12, 12), late=nn.Linear(4, 4).requires_grad_(False))
+
+
+def halve_in_place(weight):
+    weight.grad.mul_(0.5)
+
+
+def registers_once(m, weight):
+    if not m.global_step:
+        weight.register_hook(lambda gradient: gradient / 2)
+
+
+def registers_once_after_accumulation(m, weight):
+    if not m.global_step:
+        weight.register_post_accumulate_grad_hook(halve_in_place)
+
+
+def replaces_its_hook(m, weight):
+    if m.handle:
+        m.handle.remove()
+    m.handle = weight.register_hook(lambda gradient: gradient / 2)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("register", [registers_once, registers_once_after_accumulation, replaces_its_hook])
+def test_a_hook_that_the_step_puts_on_a_weight_is_there_once(register, phase):
+    def step(m, batch):
+        register(m, m.body[-1].weight)
+        return classify(m, batch)
+
+    got = fit(Net(step, Gate(4, phase), handle=None), points(12, 12, 12), MicroBatch())
+    assert "whole" not in got.routes
+    assert distance(got.moved, fit(Net(step, Gate(), handle=None), points(12, 12, 12)).moved) < ROUNDING
+
+
+def halves_earlier_gradients(m, batch):
+    for weight in m.parameters():
+        if weight.grad is not None:
+            halve_in_place(weight)
+    return classify(m, batch)
+
+
+def test_a_trial_leaves_alone_the_gradients_that_the_step_edits():
+    callback, options = MicroBatch(memory="250KiB"), {"accumulate_grad_batches": 3, "accelerator": "cpu"}
+    got, want = (
+        fit(Net(halves_earlier_gradients), points(600, 500, 1000), *own, **options) for own in ([callback], [])
+    )
+    assert got.reports[-1].seconds["planning"]
+    assert distance(got.moved, want.moved) < ROUNDING
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_edits_that_an_earlier_batch_has_shown_are_undone(phase):
+    data, options = points(8, 8, 12), {"accumulate_grad_batches": 3}
+    got = fit(Net(halves_earlier_gradients, Gate(8, phase)), data, MicroBatch(), **options)
+    assert got.routes == ["whole", "whole", ONE_CALL]
+    assert distance(got.moved, fit(Net(halves_earlier_gradients, Gate()), data, **options).moved) < ROUNDING
+
+
+def test_a_failed_attempt_that_is_the_first_to_edit_them_ends_the_run():
+    with pytest.raises(SlicingError, match=r"`\.grad` has changed"):
+        fit(Net(halves_earlier_gradients, Gate(8)), points(8, 12), MicroBatch(), accumulate_grad_batches=2)
+
+
+def test_a_backward_pass_in_validation_gives_its_gradients_once():
+    class Fisher(Net):
+        def validation_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                classify(self, batch).backward()
+
+    def gradients(*callbacks):
+        module = Fisher(None, nn.Linear(12, 12), nn.Tanh())
+        trainer = make_trainer(*callbacks, inference_mode=False, limit_val_batches=2, accelerator="cpu")
+        trainer.validate(module, serve(points(1000, 1000)), verbose=False)
+        return [weight.grad for weight in module.parameters()]
+
+    torch.manual_seed(0)
+    want = gradients()
+    torch.manual_seed(0)
+    torch.testing.assert_close(gradients(callback := MicroBatch(memory="400KiB")), want)
+    assert callback.report.route == ONE_CALL

@@ -189,7 +189,8 @@ class Interception:
         if last.learns:
             gradients = self._new_gradients(use=self._earlier, in_closure=self._closure.running, weigh=self.weigh)
         else:
-            gradients = Gradients(last.gradients.leaves)
+            may_differentiate = not (last.trains or torch.is_inference_mode_enabled())
+            gradients = Gradients(last.gradients.leaves, untrained=self._members.leaves if may_differentiate else ())
         own = {"batch": batch, "function": function, "source": source, "gradients": gradients}
         return replace(last, collectives=Collectives(), **own), routine
 

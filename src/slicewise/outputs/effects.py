@@ -6,13 +6,14 @@ In the end the reports are joined, and take effect once.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from slicewise.batch import tree
+from slicewise.outputs.counters import Counters
 from slicewise.outputs.metrics import MetricCalls
 from slicewise.proof.numbers import is_number
 from slicewise.proof.pulls import as_text
@@ -39,6 +40,7 @@ class Effects:
         step: The step.
         start: The module as the batch found it.
         metrics: Follows its metrics.
+        counters: Follows its running sums, if the parts are slices that must be proved.
         guards_state: Each call is to find the module's attributes as the batch did.
 
     Attributes:
@@ -46,10 +48,12 @@ class Effects:
         refuses_graphs: An attribute with a graph rules out slices, since a hook may run backward through it.
     """
 
-    def __init__(self, step: Step, start: Rollback, metrics: MetricCalls, guards_state: bool) -> None:
+    def __init__(
+        self, step: Step, start: Rollback, metrics: MetricCalls, counters: Counters | None, guards_state: bool
+    ) -> None:
         self.changed: dict[str, Any] = {}
         self._step, self._snapshot, self._restore = step, start.snapshot, start.restore_module
-        self._metrics, self._guards_state = metrics, guards_state
+        self._metrics, self._counters, self._guards_state = metrics, counters, guards_state
         self._logs: dict[str, Log] = {}
         self._is_dirty, self.refuses_graphs = False, True
         self._stop: Callable[[], None] = lambda: None
@@ -61,7 +65,12 @@ class Effects:
         with trace.pausing():
             self.undo(keep=is_probe)
             lengths = {name: len(found) for name, found in self._snapshot.lists().items()}
-        with self._metrics.watching(trace) as calls, self._step.function.stop_deferred() as stop:
+        counters = None if is_probe else self._counters
+        with (
+            self._metrics.watching(trace) as calls,
+            self._step.function.stop_deferred() as stop,
+            counters.advanced() if counters and is_last else nullcontext(),
+        ):
             result = step()
         appended = {}
         with trace.pausing():
@@ -74,6 +83,8 @@ class Effects:
             is_repeat = trace.strict and given == self._given and not (trace.columns or is_probe or is_last)
             changed = {} if is_repeat and not self.changed else self._snapshot.changes()
             rebound = self._snapshot.rebound() if any(map(is_number, changed.values())) else {}
+        if counters:
+            counters.note(rebound)
         for name, value in changed.items() if self.refuses_graphs else ():
             if any(
                 tensor.requires_grad and (tensor.is_leaf or trace.role(tensor)) for tensor in tree.tensors(value, True)

@@ -87,6 +87,11 @@ class Numbers:
         shown = (path for path in _python_paths(run) if self._is_shown(run, path))
         return {path: self._laws[path][0] for path in shown if self._laws.get(path)}
 
+    def adds(self, name: str) -> bool:
+        """Whether an attribute may be a running sum of sizes."""
+        found = self._laws.get(("state", name), ())
+        return CONSTANT not in found and any(law.adds for law in found)
+
     def _is_shown(self, run: Run, path: Path) -> bool:
         """A total that is reported just as it was read, as `loss.item()` is, needs no probe for each new value."""
         is_copy = self._laws.get(path) == [CONSTANT] and _was_read(run, path)

@@ -30,6 +30,8 @@ from slicewise.state.containers import equal
 from slicewise.state.hooks import new_hooks
 from slicewise.state.patch import patched
 
+_LASTING = "state", "appended"  # a weight among these stays itself, as in a new group of an optimizer
+
 Function = Callable[[Trace], Mapping[str, Any]]
 """Gives a trace the roles of its arguments, and makes one call. Returns its report: all that came of it, by kind."""
 
@@ -137,7 +139,7 @@ def _read(trace: Trace, node: Any, path: Path, above: tuple[int, ...], tensors: 
             if trace.marks.of(node):
                 tensors[path] = node
         with trace.pausing():
-            node = keep(node)
+            node = node if isinstance(node, nn.Parameter) and path[0] in _LASTING else keep(node)
     if isinstance(role, Split) and (role.target is not None or not isinstance(role.order, int)):
         role = Mixed(f"{described(path)} has the samples in an order that slices do not give")
     if isinstance(role, Mixed):

@@ -13,6 +13,7 @@ from slicewise.batch.cuts import SliceConstraints
 from slicewise.batch.join import Joiner
 from slicewise.batch.samples import Samples
 from slicewise.memory.failures import users_code
+from slicewise.outputs.counters import Counters
 from slicewise.outputs.effects import Effects
 from slicewise.outputs.metrics import MetricCalls, NoRoomForMetric
 from slicewise.planning.room import Room
@@ -240,7 +241,9 @@ class Passes:
             nonlocal known
             snapshot = start.snapshot
             metrics = MetricCalls(snapshot.metrics(), snapshot.collections(), samples, ragged, self._room_for_metrics())
-            effects = Effects(step, start, metrics, guards_state=not self.declared)
+            is_one_window = len({extent.window for extent in extents}) == 1
+            counters = Counters(self.prover.shown.numbers.adds) if proof.strict and is_one_window else None
+            effects = Effects(step, start, metrics, counters, guards_state=not self.declared)
             accumulator = Accumulator(step, known, self._scale, self._is_mean) if learns else None
             sweep = Sweep(step, proof, effects, self.declared, self._room, accumulator, counts and known is None)
             try:

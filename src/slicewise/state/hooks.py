@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 # The last registers hooks on the graph that it traces, whenever torch.compile meets a new shape.
@@ -44,7 +45,43 @@ def new_hooks(found: list[object]) -> Iterator[None]:
         yield
     finally:
         RemovableHandle.__init__ = original  # type: ignore[method-assign]
-    for hook in (table[key] for table, key in tables if key in table):
-        owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if not owner.startswith(_NOT_THE_USERS):
-            found.append(hook)
+    found += filter(_is_users, (table[key] for table, key in tables if key in table))
+
+
+def remove_gradient_hooks(leaves: Iterable[Tensor], numbers: range) -> list[tuple[Any, int, Any]]:
+    """Take the user's hooks off some tensors, if their handles have some `numbers`. Gives each with its place."""
+    hooks = ((table, key, hook) for table in (_tables(leaves) if numbers else ()) for key, hook in table.items())
+    removed = [(table, key, hook) for table, key, hook in hooks if key in numbers and _is_users(hook)]
+    for table, key, _ in removed:
+        del table[key]
+    return removed
+
+
+@contextmanager
+def gradient_hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Silence the hooks of some tensors while a step runs, which may remove one for good."""
+    hooks = [(table, key, hook) for table in _tables(leaves) for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = _Muted(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook
+
+
+class _Muted:
+    def __init__(self, hook: Any) -> None:
+        self.func: Any = hook.func if isinstance(hook, _Muted | partial) else hook
+
+    def __call__(self, _: Tensor) -> None:
+        return None
+
+
+def _tables(leaves: Iterable[Tensor]) -> list[Any]:
+    return [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+def _is_users(hook: Any) -> bool:
+    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_NOT_THE_USERS)

@@ -20,9 +20,10 @@ from typing_extensions import override
 from slicewise.errors import SlicingError
 from slicewise.memory import cuda_graphs
 from slicewise.state import graph
-from slicewise.state.gradients import GradientSums, added, hooks_suspended, set_aside, take
+from slicewise.state.gradients import GradientSums, added, set_aside, take
+from slicewise.state.hooks import gradient_hooks_muted, remove_gradient_hooks
 from slicewise.state.shards import local
-from slicewise.step.earlier import EarlierGradients
+from slicewise.step.earlier import EarlierGradients, GradientEdits
 
 
 @dataclass
@@ -46,6 +47,8 @@ class Gradients:
         had_stale: The gradients of the last update were there when the batch began.
         final: The gradients that a failed backward pass has finished, which wait for the others.
         also_held: Other tensors that wait for the next attempt's backward pass.
+        untrained: In evaluation, the weights to which the step's own backward pass may give gradients.
+        edits: What this batch's calls of the step have done in place to the gradients that they found.
     """
 
     leaves: Sequence[Tensor] = ()
@@ -64,6 +67,8 @@ class Gradients:
     had_stale: bool = False
     final: Sequence[Tensor] = ()
     also_held: list[Tensor] = field(default_factory=list)
+    untrained: Sequence[Tensor] = ()
+    edits: GradientEdits = field(default_factory=GradientEdits)
     _rank_weight: float | None = None
     _earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _stale: list[Tensor | None] = field(default_factory=list)
@@ -124,7 +129,15 @@ class Gradients:
             return nullcontext()
         pairs = [*zip(self.zeroed, self._stale, strict=False), *self._earlier]
         hidden = {id(leaf): gradient for leaf, gradient in pairs if gradient is not None}
-        return self.use.shown(hidden, self._cleared, are_lost=self.had_stale and not self.stale)
+        return self.use.shown(
+            hidden, self._cleared, are_lost=self.had_stale and not self.stale, copies=bool(self._trial)
+        )
+
+    def edits_watched(self) -> AbstractContextManager[None]:
+        """Surrounds a call of the step. Evaluation, and training that is known to read `.grad`, may edit it."""
+        if self._trial or not (self.use.are_read or self.untrained):
+            return nullcontext()
+        return self.edits.watched([*self.earlier, *self.stale, *_gradients_of(self.untrained)], self.use)
 
     def watched(self) -> AbstractContextManager[None]:
         """Surrounds a call of the step as in stock Lightning, to see whether it reads gradients."""
@@ -143,20 +156,21 @@ class Gradients:
         earlier = [(leaf, gradient) for leaf in leaves if (gradient := leaf.grad) is not None]
         take([leaf for leaf, _ in earlier])
         self._earlier += earlier
-        if hooked := [leaf for leaf in leaves if leaf._backward_hooks or leaf._post_accumulate_grad_hooks]:
-            stack.enter_context(hooks_suspended(hooked))
+        stack.enter_context(gradient_hooks_muted(leaves))
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A block whose backward passes leave no gradient behind, on any tensor of a loss that `notice` is shown."""
         self.free_stale()
         outer, met = self._trial, dict[int, weakref.ref[Tensor]]()
+        hooks, leaves = graph.hooks_registered(), [*self.leaves, *self.untrained]
         try:
-            with set_aside(self.leaves), ExitStack() as stack:
+            with set_aside(leaves), ExitStack() as stack:
                 self._trial = stack, met
                 yield
         finally:
             self._trial = outer
+            remove_gradient_hooks(leaves, range(hooks, graph.hooks_registered()))
         # Those that outlive the trial are no temporaries of the step, so their gradients are collected from now on.
         lasting = [leaf for ref in met.values() if (leaf := ref()) is not None]
         if lasting and outer is None and self._batch is not None:

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from slicewise.errors import DoesNotFit
 from slicewise.state import graph
-from slicewise.state.gradients import hooks_suspended, run_accumulation_hooks, tables_emptied
+from slicewise.state.gradients import run_accumulation_hooks, tables_emptied
+from slicewise.state.hooks import gradient_hooks_muted
 from slicewise.step.diversion import diverted, wake_reducer
 from slicewise.step.gradients import Gradients
 
@@ -80,7 +81,7 @@ class ResumableBackward:
         if present and self._loss is not None and self._gradients.one_pass:
             self._hooks.enter_context(self._loss.register_hook(self._note_task))
         # Such a hook may update its weight, which the next attempt would need as it was. So it waits for the end.
-        if waiting := list(filter(_ACCUMULATION_HOOKS, leaves)):
+        if waiting := [leaf for leaf in filter(_ACCUMULATION_HOOKS, leaves) if id(leaf) not in self._final]:
             if self._gradients.reduces:
                 self._divert()
             self._hooks.enter_context(tables_emptied(list(map(_ACCUMULATION_HOOKS, waiting))))
@@ -108,7 +109,7 @@ class ResumableBackward:
             seen = heard or (bool(leaf._backward_hooks) and not self.in_pieces)
             if key not in self._final and leaf.grad is not None and (key in self._arrived or (fresh and seen)):
                 self._final[key], hooked = (leaf, leaf.grad), hooked or bool(leaf._backward_hooks)
-                self._until_finished.enter_context(hooks_suspended([leaf]))
+                self._until_finished.enter_context(gradient_hooks_muted([leaf]))
                 self._sent.update([key] if heard else [])
             earlier = self._earlier[key][1] if key in self._earlier else None
             leaf.grad = None if key in self._final else self._copies.get(key, earlier)

@@ -1,11 +1,16 @@
 """The way back to the start of a batch."""
 
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from slicewise.batch import tree
 from slicewise.errors import DoesNotFit
+from slicewise.state import graph
+from slicewise.state.gradients import take
+from slicewise.state.hooks import remove_gradient_hooks
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
 from slicewise.state.redo import Redo
@@ -31,6 +36,8 @@ class Rollback:
         self._step, self._retries, self._generators = step, retries, RandomState(step.device)
         self._batch: Snapshot | _PlainBatch | None = None
         self._optimizers = OptimizerStates(manual.optimizers if (manual := step.optimization.manual) else ())
+        self._hooks = graph.hooks_registered()
+        self._without_gradients = [leaf for leaf in step.gradients.untrained if leaf.grad is None]
         self._lazy = self.snapshot.lazy()
         self._watcher: WriteWatcher | None = None
         self._watching = ExitStack()
@@ -83,6 +90,11 @@ class Rollback:
             redo.steps.append(RandomState(self._step.device).restore)
         lost = self.snapshot.restore(redo) + (self._batch.restore() if self._batch else [])
         self._batch = None
+        lost += self._step.gradients.edits.undo(self._step.gradients.final)
+        take(self._without_gradients)
+        hooks = _remove_hooks(self._step, self._hooks)
+        if redo is not None and hooks:  # the handles that the module gets back are these hooks'
+            redo.steps.append(partial(_replace_hooks, self._step, graph.hooks_registered(), hooks))
         # A lazy layer keeps the weights that it has drawn, and those after it must not get the same draws.
         if all(map(nn.parameter.is_lazy, self._lazy)):
             self._generators.restore()
@@ -92,6 +104,18 @@ class Rollback:
     def restore_module(self) -> None:
         """Put just the module back, between two parts of the batch."""
         _refuse_if(self.snapshot.restore())
+
+
+def _remove_hooks(step: Step, since: int) -> list[tuple[Any, int, Any]]:
+    """Those that the step has put on weights. Those of callbacks stay, since they will not run again."""
+    leaves = [*step.gradients.leaves, *step.gradients.untrained]
+    return remove_gradient_hooks(leaves, range(since, step.hooks_registered))
+
+
+def _replace_hooks(step: Step, since: int, hooks: list[tuple[Any, int, Any]]) -> None:
+    _remove_hooks(step, since)
+    for table, key, hook in hooks:
+        table[key] = hook
 
 
 def _refuse_if(lost: list[str]) -> None:

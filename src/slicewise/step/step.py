@@ -133,6 +133,7 @@ class Step:
     norms: BatchNorms
     fixed_sizes: Callable[[], Container[int]] = tuple  # those of the module's weights and buffers
     collectives: Collectives = field(default_factory=Collectives)
+    hooks_registered: int = 0  # in the process, when the step last returned or raised
 
     @property
     def learns(self) -> bool:
@@ -165,7 +166,7 @@ class Step:
         self.function.logs.clear()
         torch.clear_autocast_cache()  # a cast cached by an earlier call belongs to that call's graph
         try:
-            with modes_kept(), self.gradients.shown():
+            with modes_kept(), self.gradients.edits_watched(), self.gradients.shown():
                 output = (function or self.function.plain)(batch)
             raise_if_caught()
             logs = list(self.function.logs)
@@ -175,6 +176,7 @@ class Step:
             raise
         finally:
             self.function.logs.clear()
+            self.hooks_registered = graph.hooks_registered()
         self.gradients.notice(output.get("loss") if isinstance(output, Mapping) else output)
         if self.learns and isinstance(output, Tensor):
             return StepResult(output, None, logs)
