@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from slicewise.batch import tree
+from slicewise.batch.members import ATOMS, only_atoms
 from slicewise.proof.declared import vouched
 from slicewise.proof.numbers import is_number
 from slicewise.proof.places import Place
@@ -27,7 +28,6 @@ from slicewise.state.methods import Replacement, replaced
 from slicewise.state.patch import never_compiled
 
 _UNEXPECTED = Mixed("a submodule returns other tensors than it did for another slice")
-_PLAIN = frozenset({bool, int, float, str, type(None)})
 _MOST_SETTINGS = 16  # in one list, such as that of a layer's active adapters
 
 
@@ -221,11 +221,11 @@ def _settings(layer: nn.Module) -> int:
     """The step may set any of these by a string in its batch, and set it back after the call."""
     values = (value for member in layer.modules() for value in (id(member), *vars(member).values()))
     plain = (repr(value) if type(value) is list and _are_plain(value) else value for value in values)
-    return hash(tuple(value for value in plain if type(value) in _PLAIN))
+    return hash(tuple(value for value in plain if type(value) in ATOMS))
 
 
 def _are_plain(values: list[Any]) -> bool:
-    return len(values) <= _MOST_SETTINGS and all(type(value) in _PLAIN for value in values)
+    return len(values) <= _MOST_SETTINGS and only_atoms(values)
 
 
 def _first(column: Any) -> Any:

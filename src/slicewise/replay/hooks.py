@@ -11,6 +11,7 @@ from torch import nn
 from slicewise.batch import tree
 from slicewise.replay.recorded import RecordedCall
 from slicewise.replay.saved import version_of
+from slicewise.state.hooks import hooks_wrapped
 
 
 @contextmanager
@@ -39,13 +40,6 @@ def onlookers_found(call: RecordedCall, count_saved: Callable[[], int], objectio
     tables = (
         table for layer in dict.fromkeys(call.layers) for table in (layer._forward_pre_hooks, layer._forward_hooks)
     )
-    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
-    for table, key, hook in hooks:
-        table[key] = partial(watched, key, hook)
-    try:
+    with hooks_wrapped(tables, lambda key, hook: partial(watched, key, hook)) as hooks:
         yield
-    finally:
-        for table, key, hook in hooks:
-            if key in table:
-                table[key] = hook
     call.onlookers = [(table, key) for table, key, _ in hooks if key not in taking_part]

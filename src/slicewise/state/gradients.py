@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from slicewise.state.compare import HALF_TYPES
+from slicewise.state.hooks import gradient_hook_tables
 from slicewise.state.shards import local
 
 
 def hooks_suspended(leaves: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Silence the gradient hooks of some tensors, so that they fire once, when the sum is delivered."""
-    return tables_emptied([t for leaf in leaves for t in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if t])
+    return tables_emptied(gradient_hook_tables(leaves))
 
 
 def run_accumulation_hooks(leaf: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Hooks that a model registers while it runs."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
@@ -11,6 +11,9 @@ from torch.utils.hooks import RemovableHandle
 
 # The last registers hooks on the graph that it traces, whenever torch.compile meets a new shape.
 _NOT_THE_USERS = ("slicewise.", "torch.distributed.", "torch._functorch._aot_autograd.")
+
+Hook = tuple[Any, int, Any]
+"""A dictionary of hooks, a key in it, and the function there."""
 
 
 def has_forward_hooks(layers: Iterable[nn.Module]) -> bool:
@@ -48,23 +51,33 @@ def new_hooks(found: list[object]) -> Iterator[None]:
     found += filter(_is_users, (table[key] for table, key in tables if key in table))
 
 
-def remove_gradient_hooks(leaves: Iterable[Tensor], numbers: range) -> list[tuple[Any, int, Any]]:
-    """Take the user's hooks off some tensors, if their handles have some `numbers`. Gives each with its place."""
-    hooks = ((table, key, hook) for table in (_tables(leaves) if numbers else ()) for key, hook in table.items())
+def gradient_hook_tables(leaves: Iterable[Tensor]) -> list[Any]:
+    """The dictionaries in which some tensors have hooks."""
+    return [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+def remove_gradient_hooks(leaves: Iterable[Tensor], numbers: range) -> list[Hook]:
+    """Take the user's hooks off some tensors, if their handles have some `numbers`. Returns them."""
+    hooks = _hooks_in(gradient_hook_tables(leaves)) if numbers else []
     removed = [(table, key, hook) for table, key, hook in hooks if key in numbers and _is_users(hook)]
     for table, key, _ in removed:
         del table[key]
     return removed
 
 
-@contextmanager
-def gradient_hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
+def gradient_hooks_muted(leaves: Iterable[Tensor]) -> AbstractContextManager[object]:
     """Silence the hooks of some tensors while a step runs, which may remove one for good."""
-    hooks = [(table, key, hook) for table in _tables(leaves) for key, hook in table.items()]
+    return hooks_wrapped(gradient_hook_tables(leaves), lambda _, hook: _Muted(hook))
+
+
+@contextmanager
+def hooks_wrapped(tables: Iterable[Any], wrap: Callable[[int, Any], Any]) -> Iterator[list[Hook]]:
+    """A block in which each hook gives way to `wrap(key, hook)`. Yields them. One that it removes stays removed."""
+    hooks = _hooks_in(tables)
     for table, key, hook in hooks:
-        table[key] = _Muted(hook)
+        table[key] = wrap(key, hook)
     try:
-        yield
+        yield hooks
     finally:
         for table, key, hook in hooks:
             if key in table:
@@ -79,8 +92,8 @@ class _Muted:
         return None
 
 
-def _tables(leaves: Iterable[Tensor]) -> list[Any]:
-    return [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+def _hooks_in(tables: Iterable[Any]) -> list[Hook]:
+    return [(table, key, hook) for table in tables for key, hook in table.items()]
 
 
 def _is_users(hook: Any) -> bool:

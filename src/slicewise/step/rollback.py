@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +9,7 @@ from slicewise.batch import tree
 from slicewise.errors import DoesNotFit
 from slicewise.state import graph
 from slicewise.state.gradients import take
-from slicewise.state.hooks import remove_gradient_hooks
+from slicewise.state.hooks import Hook, remove_gradient_hooks
 from slicewise.state.optimizers import OptimizerStates
 from slicewise.state.randomness import RandomState
 from slicewise.state.redo import Redo
@@ -106,13 +105,13 @@ class Rollback:
         _refuse_if(self.snapshot.restore())
 
 
-def _remove_hooks(step: Step, since: int) -> list[tuple[Any, int, Any]]:
+def _remove_hooks(step: Step, since: int) -> list[Hook]:
     """Those that the step has put on weights. Those of callbacks stay, since they will not run again."""
     leaves = [*step.gradients.leaves, *step.gradients.untrained]
     return remove_gradient_hooks(leaves, range(since, step.hooks_registered))
 
 
-def _replace_hooks(step: Step, since: int, hooks: list[tuple[Any, int, Any]]) -> None:
+def _replace_hooks(step: Step, since: int, hooks: list[Hook]) -> None:
     _remove_hooks(step, since)
     for table, key, hook in hooks:
         table[key] = hook
